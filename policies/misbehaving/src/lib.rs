@@ -1,0 +1,90 @@
+//! A policy for the tests and the benchmark. The first label of a query's name says what it does, mostly wrong.
+
+use std::hint::black_box;
+
+use namegate_policy::{
+    Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict, export_policy, host, rcode, rtype,
+};
+use serde::Deserialize;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Misbehaving {
+    hang_at_start: bool,
+    /// Start well when the rules are checked, and hang on every start after this time.
+    hang_after_ms: Option<u64>,
+    /// Ask to see every reply, and cap its TTLs at this.
+    max_ttl: Option<u32>,
+    #[serde(skip)]
+    calls: u64,
+    #[serde(skip)]
+    hoard: Vec<Vec<u8>>,
+}
+
+fn spin(rounds: u64) {
+    (0..rounds).for_each(|round| _ = black_box(round));
+}
+
+fn recurse(depth: u64) -> u64 {
+    if black_box(depth) == u64::MAX { 0 } else { black_box(recurse(depth + 1)) + 1 }
+}
+
+fn text(query: &Query, text: &str) -> ResourceRecord {
+    host::parse_record(&format!("{} 0 TXT \"{text}\"", query.name)).expect("a short text")
+}
+
+impl Policy for Misbehaving {
+    type Settings = Self;
+
+    fn new(policy: Self) -> Result<Self, String> {
+        if policy.hang_at_start || policy.hang_after_ms.is_some_and(|after| host::now_ms() > after) {
+            spin(u64::MAX);
+        }
+        Ok(policy)
+    }
+
+    fn on_query(&mut self, query: &Query) -> Verdict {
+        self.calls += 1;
+        let mut labels = query.name.split('.');
+        match labels.next().unwrap_or_default() {
+            "loop" => spin(u64::MAX),
+            "burn" => spin(11_000),
+            "recurse" => _ = recurse(0),
+            "eat" => (0..64).for_each(|_| self.hoard.push(black_box(Vec::with_capacity(1 << 20)))),
+            "panic" => panic!("asked to, for {}", query.name),
+            "log" => (0..20).for_each(|_| host::log("flood \x1b[31m\nforged line")),
+            "metrics" => (0..40).for_each(|index| host::metric_add(&format!("m{index}"), 1)),
+            "huge" => return Verdict::Pool("x".repeat(150_000)),
+            "reason" => return Verdict::refuse(rcode::REFUSED, &"x".repeat(200)),
+            "rcode" => return Verdict::refuse(4000, ""),
+            "malformed" => return Verdict::answer(vec![ResourceRecord { rtype: rtype::A, ..text(query, "no address") }]),
+            "opt" => return Verdict::answer(vec![ResourceRecord { rtype: 41, ..text(query, "") }]),
+            "pool" => return Verdict::Pool(labels.next().unwrap_or_default().into()),
+            "calls" => return Verdict::answer(vec![text(query, &self.calls.to_string())]),
+            "counter" => return Verdict::answer(vec![text(query, &host::counter_add("k", 1, 600_000).to_string())]),
+            "context" => {
+                let codes: Vec<u16> = host::query_edns().iter().flat_map(|edns| &edns.options).map(|it| it.code).collect();
+                let (tier, pool) = (host::label("tier").unwrap_or_default(), host::default_pool().unwrap_or_default());
+                let (tenant, client, asked) = (host::tenant(), host::client(), host::asked());
+                let seen = format!("{tenant} {tier} {client} {asked} {pool} {} {codes:?}", query.transport);
+                return Verdict::answer(vec![text(query, &seen)]);
+            }
+            _ => {}
+        }
+        Verdict::Pass
+    }
+}
+
+impl ResponsePolicy for Misbehaving {
+    fn interests(&self) -> namegate_policy::Interests {
+        namegate_policy::Interests { always: self.max_ttl.is_some(), rtypes: Vec::new(), rcodes: Vec::new() }
+    }
+
+    fn on_response(&mut self, query: &Query, mut response: Response) -> ResponseVerdict {
+        assert!(!query.name.starts_with("late."), "asked to");
+        response.records.iter_mut().for_each(|record| record.ttl = record.ttl.min(self.max_ttl.unwrap_or(u32::MAX)));
+        ResponseVerdict::Replace(response)
+    }
+}
+
+export_policy!(Misbehaving, responses);

@@ -1,0 +1,101 @@
+//! `builtin:rebind-guard`: keeps private addresses out of the replies of public pools, which stops DNS rebinding.
+
+use std::net::IpAddr;
+
+use namegate_policy::{
+    Interests, Policy, Prefix, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict, Zones,
+    export_policy, host, rcode, rtype,
+};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RebindGuard {
+    /// The pools whose replies are checked.
+    pools: Vec<String>,
+    /// Zones that may have private addresses.
+    #[serde(default)]
+    except: Zones,
+    /// More ranges to treat as private.
+    #[serde(default)]
+    ranges: Vec<Prefix>,
+    /// Refuse the whole reply, in place of removing the records.
+    #[serde(default)]
+    refuse: bool,
+}
+
+impl RebindGuard {
+    fn is_private(&self, address: IpAddr) -> bool {
+        let address = address.to_canonical();
+        self.ranges.iter().any(|range| range.contains(address))
+            || match address {
+                IpAddr::V4(v4) => {
+                    let is_shared_or_this_host = matches!(v4.octets(), [100, 64..=127, ..] | [0, ..]);
+                    v4.is_private() || v4.is_loopback() || v4.is_link_local() || is_shared_or_this_host
+                }
+                IpAddr::V6(v6) => v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified(),
+            }
+    }
+}
+
+/// The addresses that a client may connect to because of this record: its own, or the hints of a service binding.
+fn addresses(record: &ResourceRecord) -> Vec<IpAddr> {
+    let mut found = Vec::from_iter(record.address());
+    let mut rest = if matches!(record.rtype, rtype::SVCB | rtype::HTTPS) { record.data.get(2..) } else { None };
+    while let Some([length @ 1..=255, after @ ..]) = rest {
+        rest = after.get(usize::from(*length)..);
+    }
+    rest = rest.and_then(|root| root.get(1..));
+    while let Some([key_high, key_low, length_high, length_low, after @ ..]) = rest {
+        let length = usize::from(u16::from_be_bytes([*length_high, *length_low]));
+        let value = after.get(..length).unwrap_or(after);
+        match (key_high, key_low) {
+            (0, 4) => found.extend(value.as_chunks::<4>().0.iter().map(|octets| IpAddr::from(*octets))),
+            (0, 6) => found.extend(value.as_chunks::<16>().0.iter().map(|octets| IpAddr::from(*octets))),
+            _ => {}
+        }
+        rest = after.get(length..);
+    }
+    found
+}
+
+impl Policy for RebindGuard {
+    type Settings = Self;
+
+    fn new(guard: Self) -> Result<Self, String> {
+        if guard.pools.is_empty() { Err("it guards no pool; name one, like pools = [\"public\"]".into()) } else { Ok(guard) }
+    }
+
+    fn pools(&self) -> Vec<String> {
+        self.pools.clone()
+    }
+
+    fn on_query(&mut self, _: &Query) -> Verdict {
+        Verdict::Pass
+    }
+}
+
+impl ResponsePolicy for RebindGuard {
+    fn interests(&self) -> Interests {
+        Interests { always: false, rtypes: vec![rtype::A, rtype::AAAA, rtype::SVCB, rtype::HTTPS], rcodes: Vec::new() }
+    }
+
+    fn on_response(&mut self, query: &Query, mut response: Response) -> ResponseVerdict {
+        let before = response.records.len();
+        response.records.retain(|record| !addresses(record).into_iter().any(|address| self.is_private(address)));
+        if response.records.len() == before
+            || self.except.cover(&query.name)
+            || !host::default_pool().is_some_and(|pool| self.pools.contains(&pool))
+        {
+            return ResponseVerdict::Keep;
+        }
+        host::metric_add("guarded", 1);
+        if self.refuse {
+            ResponseVerdict::refuse(rcode::REFUSED, "a public name has a private address")
+        } else {
+            ResponseVerdict::Replace(response)
+        }
+    }
+}
+
+export_policy!(RebindGuard, responses);

@@ -1,0 +1,198 @@
+//! Turns a document's nodes into typed values, noting every mistake instead of stopping at the first.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use super::{Document, Mistake, Node, Number, Problem, Value};
+
+/// Beyond this, mistakes are counted but not described.
+const MAX_PROBLEMS: usize = 200;
+
+pub struct Reader<'d> {
+    pub document: &'d Document<'d>,
+    problems: Vec<Problem>,
+    mistakes: usize,
+}
+
+/// A table whose keys were checked.
+pub struct Fields<'d> {
+    pub node: &'d Node<'d>,
+    pub has_unknown_key: bool,
+}
+
+impl<'d> Fields<'d> {
+    pub fn get(&self, key: &str) -> Option<&'d Node<'d>> {
+        self.node.get(key)
+    }
+}
+
+impl<'d> Reader<'d> {
+    pub fn new(document: &'d Document<'d>) -> Self {
+        Self { document, problems: Vec::new(), mistakes: 0 }
+    }
+
+    /// How many mistakes it has met. Compare two readings to learn whether a part was understood.
+    pub fn mistakes(&self) -> usize {
+        self.mistakes
+    }
+
+    pub fn finish(mut self) -> Vec<Problem> {
+        self.problems.sort_by_key(|problem| problem.line);
+        if self.mistakes > self.problems.len() {
+            let cause = format!("{} more mistakes are not shown", self.mistakes - self.problems.len());
+            self.problems.push(Problem::new(self.document.file, 0, cause, "fix those above, then check again"));
+        }
+        self.problems
+    }
+
+    pub fn line(&self, node: &Node<'_>) -> u32 {
+        self.document.line(node.at)
+    }
+
+    pub fn problem_at(&mut self, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) {
+        self.mistakes += 1;
+        if self.problems.len() < MAX_PROBLEMS {
+            self.problems.push(Problem::new(self.document.file, line, cause, fix));
+        }
+    }
+
+    pub fn problem(&mut self, node: &Node<'_>, cause: impl AsRef<str>, fix: impl AsRef<str>) {
+        self.problem_at(self.line(node), cause, fix);
+    }
+
+    /// A fix that names the nearest of `known`. Searching is skipped once problems are no longer described.
+    pub fn suggest<'k>(&self, written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
+        if self.problems.len() < MAX_PROBLEMS { suggest(written, known) } else { String::new() }
+    }
+
+    fn wrong_type<T>(&mut self, node: &Node<'_>, wanted: &str, fix: &str) -> Option<T> {
+        let found = match node.value {
+            Value::Null => "null",
+            Value::Bool(_) => "true or false",
+            Value::Integer(_) => "a whole number",
+            Value::Float(_) => "a fraction",
+            Value::Text(_) => "a string",
+            Value::Array(_) => "an array",
+            Value::Table(_) => "a table",
+        };
+        self.problem(node, format!("{:?} must be {wanted}, but it is {found}", node.key), fix);
+        None
+    }
+
+    /// A table whose keys are the user's own.
+    pub fn entries(&mut self, node: &'d Node<'d>) -> Option<&'d [Node<'d>]> {
+        match &node.value {
+            Value::Table(entries) => Some(entries),
+            _ => self.wrong_type(node, "a table", "write it as { key = value }, or under a [header]"),
+        }
+    }
+
+    /// A table that may hold only the `known` keys. `what` names it in errors.
+    pub fn table(&mut self, node: &'d Node<'d>, what: &str, known: &[&str]) -> Option<Fields<'d>> {
+        let before = self.mistakes;
+        for entry in self.entries(node)?.iter().filter(|entry| !known.contains(&&*entry.key)) {
+            let fix = self.suggest(&entry.key, known.iter().copied());
+            self.problem(entry, format!("unknown key {:?} in {what}", entry.key), fix);
+        }
+        Some(Fields { node, has_unknown_key: self.mistakes > before })
+    }
+
+    pub fn required(&mut self, fields: &Fields<'d>, key: &str, example: &str) -> Option<&'d Node<'d>> {
+        let found = fields.get(key);
+        // A misspelt key was reported already, with the right spelling as its fix.
+        let is_misspelt = || fields.node.entries().iter().any(|entry| entry.key != key && is_near(&entry.key, key));
+        if found.is_none() && !(fields.has_unknown_key && is_misspelt()) {
+            let owner = if fields.node.key.is_empty() { "this".into() } else { format!("{:?}", fields.node.key) };
+            self.problem(fields.node, format!("{owner} lacks {key:?}"), format!("add {key} = {example}"));
+        }
+        found
+    }
+
+    pub fn array(&mut self, node: &'d Node<'d>) -> Option<&'d [Node<'d>]> {
+        match &node.value {
+            Value::Array(items) => Some(items),
+            Value::Table(_) => self.wrong_type(node, "an array", "write its header with [[double brackets]]"),
+            _ => self.wrong_type(node, "an array", "put it in [square brackets]"),
+        }
+    }
+
+    /// The items that `read` understands.
+    pub fn list<T>(&mut self, node: &'d Node<'d>, mut read: impl FnMut(&mut Self, &'d Node<'d>) -> Option<T>) -> Vec<T> {
+        let items = self.array(node).unwrap_or_default();
+        let mut values = Vec::with_capacity(items.len());
+        values.extend(items.iter().filter_map(|item| read(self, item)));
+        values
+    }
+
+    pub fn text(&mut self, node: &'d Node<'d>) -> Option<&'d str> {
+        match &node.value {
+            Value::Text(text) => Some(text),
+            _ => self.wrong_type(node, "a string", "put it in \"quotes\""),
+        }
+    }
+
+    pub fn boolean(&mut self, node: &Node<'_>) -> Option<bool> {
+        match node.value {
+            Value::Bool(value) => Some(value),
+            _ => self.wrong_type(node, "true or false", "write true or false, without quotes"),
+        }
+    }
+
+    pub fn integer<T: Copy + Into<i128> + TryFrom<i128>>(&mut self, node: &Node<'_>, range: RangeInclusive<T>) -> Option<T> {
+        let (low, high) = ((*range.start()).into(), (*range.end()).into());
+        let number = match node.value {
+            Value::Integer(number) => number,
+            Value::Float(number) if number.fract() == 0.0 => number as i128,
+            _ => return self.wrong_type(node, "a whole number", "write digits only, without quotes or a unit"),
+        };
+        if !(low..=high).contains(&number) {
+            let fix = format!("use a number from {low} to {high}");
+            self.problem(node, format!("{:?} cannot be {number}", node.key), fix);
+            return None;
+        }
+        T::try_from(number).ok()
+    }
+
+    /// A string that spells a `T`.
+    pub fn parsed<T: FromStr<Err = Mistake>>(&mut self, node: &'d Node<'d>) -> Option<T> {
+        let text = self.text(node)?;
+        self.check(node, text, text.trim().parse())
+    }
+
+    /// An optional key that is false by default.
+    pub fn flag(&mut self, fields: &Fields<'d>, key: &str) -> bool {
+        fields.get(key).and_then(|node| self.boolean(node)).unwrap_or(false)
+    }
+
+    pub fn number<const N: u32>(&mut self, fields: &Fields<'d>, key: &str, range: RangeInclusive<u32>) -> Number<N> {
+        fields.get(key).and_then(|node| self.integer(node, range)).map(Number).unwrap_or_default()
+    }
+
+    /// The value of an optional key, or its default.
+    pub fn choice<T: FromStr<Err = Mistake> + Default>(&mut self, fields: &Fields<'d>, key: &str) -> T {
+        fields.get(key).and_then(|node| self.parsed(node)).unwrap_or_default()
+    }
+
+    /// Reports a mistake in `text`, which stands at `node`.
+    pub fn check<T>(&mut self, node: &Node<'_>, text: &str, result: Result<T, Mistake>) -> Option<T> {
+        result.map_err(|mistake| self.problem(node, format!("{text:?} {}", mistake.cause), mistake.fix)).ok()
+    }
+}
+
+fn distance(written: &str, known: &str) -> usize {
+    if written.len() > 128 { usize::MAX } else { strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase()) }
+}
+
+fn is_near(written: &str, known: &str) -> bool {
+    distance(written, known) <= known.len().div_ceil(3)
+}
+
+/// A fix for a word that is none of `known`.
+pub fn suggest<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
+    let known: Vec<&str> = known.into_iter().collect();
+    match known.iter().min_by_key(|word| distance(written, word)) {
+        Some(nearest) if is_near(written, nearest) => format!("did you mean {nearest:?}?"),
+        Some(_) => format!("use one of: {}", known[..known.len().min(20)].join(", ")),
+        None => "remove it".into(),
+    }
+}

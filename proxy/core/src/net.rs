@@ -1,0 +1,128 @@
+//! Address prefixes, and tables keyed by them.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use hashbrown::HashMap;
+use ipnet::IpNet;
+
+use crate::config::Mistake;
+
+/// An address or a prefix, with no host bits and never IPv4-mapped.
+#[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Prefix(IpNet);
+
+impl Prefix {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.0.contains(&address)
+    }
+
+    pub fn covers(&self, other: &Prefix) -> bool {
+        self.0.contains(&other.0)
+    }
+
+    pub fn overlaps(&self, other: &Prefix) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
+    pub fn is_single(&self) -> bool {
+        self.0.prefix_len() == self.0.max_prefix_len()
+    }
+
+    pub fn first(&self) -> IpAddr {
+        self.0.network()
+    }
+
+    /// The parts of this prefix that none of `others` covers.
+    pub fn minus(&self, others: &[Prefix]) -> Vec<Prefix> {
+        if others.iter().any(|other| other.covers(self)) {
+            return Vec::new();
+        }
+        let inside: Vec<Prefix> = others.iter().copied().filter(|other| self.covers(other)).collect();
+        if inside.is_empty() {
+            return vec![*self];
+        }
+        let halves = self.0.subnets(self.0.prefix_len() + 1).into_iter().flatten();
+        halves.flat_map(|half| Prefix(half).minus(&inside)).collect()
+    }
+}
+
+/// Sorts a set of prefixes, and drops those that another covers.
+pub fn tidy(prefixes: &mut Vec<Prefix>) {
+    prefixes.sort_unstable();
+    prefixes.dedup_by(|later, earlier| earlier.covers(later));
+}
+
+/// Looks an address up in prefixes that went through [`tidy`].
+pub fn tidy_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
+    let after = prefixes.partition_point(|prefix| prefix.0.addr() <= address);
+    after > 0 && prefixes[after - 1].contains(address)
+}
+
+impl FromStr for Prefix {
+    type Err = Mistake;
+
+    fn from_str(text: &str) -> Result<Self, Mistake> {
+        let bad = || Mistake::new("is not an address or a prefix", "write it like 192.0.2.1, 10.0.0.0/8 or fd53::/64");
+        let (address, length) = text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
+        let written: IpAddr = address.parse().map_err(|_| bad())?;
+        let address = written.to_canonical();
+        let Some(length) = length else { return Ok(Self(address.into())) };
+        let mapped_bits = if address == written { 0 } else { 96 };
+        let length = length.parse::<u8>().ok().and_then(|length| length.checked_sub(mapped_bits)).ok_or_else(bad)?;
+        let net = IpNet::new(address, length).map_err(|_| bad())?;
+        if net != net.trunc() {
+            let fix = format!("write {} for the whole range, or {address} for one address", net.trunc());
+            return Err(Mistake::new("has bits set beyond its prefix length", fix));
+        }
+        Ok(Self(net))
+    }
+}
+
+impl fmt::Display for Prefix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_single() { self.0.addr().fmt(f) } else { self.0.fmt(f) }
+    }
+}
+
+crate::as_text!(Prefix, "An IPv4 or IPv6 address, or a prefix such as 10.0.0.0/8.");
+
+/// Both families as one number, for compact keys.
+pub fn address_bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}
+
+/// Finds the owner of an address among prefixes that do not overlap.
+#[derive(Clone, Default)]
+pub struct AddressMap {
+    singles: HashMap<[u8; 16], u32>,
+    ranges: Vec<(Prefix, u32)>,
+}
+
+impl AddressMap {
+    pub fn get(&self, address: IpAddr) -> Option<u32> {
+        self.singles.get(&address_bits(address).to_ne_bytes()).copied().or_else(|| {
+            let after = self.ranges.partition_point(|(prefix, _)| prefix.0.addr() <= address);
+            self.ranges[..after].last().filter(|(prefix, _)| prefix.contains(address)).map(|(_, owner)| *owner)
+        })
+    }
+}
+
+impl FromIterator<(Prefix, u32)> for AddressMap {
+    fn from_iter<I: IntoIterator<Item = (Prefix, u32)>>(entries: I) -> Self {
+        let mut map = Self::default();
+        for (prefix, owner) in entries {
+            if prefix.is_single() {
+                map.singles.insert(address_bits(prefix.first()).to_ne_bytes(), owner);
+            } else {
+                map.ranges.push((prefix, owner));
+            }
+        }
+        map.ranges.sort_unstable();
+        map
+    }
+}

@@ -1,0 +1,99 @@
+//! One backend at one address, as all pools and workers share it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+
+use super::Handle;
+use crate::config::Keyword;
+use crate::digest::Digest;
+use crate::rules::BackendTransport;
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct ServerKey {
+    pub address: SocketAddr,
+    pub transport: BackendTransport,
+    pub expects_header: bool,
+    /// The name that its certificate must hold, and the roots to trust.
+    pub tls: Option<(String, Option<Digest>)>,
+}
+
+crate::keywords! {
+    /// What health checks say of a backend.
+    pub enum Liveness {
+        Unknown = "unknown",
+        Alive = "alive",
+        /// It replies with SERVFAIL.
+        Failing = "failing",
+        /// It does not reply.
+        Dead = "dead",
+    }
+}
+
+impl Liveness {
+    pub fn is_down(self) -> bool {
+        matches!(self, Self::Failing | Self::Dead)
+    }
+}
+
+pub struct Server {
+    pub key: ServerKey,
+    pub serial: u64,
+    pub trust: Option<Handle>,
+    liveness: AtomicU8,
+    /// On a cache line of its own, since queries read the fields above while other workers open connections.
+    connections: Connections,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Connections {
+    open: AtomicU32,
+    wanted: AtomicBool,
+}
+
+/// A server and its settings. Where pools share a server and disagree, the lowest value holds.
+#[derive(Clone)]
+pub struct ServerPlan {
+    pub server: Arc<Server>,
+    pub max_connections: u32,
+    pub rise: u32,
+    pub fall: u32,
+}
+
+impl Server {
+    pub(super) fn new(key: ServerKey, serial: u64, trust: Option<Handle>) -> Self {
+        Self { key, serial, trust, liveness: AtomicU8::new(Liveness::Unknown as u8), connections: Connections::default() }
+    }
+
+    pub fn liveness(&self) -> Liveness {
+        Liveness::ALL[usize::from(self.liveness.load(Relaxed))]
+    }
+
+    pub fn set_liveness(&self, liveness: Liveness) {
+        if self.liveness() != liveness {
+            self.liveness.store(liveness as u8, Relaxed);
+        }
+    }
+
+    pub fn open_connections(&self) -> u32 {
+        self.connections.open.load(Relaxed)
+    }
+
+    pub(crate) fn claim_connection(&self, cap: u32) -> bool {
+        self.connections.open.fetch_update(Relaxed, Relaxed, |open| (open < cap).then_some(open + 1)).is_ok()
+    }
+
+    pub(crate) fn release_connection(&self) {
+        self.connections.open.fetch_sub(1, Relaxed);
+    }
+
+    /// With fewer connections than workers, one that has none asks the others to give one up.
+    pub(crate) fn ask_for_connection(&self) {
+        self.connections.wanted.store(true, Relaxed);
+    }
+
+    pub(crate) fn take_request(&self) -> bool {
+        self.connections.wanted.swap(false, Relaxed)
+    }
+}

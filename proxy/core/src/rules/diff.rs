@@ -1,0 +1,223 @@
+//! What one rule set takes away from another, and all that it changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::model::{Label, Policy, Route, RuleSet, Tenant};
+use super::read::{Doubts, TenantDoubts};
+use crate::name::Name;
+use crate::net::Prefix;
+
+/// Something that a tenant can lose.
+#[derive(Clone, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Tenant,
+    Address(Prefix),
+    Clients(Prefix),
+    /// The right of its policies to choose this pool.
+    Pool(Label),
+    /// The names that this zone's route decides.
+    Zone(Name),
+}
+
+impl Access {
+    /// Whether `tenant` has any of it.
+    pub fn is_held_by(&self, tenant: &Tenant) -> bool {
+        match self {
+            Self::Tenant => true,
+            Self::Address(lost) => tenant.addresses.iter().any(|held| held.overlaps(lost)),
+            Self::Clients(lost) => tenant.clients.iter().any(|held| held.overlaps(lost)),
+            Self::Pool(pool) => tenant.is_granted(pool),
+            Self::Zone(zone) => tenant.route(zone).and_then(Route::pool).is_some(),
+        }
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tenant => f.write_str("everything"),
+            Self::Address(prefix) => write!(f, "address {prefix}"),
+            Self::Clients(prefix) => write!(f, "clients {prefix}"),
+            Self::Pool(pool) => write!(f, "pool {pool}"),
+            Self::Zone(zone) => write!(f, "zone {zone}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
+pub struct Withdrawal {
+    pub tenant: Label,
+    pub id: Option<Label>,
+    pub access: Access,
+}
+
+pub fn withdrawals(old: &RuleSet, new: &RuleSet, doubts: &Doubts) -> Vec<Withdrawal> {
+    let mut all = Vec::new();
+    for (name, before, after) in differing(&old.tenants, &new.tenants) {
+        let Some(before) = before else { continue };
+        let lost = lost_access(name, before, after, doubts);
+        all.extend(lost.into_iter().map(|access| Withdrawal { tenant: name.clone(), id: before.id.clone(), access }));
+    }
+    all
+}
+
+fn lost_access(name: &str, before: &Tenant, after: Option<&Tenant>, doubts: &Doubts) -> Vec<Access> {
+    let mut unsure = doubts.tenants.get(name).cloned().unwrap_or_default();
+    let Some(after) = after else {
+        return if doubts.absent.contains(name) { Vec::new() } else { vec![Access::Tenant] };
+    };
+    if doubts.absent.contains(name) {
+        // Some of this tenant's tables are under a misspelt header, which most often holds its routes.
+        unsure.routes = true;
+    }
+    if before.id.is_some() && before.id != after.id && !unsure.id {
+        return vec![Access::Tenant];
+    }
+    let minus = |old: &[Prefix], new: &[Prefix], unsure: bool| {
+        let kept: BTreeSet<&Prefix> = new.iter().collect();
+        old.iter().filter(|prefix| !unsure && !kept.contains(prefix)).flat_map(|prefix| prefix.minus(new)).collect::<Vec<_>>()
+    };
+    let mut lost: Vec<Access> = Vec::new();
+    lost.extend(minus(&before.addresses, &after.addresses, unsure.addresses).into_iter().map(Access::Address));
+    lost.extend(minus(&before.clients, &after.clients, unsure.clients).into_iter().map(Access::Clients));
+    lost.extend(lost_routes(before, after, &unsure));
+    lost
+}
+
+fn lost_routes(before: &Tenant, after: &Tenant, unsure: &TenantDoubts) -> BTreeSet<Access> {
+    let mut lost = BTreeSet::new();
+    // A pool that only a re-pointed route led to is not withdrawn: it is never put in `taken`.
+    let mut taken: BTreeSet<&Label> = before.pools.iter().collect();
+    let mut kept: BTreeSet<&Label> = after.granted_pools().collect();
+    for (zone, pool) in before.routes.iter().filter_map(|(zone, route)| Some((zone, route.pool()?))) {
+        let now = after.route(zone);
+        if unsure.zones.contains(zone) || (unsure.routes && now.is_none()) {
+            kept.insert(pool);
+        } else if now.and_then(Route::pool).is_none() {
+            lost.insert(Access::Zone(zone.clone()));
+            taken.insert(pool);
+        }
+    }
+    if !unsure.pools {
+        lost.extend(taken.difference(&kept).map(|pool| Access::Pool((*pool).clone())));
+    }
+    lost
+}
+
+/// One line of a diff.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Change {
+    /// `tenant acme`, `pool private` or `platform`.
+    pub subject: String,
+    pub description: String,
+    pub withdrawal: bool,
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mark = if self.withdrawal { "WITHDRAWN" } else { "" };
+        write!(f, "{mark:>9}  {}: {}", self.subject, self.description)
+    }
+}
+
+/// Withdrawals first, then every other change.
+pub fn changes(old: &RuleSet, new: &RuleSet, withdrawals: &[Withdrawal], is_whole: bool) -> Vec<Change> {
+    let mut all = Vec::new();
+    for Withdrawal { tenant, access, .. } in withdrawals {
+        let description = match (access, new.tenants.get(tenant)) {
+            (Access::Tenant, None) => "removed".into(),
+            (Access::Tenant, Some(after)) if after.id.is_none() => "its id is dropped".into(),
+            (Access::Tenant, Some(_)) => "replaced by a tenant with another id".into(),
+            _ => format!("loses {access}"),
+        };
+        all.push(Change { subject: format!("tenant {tenant}"), description, withdrawal: true });
+    }
+    // What a set with mistakes seems to change is mostly the mistakes.
+    if !is_whole {
+        return all;
+    }
+    let mut note = |subject: String, descriptions: Vec<String>| {
+        let change = |description| Change { subject: subject.clone(), description, withdrawal: false };
+        all.extend(descriptions.into_iter().map(change));
+    };
+    for (name, before, after) in differing(&old.pools, &new.pools) {
+        let descriptions = match (before, after) {
+            (Some(before), Some(after)) => changed_fields(before, after, &[]),
+            (None, _) => vec!["added".into()],
+            (_, None) => vec!["removed".into()],
+        };
+        note(format!("pool {name}"), descriptions);
+    }
+    note("platform".into(), changed_policies(&old.policies, &new.policies));
+    for (name, before, after) in differing(&old.tenants, &new.tenants) {
+        let descriptions = match (before, after) {
+            (Some(before), Some(after)) => changed_tenant(before, after),
+            (None, _) => vec!["added".into()],
+            (_, None) => continue,
+        };
+        note(format!("tenant {name}"), descriptions);
+    }
+    all
+}
+
+fn changed_tenant(before: &Tenant, after: &Tenant) -> Vec<String> {
+    let mut lines = changed_fields(before, after, &["routes", "policies"]);
+    for (zone, route) in &after.routes {
+        match before.route(zone) {
+            Some(old) if old == route => {}
+            Some(old) => lines.push(format!("route {zone}: {old} -> {route}")),
+            None => lines.push(format!("route {zone} added: {route}")),
+        }
+    }
+    let dropped_actions = before.routes.iter().filter(|(zone, route)| route.pool().is_none() && after.route(zone).is_none());
+    lines.extend(dropped_actions.map(|(zone, route)| format!("route {zone} removed: {route}")));
+    lines.extend(changed_policies(&before.policies, &after.policies));
+    lines
+}
+
+fn changed_policies(before: &[Arc<Policy>], after: &[Arc<Policy>]) -> Vec<String> {
+    let by_name = |chain: &[Arc<Policy>]| chain.iter().map(|policy| (policy.name.clone(), policy.clone())).collect();
+    let mut lines = Vec::new();
+    for (name, old, new) in differing(&by_name(before), &by_name(after)) {
+        match (old, new) {
+            (Some(old), Some(new)) => {
+                lines.extend(changed_fields(old, new, &[]).iter().map(|line| format!("policy {name}: {line}")));
+            }
+            (None, _) => lines.push(format!("policy {name} added")),
+            (_, None) => lines.push(format!("policy {name} removed")),
+        }
+    }
+    if lines.is_empty() && before != after {
+        lines.push("policies reordered".into());
+    }
+    lines
+}
+
+fn changed_fields<T: Serialize>(before: &T, after: &T, skipped: &[&str]) -> Vec<String> {
+    let [before, after] = [before, after].map(|value| serde_json::to_value(value).unwrap_or_default());
+    let keys: BTreeSet<&String> = [&before, &after].into_iter().filter_map(Value::as_object).flat_map(|o| o.keys()).collect();
+    let show = |value: &Value| if value.is_null() { "default".into() } else { crate::config::printable(&value.to_string()) };
+    let changed = keys.into_iter().filter(|key| !skipped.contains(&key.as_str()) && before[*key] != after[*key]);
+    changed.map(|key| format!("{key}: {} -> {}", show(&before[key]), show(&after[key]))).collect()
+}
+
+/// The entries that were added, removed or changed, in one pass over both maps.
+fn differing<'a, T: PartialEq>(
+    old: &'a BTreeMap<Label, Arc<T>>,
+    new: &'a BTreeMap<Label, Arc<T>>,
+) -> impl Iterator<Item = (&'a Label, Option<&'a T>, Option<&'a T>)> {
+    use itertools::{EitherOrBoth, Itertools};
+    old.iter().merge_join_by(new, |a, b| a.0.cmp(b.0)).filter_map(|pair| match pair {
+        EitherOrBoth::Both((_, before), (_, after)) if Arc::ptr_eq(before, after) || before == after => None,
+        EitherOrBoth::Both((name, before), (_, after)) => Some((name, Some(&**before), Some(&**after))),
+        EitherOrBoth::Left((name, before)) => Some((name, Some(&**before), None)),
+        EitherOrBoth::Right((name, after)) => Some((name, None, Some(&**after))),
+    })
+}

@@ -1,0 +1,232 @@
+//! The state directory. Every change to it is one rename, so a crash leaves the old state or the new one.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::envelope::{seal, unseal};
+use super::gates::Ledger;
+use crate::digest::Digest;
+use crate::rules::{Draft, NoFiles, RuleSet};
+
+pub const RULES: &str = "rules.retained";
+pub const GATES: &str = "gates";
+pub const MODULES: &str = "modules";
+const NEXT_RULES: &str = "rules.next";
+/// As large as `gates`. New gates are written over it and the two change places, which takes no free space.
+const SPARE_GATES: &str = "gates.spare";
+const LEAST_GATE_SPACE: usize = 32 << 10;
+
+/// Files by their names inside the state directory. Nothing is durable until it is synced.
+pub trait Disk {
+    fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>>;
+    /// Creates the file, or overwrites it in place so that it keeps its blocks.
+    fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()>;
+    fn sync(&mut self, name: &str) -> io::Result<()>;
+    /// Makes all creations, renames and removals durable.
+    fn sync_names(&mut self) -> io::Result<()>;
+    /// Gives the file `from` the name `to`, in one step. A file that had that name takes `from`, where the system can.
+    fn swap(&mut self, from: &str, to: &str) -> io::Result<()>;
+    /// Succeeds if there is no such file.
+    fn remove(&mut self, name: &str) -> io::Result<()>;
+    /// The names of the files in `modules/`, with that prefix.
+    fn list_modules(&self) -> io::Result<Vec<String>>;
+}
+
+/// A state file that cannot be trusted.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{file} {cause}")]
+pub struct Damage {
+    pub file: String,
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(super) struct Versions {
+    pub version: u64,
+    /// The last version that an apply stated outright, above the one then active. It lifts the gates below it.
+    pub granted: u64,
+}
+
+pub(super) struct Retained {
+    pub versions: Versions,
+    pub digest: Digest,
+    pub rules: RuleSet,
+}
+
+pub struct Store<D> {
+    disk: D,
+    /// The files in `modules/` that were checked or written by this process.
+    stored: BTreeSet<Digest>,
+    gate_space: usize,
+}
+
+fn module_name(digest: &Digest) -> String {
+    format!("{MODULES}/{}", digest.hex())
+}
+
+fn damage(file: &str, cause: impl Into<String>) -> Damage {
+    Damage { file: file.into(), cause: cause.into() }
+}
+
+impl<D: Disk> Store<D> {
+    pub fn new(disk: D) -> Self {
+        Self { disk, stored: BTreeSet::new(), gate_space: 0 }
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Damage> {
+        self.disk.read(name).map_err(|error| damage(name, format!("cannot be read: {error}")))
+    }
+
+    /// Reads and checks everything, and writes nothing.
+    pub(super) fn load(&mut self) -> Result<(Option<Retained>, Ledger), Damage> {
+        let retained = self.load_rules()?;
+        Ok((retained, self.load_gates()?))
+    }
+
+    fn load_rules(&mut self) -> Result<Option<Retained>, Damage> {
+        let Some(file) = self.read(RULES)? else { return Ok(None) };
+        let payload = unseal("rules", &file).map_err(|cause| damage(RULES, cause))?;
+        let unusable = |why: &str| damage(RULES, format!("holds rules that this namegate cannot use: {why}"));
+        let (versions, json) = str::from_utf8(payload).ok().and_then(|text| text.split_once('\n')).ok_or_else(|| unusable("no text"))?;
+        let versions = serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
+        let draft = Draft::read(RULES, json, &mut NoFiles).map_err(|problems| unusable(&problems[0].cause))?;
+        if let Some(problem) = draft.problems.first() {
+            return Err(unusable(&problem.cause));
+        }
+        for digest in draft.rules.files() {
+            let name = module_name(&digest);
+            match self.read(&name)? {
+                Some(bytes) if Digest::of(&bytes) == digest => self.stored.insert(digest),
+                Some(_) => return Err(damage(&name, "was altered: it does not match its name")),
+                None => return Err(damage(&name, "is missing, and the retained rules use it")),
+            };
+        }
+        Ok(Some(Retained { versions, digest: Digest::of(json.as_bytes()), rules: draft.rules }))
+    }
+
+    fn load_gates(&mut self) -> Result<Ledger, Damage> {
+        let Some(file) = self.read(GATES)? else {
+            // The gates are written before the first rules are, so rules without them have lost something.
+            return if self.read(RULES)?.is_some() { Err(damage(GATES, "is missing")) } else { Ok(Ledger::default()) };
+        };
+        let payload = unseal("gates", &file).map_err(|cause| damage(GATES, cause))?;
+        let spare = self.disk.read(SPARE_GATES).ok().flatten().unwrap_or_default();
+        self.gate_space = if spare.len() >= file.len() { payload.len() } else { 0 };
+        match Ledger::from_lines(payload) {
+            (ledger, true) => Ok(ledger),
+            (_, false) => Err(damage(GATES, "holds gates that this namegate cannot read")),
+        }
+    }
+
+    pub fn file(&self, digest: &Digest) -> Option<Arc<[u8]>> {
+        self.stored.contains(digest).then(|| self.disk.read(&module_name(digest)).ok()?).flatten().map(Arc::from)
+    }
+
+    pub fn has_file(&self, digest: &Digest) -> bool {
+        self.stored.contains(digest)
+    }
+
+    pub(super) fn save_file(&mut self, digest: Digest, bytes: &[u8]) -> io::Result<()> {
+        let (name, next) = (module_name(&digest), format!("{MODULES}/next"));
+        self.write_new(&next, bytes)?;
+        self.disk.swap(&next, &name)?;
+        self.stored.insert(digest);
+        Ok(())
+    }
+
+    fn write_new(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        // After a crash, an old file of this name may still be what the disk knows by another.
+        self.disk.remove(name)?;
+        let written = self.disk.write(name, bytes).and_then(|()| self.disk.sync(name));
+        written.inspect_err(|_| drop(self.disk.remove(name)))
+    }
+
+    pub(super) fn save_gates(&mut self, ledger: &Ledger) -> io::Result<()> {
+        self.write_gates(ledger, self.gate_space)
+    }
+
+    fn write_gates(&mut self, ledger: &Ledger, space: usize) -> io::Result<()> {
+        let mut payload = ledger.to_lines();
+        payload.resize(payload.len().max(space), b' ');
+        // Until the last change of places is durable, the spare may be the gates.
+        self.disk.sync_names()?;
+        self.disk.write(SPARE_GATES, &seal("gates", &payload))?;
+        self.disk.sync(SPARE_GATES)?;
+        self.disk.swap(SPARE_GATES, GATES)?;
+        self.disk.sync_names()
+    }
+
+    /// Sets aside the space to gate all of `rules`, beside the gates that there are.
+    pub(super) fn reserve_gate_space(&mut self, ledger: &Ledger, rules: &RuleSet) -> io::Result<()> {
+        let needed = rules.tenants.iter().map(|(name, tenant)| {
+            let per_gate = 128 + name.len() + tenant.id.as_ref().map_or(0, |id| id.len());
+            per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + tenant.pools.len())
+        });
+        let needed = needed.sum::<usize>().max(ledger.to_lines().len()).max(LEAST_GATE_SPACE);
+        if needed > self.gate_space {
+            let space = (needed + needed / 4).next_multiple_of(4096);
+            self.write_gates(ledger, space)?;
+            self.write_gates(ledger, space)?;
+            self.gate_space = space;
+        }
+        Ok(())
+    }
+
+    /// Writes the next rules beside the retained ones. A restart does not see them yet.
+    pub(super) fn stage_rules(&mut self, versions: Versions, json: &[u8]) -> io::Result<()> {
+        let payload = [&serde_json::to_vec(&versions)?, &b"\n"[..], json].concat();
+        self.write_new(NEXT_RULES, &seal("rules", &payload))?;
+        // The modules that they use must be durable before they are.
+        self.disk.sync_names()
+    }
+
+    /// Makes the staged rules the retained ones. Called again, it undoes that.
+    pub(super) fn swap_rules(&mut self) -> io::Result<()> {
+        self.disk.swap(NEXT_RULES, RULES)
+    }
+
+    pub(super) fn remove_rules(&mut self) -> io::Result<()> {
+        self.disk.remove(RULES)
+    }
+
+    pub(super) fn sync_names(&mut self) -> io::Result<()> {
+        self.disk.sync_names()
+    }
+
+    /// Removes all but what the retained rules use. What it cannot remove now goes after the next apply.
+    pub(super) fn sweep(&mut self, in_use: &BTreeSet<Digest>) {
+        self.stored.retain(|digest| in_use.contains(digest));
+        let kept: BTreeSet<String> = in_use.iter().map(module_name).collect();
+        let unused = self.disk.list_modules().unwrap_or_default().into_iter().filter(|name| !kept.contains(name));
+        for name in unused.chain([NEXT_RULES.into()]).collect::<Vec<_>>() {
+            let _ = self.disk.remove(&name);
+        }
+    }
+
+    /// Moves damaged files aside, as `NAME.damaged-SUFFIX`, and keeps the gates that can be read. Gives the new names.
+    ///
+    /// Damaged gates take the rules with them: those rules may grant what a lost gate had stopped.
+    pub fn reset(&mut self, suffix: &str) -> io::Result<(Vec<String>, Ledger)> {
+        let (gates, rules) = (self.load_gates(), self.load_rules());
+        let mut ledger = match &gates {
+            Ok(ledger) if rules.is_ok() => return Ok((Vec::new(), ledger.clone())),
+            Ok(ledger) => ledger.clone(),
+            Err(_) => Ledger::from_lines(&self.disk.read(GATES).ok().flatten().unwrap_or_default()).0,
+        };
+        ledger.tried = None;
+        let mut moved = Vec::new();
+        let damaged_module = rules.err().map(|damage| damage.file).filter(|file| file != RULES);
+        for name in [Some(RULES.into()), damaged_module, gates.is_err().then(|| GATES.into())].into_iter().flatten() {
+            if !matches!(self.disk.read(&name), Ok(None)) {
+                let aside = format!("{}.damaged-{suffix}", name.replace('/', "-"));
+                self.disk.swap(&name, &aside)?;
+                moved.push(aside);
+            }
+        }
+        self.save_gates(&ledger)?;
+        Ok((moved, ledger))
+    }
+}

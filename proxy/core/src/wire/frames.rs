@@ -1,0 +1,51 @@
+//! The two-byte length prefix that streams put before each message.
+
+use super::get_u16;
+
+pub fn write_frame(out: &mut Vec<u8>, message: &[u8]) {
+    out.extend_from_slice(&(message.len() as u16).to_be_bytes());
+    out.extend_from_slice(message);
+}
+
+/// The whole messages at the start of `bytes`.
+pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (frame, rest) = bytes.split_at_checked(frame_size(bytes)?)?;
+        bytes = rest;
+        Some(&frame[2..])
+    })
+}
+
+fn frame_size(bytes: &[u8]) -> Option<usize> {
+    (bytes.len() >= 2).then(|| 2 + usize::from(get_u16(bytes, 0)))
+}
+
+/// Cuts a stream into messages. It holds memory only while some bytes wait, so idle connections cost nothing.
+#[derive(Default)]
+pub struct Deframer {
+    held: Vec<u8>,
+}
+
+impl Deframer {
+    /// Offers each whole message to `take`. One that it declines is held, with all that follows, for the next call.
+    pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(&[u8]) -> bool) {
+        let mut taken = |input| frames(input).take_while(|message| take(message)).map(|m| 2 + m.len()).sum::<usize>();
+        if self.held.is_empty() {
+            self.held = bytes[taken(bytes)..].to_vec();
+            return;
+        }
+        self.held.extend_from_slice(bytes);
+        let used = taken(&self.held);
+        if used > 0 {
+            self.held = self.held[used..].to_vec();
+        }
+    }
+
+    pub fn holds_message(&self) -> bool {
+        frames(&self.held).next().is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+}

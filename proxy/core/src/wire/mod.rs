@@ -1,0 +1,77 @@
+//! DNS and PROXY v2 on the wire. Messages are relayed as bytes: a [`View`] checks one and finds its parts, and edits
+//! touch only the ID and the OPT record.
+
+pub mod edns;
+mod frames;
+mod outbound;
+pub mod proxy;
+mod records;
+mod reply;
+mod view;
+
+pub use frames::{Deframer, frames, write_frame};
+pub use outbound::{Outbound, build_query};
+pub use records::{Answer, Record, Section, parse_rcode, parse_type, rcode_text, type_text};
+pub use reply::{Asker, Ede};
+pub use view::{Layout, Malformed, RawRecord, View};
+
+pub const HEADER: usize = 12;
+pub const MAX_MESSAGE: usize = 65_535;
+/// Larger queries get FORMERR, which bounds the memory that queries in flight can hold.
+pub const MAX_QUERY: usize = 4096;
+/// The largest UDP reply, chosen so that it is never fragmented.
+pub const UDP_LIMIT: u16 = 1232;
+
+/// Bits of the header's second word.
+pub mod flag {
+    pub const QR: u16 = 0x8000;
+    pub const OPCODE: u16 = 0x7800;
+    pub const TC: u16 = 0x0200;
+    pub const RD: u16 = 0x0100;
+    pub const RA: u16 = 0x0080;
+    pub const AD: u16 = 0x0020;
+    pub const CD: u16 = 0x0010;
+    pub const RCODE: u16 = 0x000f;
+}
+
+pub mod rcode {
+    pub const NOERROR: u16 = 0;
+    pub const FORMERR: u16 = 1;
+    pub const SERVFAIL: u16 = 2;
+    pub const NXDOMAIN: u16 = 3;
+    pub const NOTIMP: u16 = 4;
+    pub const REFUSED: u16 = 5;
+    pub const BADVERS: u16 = 16;
+
+    /// Whether the code says something about the name, not about the server.
+    pub fn is_answer(code: u16) -> bool {
+        code == NOERROR || code == NXDOMAIN
+    }
+}
+
+pub mod rtype {
+    pub const A: u16 = 1;
+    pub const SOA: u16 = 6;
+    pub const TXT: u16 = 16;
+    pub const OPT: u16 = 41;
+    pub const TSIG: u16 = 250;
+    pub const IXFR: u16 = 251;
+    pub const AXFR: u16 = 252;
+}
+
+pub mod class {
+    pub const IN: u16 = 1;
+    pub const CH: u16 = 3;
+}
+
+pub fn get_u16(bytes: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes([bytes[at], bytes[at + 1]])
+}
+
+pub fn set_u16(bytes: &mut [u8], at: usize, value: u16) {
+    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
+}
+
+pub fn get_u32(bytes: &[u8], at: usize) -> u32 {
+    u32::from_be_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
+}

@@ -1,0 +1,162 @@
+//! Decoded records, for policies and tools. The relay path never builds these.
+
+use std::fmt;
+use std::str::FromStr;
+
+use hickory_proto::op::{Message, OpCode, Query};
+use hickory_proto::rr::{self, RData, RecordType};
+use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable, BinEncoder, NameEncoding};
+
+use super::{Asker, View, class, flag, get_u16, get_u32, rtype, set_u16};
+use crate::config::Mistake;
+use crate::name::{self, Name};
+
+const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+/// Types that policy authors may name and hickory does not know.
+const MORE_TYPES: [(&str, u16); 5] = [("LOC", 29), ("DNAME", 39), ("ZONEMD", 63), ("SPF", 99), ("URI", 256)];
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Section {
+    Answer,
+    Authority,
+    Additional,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Record {
+    pub section: Section,
+    /// In the text form of [`name::write_text`].
+    pub name: String,
+    pub rtype: u16,
+    pub class: u16,
+    pub ttl: u32,
+    /// Wire form, with no compression.
+    pub data: Vec<u8>,
+}
+
+/// A response code and its records, without OPT or TSIG.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Answer {
+    pub rcode: u16,
+    pub records: Vec<Record>,
+}
+
+impl Answer {
+    pub fn read(view: &View<'_>) -> Option<Self> {
+        let sections = [Section::Answer, Section::Authority, Section::Additional].into_iter().zip(view.counts());
+        let sections = sections.flat_map(|(section, count)| std::iter::repeat_n(section, count.into()));
+        let mut records = Vec::new();
+        for (raw, section) in view.records().zip(sections).filter(|(raw, _)| !is_hop_by_hop(raw.rtype)) {
+            let (mut owner, mut data) = (Vec::new(), Vec::new());
+            view.write_name(raw.start, &mut owner)?;
+            view.write_data(&raw, &mut data)?;
+            let (class, ttl) = (get_u16(view.bytes, raw.fields + 2), get_u32(view.bytes, raw.fields + 4));
+            records.push(Record { section, name: name::to_text(&owner), rtype: raw.rtype, class, ttl, data });
+        }
+        Some(Self { rcode: view.rcode(), records })
+    }
+
+    /// The reply to `asker`, ready for [`Asker::seal`]. Fails unless every record is well-formed.
+    pub fn encode(&self, asker: &Asker<'_>) -> Result<Vec<u8>, String> {
+        let mut message = Message::response(0, OpCode::Query);
+        message.add_query(Query::from_bytes(asker.query.question()).map_err(|error| error.to_string())?);
+        for record in &self.records {
+            let section = match record.section {
+                Section::Answer => &mut message.answers,
+                Section::Authority => &mut message.authorities,
+                Section::Additional => &mut message.additionals,
+            };
+            section.push(record.decode()?);
+        }
+        let mut bytes = message.to_vec().map_err(|error| error.to_string())?;
+        let flags = get_u16(&bytes, 2) | flag::RA | asker.query.flags() & (flag::RD | flag::CD);
+        set_u16(&mut bytes, 2, flags);
+        Ok(bytes)
+    }
+}
+
+fn is_hop_by_hop(code: u16) -> bool {
+    code == rtype::OPT || code == rtype::TSIG
+}
+
+impl Record {
+    fn decode(&self) -> Result<rr::Record, String> {
+        let broken = |why: &dyn fmt::Display| format!("a {} record is malformed: {why}", type_text(self.rtype));
+        if is_hop_by_hop(self.rtype) {
+            return Err(broken(&"only the proxy may write that type"));
+        }
+        let owner: Name = self.name.parse().map_err(|mistake| broken(&format!("its name {mistake}")))?;
+        let length = u16::try_from(self.data.len()).map_err(|_| broken(&"its data is too long"))?;
+        let [rtype, class, length] = [self.rtype, self.class, length].map(u16::to_be_bytes);
+        let wire = [owner.wire(), &rtype, &class, &self.ttl.to_be_bytes(), &length, &self.data].concat();
+        let mut decoder = BinDecoder::new(&wire);
+        match rr::Record::read(&mut decoder).map_err(|error| broken(&error))? {
+            record if decoder.is_empty() && !self.data.is_empty() => Ok(record),
+            _ => Err(broken(&"its data has the wrong length")),
+        }
+    }
+}
+
+/// One line of a zone file: `NAME [TTL] [IN] TYPE DATA`. Names are absolute, and the TTL defaults to 60.
+impl FromStr for Record {
+    type Err = Mistake;
+
+    fn from_str(line: &str) -> Result<Self, Mistake> {
+        let bad = |why: &dyn fmt::Display| {
+            Mistake::new(format!("is not a record: {why}"), "write it like \"www.example 60 A 192.0.2.1\"")
+        };
+        let mut rest = line.trim();
+        let mut next_word = || {
+            let (word, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+            rest = after.trim_start();
+            word
+        };
+        let owner: Name = next_word().parse().map_err(|mistake: Mistake| bad(&format!("its name {}", mistake.cause)))?;
+        let (mut word, mut ttl) = (next_word(), 60);
+        while word.eq_ignore_ascii_case("IN") || word.parse().map(|seconds| ttl = seconds).is_ok() {
+            word = next_word();
+        }
+        let rtype = parse_type(word).ok_or_else(|| bad(&format!("{word:?} is not a type")))?;
+        let parsed = RData::try_from_str(rtype.into(), rest).map_err(|error| bad(&error))?;
+        let mut data = Vec::new();
+        let mut encoder = BinEncoder::new(&mut data);
+        encoder.set_name_encoding(NameEncoding::Uncompressed);
+        encoder.set_canonical_form(true);
+        parsed.emit(&mut encoder).map_err(|error| bad(&error))?;
+        Ok(Self { section: Section::Answer, name: owner.to_string(), rtype, class: class::IN, ttl, data })
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {} ", self.name, self.ttl, type_text(self.rtype))?;
+        match self.decode() {
+            Ok(record) => f.write_str(&crate::config::printable(&record.data.to_string())),
+            Err(_) => write!(f, "\\# {} {}", self.data.len(), hex::encode(&self.data)),
+        }
+    }
+}
+
+/// A mnemonic such as `AAAA`, `TYPE65` or a plain number, in any case.
+pub fn parse_type(text: &str) -> Option<u16> {
+    let text = text.to_ascii_uppercase();
+    let known = || RecordType::from_str(&text).ok().map(u16::from);
+    let more = || MORE_TYPES.iter().find(|(name, _)| *name == text).map(|(_, code)| *code);
+    text.strip_prefix("TYPE").unwrap_or(&text).parse().ok().or_else(more).or_else(known)
+}
+
+pub fn type_text(code: u16) -> String {
+    match (MORE_TYPES.iter().find(|(_, known)| *known == code), RecordType::from(code)) {
+        (Some((name, _)), _) => (*name).into(),
+        (None, RecordType::Unknown(_)) => format!("TYPE{code}"),
+        (None, known) => known.to_string(),
+    }
+}
+
+pub fn parse_rcode(text: &str) -> Option<u16> {
+    RCODES.iter().position(|name| name.eq_ignore_ascii_case(text)).map(|code| code as u16)
+}
+
+pub fn rcode_text(code: u16) -> String {
+    RCODES.get(usize::from(code)).map_or_else(|| format!("RCODE{code}"), |name| (*name).into())
+}

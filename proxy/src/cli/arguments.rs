@@ -1,0 +1,200 @@
+//! Commands, flags and their help.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use namegate_core::client::Transport;
+use namegate_core::name::Name;
+use namegate_core::outcome::{Outcome, Reason};
+
+use super::policy::PolicyCommand;
+use crate::explain::parse_type;
+
+/// A multi-tenant DNS edge proxy with WebAssembly routing policies
+#[derive(Parser)]
+#[command(name = "namegate", version, after_help = "\
+Examples:
+  namegate demo                          see it work, with nothing to set up
+  namegate init && namegate run          start from commented files
+  namegate apply rules.toml --dry-run    see what a change would do
+
+Exit status:
+  0 done or unchanged     2 bad input, rejected or conflict    4 gated
+  1 failed, unreachable   3 incomplete retained state          5 stale")]
+pub struct Arguments {
+    /// The settings [default: namegate.toml]
+    #[arg(long, short, global = true, value_name = "FILE", env = "NAMEGATE_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// Print the result as JSON, whatever the outcome
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run with a built-in backend and two tenants, and show their answers
+    Demo {
+        /// Stop after showing the answers
+        #[arg(long)]
+        once: bool,
+    },
+    /// Write commented starter files
+    Init {
+        #[arg(default_value = ".", value_name = "DIR")]
+        directory: PathBuf,
+    },
+    /// Serve
+    #[command(after_help = "\
+SIGHUP rereads `rules`, keys and certificates. SIGTERM drains, and exits 0.
+
+Examples:
+  namegate run --config /etc/namegate/namegate.toml
+  namegate run --takeover    upgrade, or change settings, without losing a query")]
+    Run {
+        /// Take the sockets and state of the running proxy, which drains and exits
+        #[arg(long)]
+        takeover: bool,
+    },
+    /// Check a rule set offline, with the proxy's own loader
+    #[command(after_help = "Example:\n  namegate check rules.toml")]
+    Check {
+        /// Default: check the settings, and the rule set that they name
+        rules: Option<PathBuf>,
+    },
+    /// Send a rule set to the running proxy, and wait until it serves it
+    #[command(after_help = "\
+Examples:
+  namegate apply rules.toml --dry-run
+  namegate apply rules.toml --if-version 7 --json")]
+    Apply(Apply),
+    /// Show what the running proxy serves, and whether it is ready
+    Status,
+    /// Stop one tenant until `ungate`, across restarts
+    Gate { tenant: String },
+    /// Lift all of one tenant's gates
+    Ungate { tenant: String },
+    /// Show what would happen to a query, without sending it
+    #[command(after_help = "\
+Examples:
+  namegate explain db.acme.internal --to 127.0.1.1
+  namegate explain example.com AAAA --to fd53::1 --rules rules.toml")]
+    Explain(Explain),
+    /// Work on the cache
+    #[command(subcommand)]
+    Cache(CacheCommand),
+    /// Work on the state directory
+    #[command(subcommand)]
+    State(StateCommand),
+    /// Show queries as they end
+    #[command(after_help = "Example:\n  namegate tail --tenant acme --outcome failed")]
+    Tail(Tail),
+    /// Show the busiest tenants, names, clients and failures, and backend health
+    Top(Top),
+    /// Write, build and test policies
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+    /// Print a schema, the man page or shell completions
+    Generate { what: Generated },
+    #[command(hide = true, name = crate::sandbox::compile::COMMAND)]
+    CompileModule,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    pub rules: PathBuf,
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Go ahead only if this is the active version
+    #[arg(long, value_name = "N")]
+    pub if_version: Option<u64>,
+    /// Take the rule set's version even if it is lower than the active one
+    #[arg(long, requires = "if_version")]
+    pub reset_version: bool,
+}
+
+/// A query, as several commands take it.
+#[derive(Args)]
+pub struct QueryArguments {
+    pub name: Name,
+    #[arg(default_value = "A", value_name = "TYPE", value_parser = parse_type)]
+    pub qtype: u16,
+    /// The client's address [default: one that the tenant admits]
+    #[arg(long, value_name = "ADDRESS", visible_alias = "client")]
+    pub from: Option<IpAddr>,
+    /// udp, tcp, doq, dot or doh
+    #[arg(long, default_value = "udp")]
+    pub transport: Transport,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub query: QueryArguments,
+    /// The address asked, which chooses the tenant
+    #[arg(long, value_name = "ADDRESS")]
+    pub to: IpAddr,
+    /// Use this rule set, not the running proxy's
+    #[arg(long, value_name = "FILE")]
+    pub rules: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum CacheCommand {
+    /// Forget cached and stale answers
+    Flush {
+        #[arg(long)]
+        tenant: Option<String>,
+        /// Only names in this zone
+        #[arg(long, value_name = "ZONE")]
+        suffix: Option<Name>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum StateCommand {
+    /// Move damaged files aside, keeping the gates that can be read
+    Reset,
+}
+
+#[derive(Args)]
+pub struct Tail {
+    #[arg(long)]
+    pub tenant: Option<String>,
+    /// Only this name and those below it
+    #[arg(long, value_name = "ZONE", visible_alias = "suffix")]
+    pub name: Option<Name>,
+    /// answered, truncated, refused, failed or dropped
+    #[arg(long)]
+    pub outcome: Option<Outcome>,
+    /// As in namegate_queries_total, such as timeout
+    #[arg(long)]
+    pub reason: Option<Reason>,
+    /// Stop after this many queries
+    #[arg(long, short = 'n', value_name = "N")]
+    pub count: Option<std::num::NonZeroU64>,
+}
+
+#[derive(Args)]
+pub struct Top {
+    /// How many seconds each view covers
+    #[arg(long, default_value_t = 1.0, value_name = "SECONDS")]
+    pub interval: f64,
+    /// Show one view and stop, as it does when the output is no terminal
+    #[arg(long)]
+    pub once: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Generated {
+    RulesSchema,
+    SettingsSchema,
+    Openapi,
+    Man,
+    Bash,
+    Zsh,
+    Fish,
+}

@@ -1,0 +1,99 @@
+//! The command line.
+
+mod arguments;
+mod demo;
+mod files;
+mod live;
+mod output;
+mod policy;
+mod remote;
+mod serve;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use self::arguments::{Arguments, CacheCommand, Command, Generated, StateCommand};
+use self::output::{Exit, Failure, Output};
+use crate::admin::openapi;
+
+type Outcome = Result<Exit, Failure>;
+
+pub fn main() -> ExitCode {
+    // A thread that has panicked may have left half a change behind, and the retained state is the safe way back.
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report_panic(panic);
+        std::process::abort();
+    }));
+    let Arguments { config, json, command } = Arguments::parse();
+    let output = Output { json };
+    let outcome = run(command, &files::Config(config), output);
+    ExitCode::from(outcome.unwrap_or_else(|failure| output.fail(failure)) as u8)
+}
+
+fn run(command: Command, config: &files::Config, output: Output) -> Outcome {
+    let proxy = || remote::Proxy::new(config, output);
+    match command {
+        Command::Demo { once } => block_on(demo::run(once, output)),
+        Command::Init { directory } => files::init(&directory, output),
+        Command::Run { takeover } => block_on(serve::run(config.load()?, takeover)),
+        Command::Check { rules } => files::check(rules, config, output),
+        Command::Apply(arguments) => block_on(proxy()?.apply(arguments)),
+        Command::Status => block_on(proxy()?.status()),
+        Command::Gate { tenant } => block_on(proxy()?.set_gate(&tenant, true)),
+        Command::Ungate { tenant } => block_on(proxy()?.set_gate(&tenant, false)),
+        Command::Explain(arguments) if arguments.rules.is_some() => files::explain(arguments, config, output),
+        Command::Explain(arguments) => block_on(proxy()?.explain(arguments)),
+        Command::Cache(CacheCommand::Flush { tenant, suffix }) => block_on(proxy()?.flush(tenant, suffix)),
+        Command::State(StateCommand::Reset) => files::reset_state(&config.load()?, output),
+        Command::Tail(arguments) => block_on(live::tail(&proxy()?, arguments)),
+        Command::Top(arguments) => block_on(live::top(&proxy()?, arguments)),
+        Command::Policy(command) => policy::run(command, output),
+        Command::Generate { what } => generate(what),
+        Command::CompileModule => Ok(crate::sandbox::compile::serve_parent().map(|()| Exit::Done)?),
+    }
+}
+
+fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}
+
+fn generate(what: Generated) -> Outcome {
+    use clap_complete::Shell;
+    let mut text = Vec::new();
+    let mut completions = |shell| clap_complete::generate::<Shell, _>(shell, &mut Arguments::command(), "namegate", &mut text);
+    match what {
+        Generated::Bash => completions(Shell::Bash),
+        Generated::Zsh => completions(Shell::Zsh),
+        Generated::Fish => completions(Shell::Fish),
+        Generated::Man => manual(&mut text)?,
+        Generated::Openapi => serde_json::to_writer_pretty(&mut text, &openapi::document())?,
+        Generated::RulesSchema => serde_json::to_writer_pretty(&mut text, &openapi::rules_schema())?,
+        Generated::SettingsSchema => serde_json::to_writer_pretty(&mut text, &openapi::settings_schema())?,
+    }
+    output::print(String::from_utf8_lossy(&text).trim_end());
+    Ok(Exit::Done)
+}
+
+/// One page for all commands.
+fn manual(out: &mut Vec<u8>) -> std::io::Result<()> {
+    use std::io::Write;
+    let mut root = Arguments::command().disable_help_subcommand(true);
+    root.build();
+    let page = clap_mangen::Man::new(root.clone());
+    page.render_title(out).and(page.render_name_section(out)).and(page.render_synopsis_section(out)).and(page.render_options_section(out))?;
+    let mut pending: Vec<(String, &clap::Command)> = vec![("namegate".into(), &root)];
+    while let Some((name, command)) = pending.pop() {
+        let children = command.get_subcommands().filter(|child| !child.is_hide_set() && child.get_name() != "help");
+        pending.extend(children.map(|child| (format!("{name} {}", child.get_name()), child)).collect::<Vec<_>>().into_iter().rev());
+        let help = command.clone().bin_name(&name).term_width(76).render_long_help().to_string();
+        writeln!(out, ".SH \"{}\"\n.nf", name.to_uppercase())?;
+        help.lines().try_for_each(|line| writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-")))?;
+        writeln!(out, ".fi")?;
+    }
+    Ok(())
+}

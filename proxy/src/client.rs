@@ -1,0 +1,157 @@
+//! A plain DNS client for every transport, one query at a time. Health checks, the demo and the tests ask with it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use namegate_core::client::Transport;
+use namegate_core::wire::{MAX_MESSAGE, proxy, write_frame};
+use quinn::crypto::rustls::QuicClientConfig;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpSocket, UdpSocket};
+use tokio_rustls::TlsConnector;
+
+use crate::tls;
+
+pub const DNS_MESSAGE: &str = "application/dns-message";
+pub const DOH_PATH: &str = "/dns-query";
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+#[derive(Clone)]
+pub struct Target {
+    pub transport: Transport,
+    pub address: SocketAddr,
+    /// The address to ask from; the system chooses by default.
+    pub source: Option<IpAddr>,
+    /// A PROXY header, or nothing.
+    pub header: Vec<u8>,
+    /// How to verify the server, and the name to expect. By default it is not verified.
+    pub tls: Option<(Arc<ClientConfig>, String)>,
+}
+
+pub enum Connection {
+    Udp(UdpSocket, Vec<u8>),
+    Stream(Box<dyn Stream>),
+    Quic(quinn::Connection),
+    Http(http2::SendRequest<Full<Bytes>>),
+}
+
+/// Any address of the family that reaches `peer`.
+pub fn unbound_address(peer: SocketAddr) -> SocketAddr {
+    SocketAddr::new(if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }, 0)
+}
+
+impl Target {
+    pub fn new(transport: Transport, address: SocketAddr) -> Self {
+        Self { transport, address, source: None, header: Vec::new(), tls: None }
+    }
+
+    fn local_address(&self) -> SocketAddr {
+        self.source.map_or(unbound_address(self.address), |source| SocketAddr::new(source, 0))
+    }
+
+    fn tls(&self) -> (Arc<ClientConfig>, String) {
+        self.tls.clone().unwrap_or_else(|| {
+            let mut config = tls::unverified();
+            config.alpn_protocols = tls::alpn(self.transport);
+            (config.into(), "localhost".into())
+        })
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Connection> {
+        Ok(match self.transport {
+            Transport::Udp => {
+                let socket = UdpSocket::bind(self.local_address()).await?;
+                socket.connect(self.address).await?;
+                Connection::Udp(socket, self.header.clone())
+            }
+            Transport::Tcp | Transport::Dot => Connection::Stream(self.stream().await?),
+            Transport::Doq => Connection::Quic(self.quic(&quinn::Endpoint::client(self.local_address())?).await?),
+            Transport::Doh => {
+                let (sender, driver) = http2::handshake(TokioExecutor::new(), TokioIo::new(self.stream().await?)).await?;
+                tokio::spawn(driver);
+                Connection::Http(sender)
+            }
+        })
+    }
+
+    /// A TCP connection past its PROXY header and, for DoT and DoH, its handshake.
+    pub async fn stream(&self) -> anyhow::Result<Box<dyn Stream>> {
+        let socket = if self.address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        if self.source.is_some() {
+            socket.bind(self.local_address())?;
+        }
+        let mut stream = socket.connect(self.address).await?;
+        stream.set_nodelay(true)?;
+        stream.write_all(&self.header).await?;
+        if !self.transport.is_encrypted() {
+            return Ok(Box::new(stream));
+        }
+        let (config, name) = self.tls();
+        Ok(Box::new(TlsConnector::from(config).connect(ServerName::try_from(name)?, stream).await?))
+    }
+
+    pub async fn quic(&self, endpoint: &quinn::Endpoint) -> anyhow::Result<quinn::Connection> {
+        let (config, name) = self.tls();
+        let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(config)?));
+        Ok(endpoint.connect_with(config, self.address, &name)?.await?)
+    }
+}
+
+impl Connection {
+    /// It waits for ever, so callers set a time limit. Over DoQ the ID must be 0.
+    pub async fn ask(&mut self, query: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let mut frame = Vec::new();
+        write_frame(&mut frame, query);
+        match self {
+            Self::Udp(socket, header) => {
+                socket.send(&[header, query].concat()).await?;
+                let mut reply = Vec::with_capacity(MAX_MESSAGE);
+                socket.recv_buf(&mut reply).await?;
+                reply.shrink_to_fit();
+                Ok(reply)
+            }
+            Self::Stream(stream) => {
+                stream.write_all(&frame).await?;
+                stream.flush().await?;
+                Ok(read_frame(stream).await?)
+            }
+            Self::Quic(connection) => {
+                let (mut send, mut receive) = connection.open_bi().await?;
+                send.write_all(&frame).await?;
+                send.finish()?;
+                Ok(receive.read_to_end(2 + MAX_MESSAGE).await?.get(2..).context("the reply is empty")?.into())
+            }
+            Self::Http(sender) => {
+                let request = hyper::Request::post(format!("https://localhost{DOH_PATH}")).header("content-type", DNS_MESSAGE);
+                let response = sender.send_request(request.body(Full::from(query.to_vec()))?).await?;
+                ensure!(response.status().is_success(), "HTTP status {}", response.status());
+                Ok(response.collect().await?.to_bytes().into())
+            }
+        }
+    }
+}
+
+pub async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> std::io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await?;
+    Ok(message)
+}
+
+/// Reads exactly a PROXY v2 header, and nothing after it.
+pub async fn read_proxy_header(stream: &mut (impl AsyncRead + Unpin)) -> Option<Vec<u8>> {
+    let mut header = vec![0; proxy::FIXED_SIZE];
+    stream.read_exact(&mut header).await.ok()?;
+    header.resize(proxy::header_size(&header)?, 0);
+    stream.read_exact(&mut header[proxy::FIXED_SIZE..]).await.ok()?;
+    Some(header)
+}

@@ -1,0 +1,23 @@
+//! The clock that the core is told about.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use namegate_core::time::Time;
+
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+/// The core reads time 0 as "long ago", so the clock starts well after it.
+const HEAD_START: Time = Time(3_600_000_000_000);
+
+pub fn now() -> Time {
+    HEAD_START + START.elapsed()
+}
+
+pub fn instant(time: Time) -> tokio::time::Instant {
+    (*START + (time - HEAD_START).min(Duration::from_secs(100 * 365 * 86_400))).into()
+}
+
+/// The wall clock, as RFC 3339 in UTC.
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+}

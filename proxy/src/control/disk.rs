@@ -1,0 +1,93 @@
+//! The state directory, on a real file system.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use namegate_core::state::{Disk, MODULES};
+use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
+use rustix::io::Errno;
+
+/// Compiled code. It is only a cache, and may be deleted at any time.
+pub const COMPILED: &str = "compiled";
+
+pub struct StateDir(pub PathBuf);
+
+impl StateDir {
+    /// Creates the directory if need be, and locks it. The lock lasts while any copy of the descriptor is open.
+    pub fn lock(&self) -> anyhow::Result<File> {
+        let path = self.0.display();
+        private_directory(&self.0).with_context(|| format!("cannot create the state directory {path}"))?;
+        let directory = File::open(&self.0).with_context(|| format!("cannot open the state directory {path}"))?;
+        match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK) => {
+                bail!("another namegate uses the state directory {path}\n  fix: stop it, or replace it with `namegate run --takeover`")
+            }
+            locked => locked.map(|()| directory).with_context(|| format!("cannot lock the state directory {path}")),
+        }
+    }
+}
+
+pub fn private_directory(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Reads a whole file, but refuses one over `limit` bytes without reading it all.
+pub fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let too_large = || io::Error::other(format!("it is over {} KiB", limit >> 10));
+    let size = usize::try_from(file.metadata()?.len()).ok().filter(|size| *size <= limit).ok_or_else(too_large)?;
+    let mut bytes = Vec::with_capacity(size + 1);
+    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit { Err(too_large()) } else { Ok(bytes) }
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Disk for StateDir {
+    fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        unless_absent(fs::read(self.0.join(name)))
+    }
+
+    fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        if name.starts_with(MODULES) {
+            private_directory(&self.0.join(MODULES))?;
+        }
+        let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(self.0.join(name))?;
+        file.write_all(bytes)?;
+        file.set_len(bytes.len() as u64)
+    }
+
+    fn sync(&mut self, name: &str) -> io::Result<()> {
+        File::open(self.0.join(name))?.sync_all()
+    }
+
+    fn sync_names(&mut self) -> io::Result<()> {
+        unless_absent(self.sync(MODULES))?;
+        self.sync(".")
+    }
+
+    fn swap(&mut self, from: &str, to: &str) -> io::Result<()> {
+        let (from, to) = (self.0.join(from), self.0.join(to));
+        match renameat_with(CWD, &from, CWD, &to, RenameFlags::EXCHANGE) {
+            Err(Errno::NOENT | Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => fs::rename(from, to),
+            exchanged => Ok(exchanged?),
+        }
+    }
+
+    fn remove(&mut self, name: &str) -> io::Result<()> {
+        unless_absent(fs::remove_file(self.0.join(name))).map(|_| ())
+    }
+
+    fn list_modules(&self) -> io::Result<Vec<String>> {
+        let entries = unless_absent(fs::read_dir(self.0.join(MODULES)))?.into_iter().flatten();
+        entries.map(|entry| Ok(format!("{MODULES}/{}", entry?.file_name().display()))).collect()
+    }
+}

@@ -1,0 +1,307 @@
+//! The control thread. It alone changes what serves, one request at a time and off the query path.
+
+mod disk;
+pub(crate) mod hosts;
+mod live;
+mod offline;
+mod resources;
+mod source;
+mod uploads;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use namegate_core::config::Problem;
+use namegate_core::digest::Digest;
+use namegate_core::rules::Draft;
+use namegate_core::state::{ApplyOutcome, Controller, Damage, Gate, Options, Report};
+use namegate_core::time::back_off;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+pub use self::disk::{StateDir, read_limited};
+use self::live::Live;
+pub use self::offline::{Checked, Offline};
+use self::resources::Gatherer;
+pub use self::source::{Bundle, Found, MAX_FILE_BYTES, Source, read_text};
+use self::source::{Contents, Watcher};
+pub use self::uploads::Uploads;
+use crate::clock;
+use crate::node::Shared;
+use crate::sandbox::Library;
+use crate::sandbox::compile::Compiler;
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// Freed memory goes back to the system once applies have paused this long.
+const TIDY_AFTER: Duration = Duration::from_millis(100);
+
+/// A change to the rules.
+#[derive(Clone)]
+pub enum Change {
+    Pushed(Arc<Bundle>),
+    /// One tenant's table; `None` removes the tenant.
+    Tenant { name: String, text: Option<String> },
+    /// The settings' `rules`, as it was read. What it names is read again at each try.
+    File { path: PathBuf, text: String },
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
+pub struct LastApply {
+    pub at: String,
+    pub source: String,
+    pub outcome: ApplyOutcome,
+    pub errors: Vec<Problem>,
+}
+
+/// What the control thread last did, for `status` and metrics, which must not wait for it.
+#[derive(Clone, Default)]
+pub struct Summary {
+    pub last_apply: Option<LastApply>,
+    pub gates: Vec<Gate>,
+    pub is_saved: bool,
+    pub is_retrying: bool,
+    pub outcomes: [u64; 6],
+    pub applied_at: Option<std::time::SystemTime>,
+}
+
+/// A failed change that may yet work.
+struct Pending {
+    change: Change,
+    contents: Contents,
+    options: Options,
+    fingerprint: Option<Digest>,
+}
+
+pub struct Control {
+    pub(crate) controller: Controller<StateDir, Live>,
+    shared: Arc<Shared>,
+    pending: Option<Pending>,
+    /// The active rules lack a key or an address.
+    is_incomplete: bool,
+    retries: u32,
+    retry_at: Option<Instant>,
+    watcher: Watcher,
+    /// The sockets and the state belong to a successor, or still to a predecessor.
+    pub(crate) is_frozen: bool,
+}
+
+type Job = Box<dyn FnOnce(&mut Control) + Send>;
+
+#[derive(Clone)]
+pub struct Handle {
+    jobs: mpsc::Sender<Job>,
+    waiting: Arc<AtomicUsize>,
+}
+
+pub struct Inbox(mpsc::Receiver<Job>, Arc<AtomicUsize>);
+
+pub fn channel() -> (Handle, Inbox) {
+    let ((jobs, receiver), waiting) = (mpsc::channel(), Arc::<AtomicUsize>::default());
+    (Handle { jobs, waiting: waiting.clone() }, Inbox(receiver, waiting))
+}
+
+impl Handle {
+    /// Runs `job` on the control thread. A job that `is_urgent` cuts a slow compilation short.
+    pub async fn run<T: Send + 'static>(&self, is_urgent: bool, job: impl FnOnce(&mut Control) -> T + Send + 'static) -> T {
+        let ((done, result), waiting) = (oneshot::channel(), self.waiting.clone());
+        waiting.fetch_add(is_urgent.into(), Relaxed);
+        let _ = self.jobs.send(Box::new(move |control| {
+            waiting.fetch_sub(is_urgent.into(), Relaxed);
+            let result = job(control);
+            control.summarise();
+            let _ = done.send(result);
+        }));
+        result.await.expect("the control thread outlives its handles")
+    }
+
+    /// Like [`Handle::run`], but gives nothing during a takeover.
+    pub async fn change<T: Send + 'static>(&self, is_urgent: bool, job: impl FnOnce(&mut Control) -> T + Send + 'static) -> Option<T> {
+        self.run(is_urgent, |control| (!control.is_frozen).then(|| job(control))).await
+    }
+}
+
+impl Control {
+    /// Reads the state directory, and writes nothing to it.
+    pub(crate) fn restore(shared: Arc<Shared>, inbox: &Inbox) -> anyhow::Result<Result<Self, Damage>> {
+        let settings = shared.settings.clone();
+        let library = Library::new(Compiler::new(Some(settings.state_dir.join(disk::COMPILED))))?;
+        let mut gatherer = Gatherer::new(library, Some(settings.clone()));
+        gatherer.hosts = Some((shared.hosts.clone(), shared.runtime.clone()));
+        let live = Live { gatherer, shared: shared.clone(), waiting: inbox.1.clone(), has_workers: false };
+        let controller = Controller::restore(StateDir(settings.state_dir.clone()), live, (settings.limits.cache_mb.0 as usize) << 20);
+        Ok(controller.map(|controller| {
+            let _ = disk::private_directory(&settings.state_dir.join(disk::COMPILED));
+            let watcher = Watcher::default();
+            Self { controller, shared, pending: None, is_incomplete: false, retries: 0, retry_at: None, watcher, is_frozen: false }
+        }))
+    }
+
+    /// Call it once the workers run.
+    pub(crate) fn serve(mut self, inbox: Inbox) {
+        self.controller.runtime.has_workers = true;
+        let mut tidy_at = Some(Instant::now());
+        loop {
+            self.summarise();
+            let watch_at = self.shared.settings.watch.then(|| Instant::now() + WATCH_INTERVAL);
+            let wake_at = [self.retry_at.filter(|_| !self.is_frozen), watch_at, tidy_at].into_iter().flatten().min();
+            let wait = wake_at.map_or(Duration::from_secs(3600), |at| at.saturating_duration_since(Instant::now()));
+            if let Ok(job) = inbox.0.recv_timeout(wait) {
+                job(&mut self);
+                tidy_at = Some(Instant::now() + TIDY_AFTER);
+            } else if tidy_at.take_if(|at| *at <= Instant::now()).is_some() {
+                crate::sys::release_free_memory();
+            }
+            if self.is_frozen {
+                continue;
+            }
+            if self.shared.settings.watch && self.watcher.has_changed() {
+                self.apply_file();
+                tidy_at = Some(Instant::now() + TIDY_AFTER);
+            }
+            if self.retry_at.take_if(|at| *at <= Instant::now()).is_some() {
+                self.retry();
+            }
+        }
+    }
+
+    /// Serves the active rules with keys and addresses as they are now.
+    pub fn refresh(&mut self) {
+        for problem in self.controller.refresh() {
+            tracing::warn!(cause = %problem.cause, fix = %problem.fix, "the rules in service lack something");
+        }
+        let snapshot = self.controller.snapshot();
+        let policies = snapshot.platform.iter().chain(snapshot.tenants.iter().flat_map(|tenant| &tenant.chain));
+        self.is_incomplete = snapshot.pools.iter().any(|pool| pool.waiting_for.is_some()) || { policies }.any(|it| it.program.is_none());
+    }
+
+    /// Applies the settings' `rules`, if it or a file that it names has changed since it was last tried.
+    pub fn apply_file(&mut self) -> Option<Report> {
+        let path = self.shared.settings.rules.clone()?;
+        self.watcher.restamp(&path);
+        let Source { bundle, contents, draft } = match Source::read(&path) {
+            Ok(source) => source,
+            Err(problems) => return Some(self.attempt(&path.display().to_string(), Err(problems), &Contents::new(), Options::default())),
+        };
+        self.watcher.follow(&path, &bundle);
+        let fingerprint = Some(bundle.fingerprint());
+        let is_being_retried = self.pending.as_ref().is_some_and(|pending| pending.fingerprint == fingerprint);
+        if is_being_retried || (self.controller.ledger().tried == fingerprint && self.controller.snapshot().digest.is_some()) {
+            return None;
+        }
+        let change = Change::File { path, text: bundle.text };
+        Some(self.first_attempt(&bundle.name, draft, Pending { change, contents, options: Options::default(), fingerprint }))
+    }
+
+    pub fn apply(&mut self, change: Change, options: Options) -> Report {
+        let mut pending = Pending { change, contents: Contents::new(), options, fingerprint: None };
+        let (source, draft) = self.draft(&mut pending);
+        self.first_attempt(&source, draft, pending)
+    }
+
+    fn draft(&self, pending: &mut Pending) -> (String, Result<Draft, Vec<Problem>>) {
+        let (source, draft) = match &pending.change {
+            Change::Pushed(bundle) => (bundle.name.clone(), bundle.draft()),
+            Change::Tenant { name, text } => (format!("tenant {name}"), Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref())),
+            Change::File { path, text } => {
+                let Source { bundle, contents, draft } = Source::from_text(path, text.clone());
+                (pending.contents, pending.fingerprint) = (contents, Some(bundle.fingerprint()));
+                (bundle.name, draft)
+            }
+        };
+        let named = draft.iter().flat_map(|draft| draft.rules.files());
+        pending.contents.extend(named.filter_map(|digest| Some((digest, self.shared.uploads.get(&digest)?))));
+        (source, draft)
+    }
+
+    fn first_attempt(&mut self, source: &str, draft: Result<Draft, Vec<Problem>>, pending: Pending) -> Report {
+        let is_readable = draft.is_ok();
+        // Were this change made first, a crash could leave the file untried, and a restart would undo the change with it.
+        if let Some(fingerprint) = self.pending.as_ref().and_then(|replaced| replaced.fingerprint).filter(|_| !pending.options.dry_run) {
+            self.controller.mark_tried(fingerprint);
+        }
+        let report = self.attempt(source, draft, &pending.contents, pending.options);
+        if pending.options.dry_run {
+            return report;
+        }
+        if is_readable && !matches!(report.outcome, ApplyOutcome::Stale | ApplyOutcome::Conflict) {
+            (self.pending, self.retries, self.retry_at) = (None, 0, None);
+        }
+        self.conclude(pending, &report);
+        report
+    }
+
+    fn conclude(&mut self, pending: Pending, report: &Report) {
+        if report.retrying {
+            self.pending = Some(Pending { options: Options { is_retry: true, ..pending.options }, ..pending });
+        } else if let Some(fingerprint) = pending.fingerprint {
+            self.controller.mark_tried(fingerprint);
+        }
+    }
+
+    fn attempt(&mut self, source: &str, draft: Result<Draft, Vec<Problem>>, contents: &Contents, options: Options) -> Report {
+        // What a failed or dry apply compiled stays until the next one, which most likely needs it.
+        let candidate = draft.as_ref().map(|draft| draft.rules.clone()).unwrap_or_default();
+        let report = self.controller.apply(draft, &|digest| contents.get(digest).cloned(), options);
+        let active = self.controller.snapshot().rules.clone();
+        let is_active = report.outcome.is_success() && !options.dry_run;
+        let kept = [&*active, &candidate];
+        self.controller.runtime.gatherer.keep_only(&kept[..if is_active { 1 } else { 2 }]);
+        if is_active {
+            self.is_incomplete = false;
+            self.shared.uploads.forget(contents.keys());
+        }
+        if !options.dry_run {
+            self.record(source, &report);
+        }
+        report
+    }
+
+    fn record(&self, source: &str, report: &Report) {
+        let Report { outcome, version, digest, errors, .. } = report;
+        let source = namegate_core::config::printable(source);
+        if outcome.is_success() {
+            tracing::info!(%source, %outcome, version, digest = %digest.unwrap_or_default(), "rules applied");
+        } else {
+            tracing::error!(%source, %outcome, gated = report.gated.len(), retrying = report.retrying, "rules not applied");
+        }
+        for Problem { file, line, cause, fix } in errors.iter().take(20) {
+            tracing::error!(%file, line, %cause, %fix, "mistake in the rules");
+        }
+        report.warnings.iter().take(20).filter(|_| *outcome == ApplyOutcome::Applied).for_each(|warning| tracing::warn!("{warning}"));
+        let mut summary = self.shared.summary.lock();
+        summary.outcomes[*outcome as usize] += 1;
+        summary.applied_at = (*outcome == ApplyOutcome::Applied).then(std::time::SystemTime::now).or(summary.applied_at);
+        summary.last_apply = Some(LastApply { at: clock::timestamp(), source, outcome: *outcome, errors: errors.clone() });
+    }
+
+    fn retry(&mut self) {
+        self.retries += 1;
+        self.controller.save();
+        if let Some(mut pending) = self.pending.take() {
+            let (source, draft) = self.draft(&mut pending);
+            let report = self.attempt(&source, draft, &pending.contents, pending.options);
+            self.conclude(pending, &report);
+        }
+        if self.is_incomplete {
+            self.refresh();
+        }
+    }
+
+    /// Publishes how things stand, and schedules a retry if anything is left undone.
+    pub(crate) fn summarise(&mut self) {
+        if self.pending.is_none() && !self.is_incomplete && self.controller.is_saved() {
+            (self.retries, self.retry_at) = (0, None);
+        } else if self.retry_at.is_none() {
+            // Jitter keeps nodes that failed together from retrying together.
+            self.retry_at = Some(Instant::now() + back_off(FIRST_RETRY, self.retries, LONGEST_RETRY).mul_f64(0.5 + fastrand::f64() / 2.0));
+        }
+        let mut summary = self.shared.summary.lock();
+        summary.gates = self.controller.ledger().gates().take(1000).collect();
+        (summary.is_saved, summary.is_retrying) = (self.controller.is_saved(), self.pending.is_some());
+    }
+}

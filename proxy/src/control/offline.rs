@@ -1,0 +1,47 @@
+//! Loads a rule set as the proxy would, for tools that serve nothing.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use namegate_core::config::Problem;
+use namegate_core::digest::Digest;
+use namegate_core::plan::Snapshot;
+
+use super::resources::Gatherer;
+use super::source::Source;
+use crate::sandbox::Library;
+use crate::sandbox::compile::Compiler;
+use crate::settings::Settings;
+
+pub struct Offline(Gatherer);
+
+pub struct Checked {
+    pub snapshot: Arc<Snapshot>,
+    /// The version that the text states.
+    pub version: Option<u64>,
+    pub warnings: Vec<String>,
+}
+
+impl Offline {
+    pub fn new(compiler: Compiler, settings: Option<Settings>) -> anyhow::Result<Self> {
+        Ok(Self(Gatherer::new(Library::new(compiler)?, settings.map(Arc::new))))
+    }
+
+    pub fn load_file(&mut self, path: &Path) -> Result<Checked, Vec<Problem>> {
+        self.load(Source::read(path)?)
+    }
+
+    pub fn load(&mut self, Source { contents, draft, .. }: Source) -> Result<Checked, Vec<Problem>> {
+        let draft = draft?;
+        let prepared = self.0.gather(&draft.file, &draft.rules, &|digest| contents.get(digest).cloned(), &|| true);
+        let mut prepared = prepared.expect("nothing interrupts it");
+        prepared.problems.extend(draft.problems);
+        prepared.problems.sort_by_key(|problem| problem.line);
+        if !prepared.problems.is_empty() {
+            return Err(prepared.problems);
+        }
+        let digest = Digest::of(&draft.rules.canonical_json());
+        let snapshot = Snapshot::default().next(draft.version.unwrap_or(0), digest, draft.rules.into(), &prepared.resources, 64 << 20);
+        Ok(Checked { snapshot: snapshot.into(), version: draft.version, warnings: prepared.warnings })
+    }
+}

@@ -1,0 +1,128 @@
+//! Runs one query through the real pipeline, with its policies, and sends nothing.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use namegate_core::client::{Client, Transport};
+use namegate_core::config::Mistake;
+use namegate_core::digest::Digest;
+use namegate_core::engine::header_addresses;
+use namegate_core::name::Name;
+use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::pipeline::{self, Invalid, Local, Pipeline, Trail};
+use namegate_core::plan::Snapshot;
+use namegate_core::policy::Policies;
+use namegate_core::rules::{Identity, Label};
+use namegate_core::wire::{self, Answer, Asker, build_query, class, flag};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::clock;
+use crate::sandbox::{Runner, Step, Tracing};
+
+pub struct Question {
+    pub name: Name,
+    pub qtype: u16,
+    pub client: Client,
+}
+
+impl Question {
+    /// Without `from`, the client is the first that the tenant admits.
+    pub fn new(snapshot: &Snapshot, name: Name, qtype: u16, to: IpAddr, from: Option<IpAddr>, transport: Transport) -> Self {
+        let admitted = snapshot.tenant_at(to.to_canonical()).map_or(&[][..], |tenant| &tenant.spec.clients);
+        let loopback: IpAddr = if to.is_ipv4() { [127, 0, 0, 1].into() } else { std::net::Ipv6Addr::LOCALHOST.into() };
+        let first_admitted = admitted.first().filter(|_| !admitted.iter().any(|prefix| prefix.contains(loopback)));
+        let from = from.or(first_admitted.map(|prefix| prefix.first())).unwrap_or(loopback);
+        Self { name, qtype, client: Client::new(transport, SocketAddr::new(from, 49_152), SocketAddr::new(to, 53)) }
+    }
+
+    pub fn to_wire(&self) -> Vec<u8> {
+        build_query(0, flag::RD, self.name.wire(), self.qtype, class::IN)
+    }
+}
+
+pub fn parse_type(text: &str) -> Result<u16, Mistake> {
+    wire::parse_type(text).ok_or_else(|| Mistake::new("is not a record type", "write it like A, AAAA or TYPE65"))
+}
+
+/// What would happen to a query.
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct Explanation {
+    pub digest: Option<Digest>,
+    pub name: Name,
+    pub qtype: String,
+    pub client: IpAddr,
+    pub tenant: Option<Label>,
+    pub route: Option<RouteTaken>,
+    pub policies: Vec<Step>,
+    /// Absent if the proxy ends the query itself.
+    pub pool: Option<Label>,
+    pub identity: Option<Identity>,
+    pub backends: Vec<SocketAddr>,
+    pub proxy_header: Option<ProxyHeader>,
+    /// How the proxy ends the query, if it does.
+    pub outcome: Option<Outcome>,
+    pub reason: Option<Reason>,
+    pub rcode: Option<String>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct RouteTaken {
+    pub zone: Name,
+    /// Like `pool private` or `refuse`.
+    pub target: String,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct ProxyHeader {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+pub struct Explainer {
+    pub snapshot: Arc<Snapshot>,
+    runner: Runner,
+}
+
+impl Explainer {
+    /// With `is_dry`, policies see their counters but leave them as they are.
+    pub fn new(snapshot: Arc<Snapshot>, is_dry: bool) -> Self {
+        let mut runner = Runner::new(1);
+        runner.install(&snapshot);
+        runner.tracing = Some(Tracing { steps: Vec::new(), is_dry });
+        Self { snapshot, runner }
+    }
+
+    /// `reply` is what the backend would say, for the response hooks to see.
+    pub fn explain(&mut self, question: &Question, reply: Option<&Answer>) -> Result<Explanation, String> {
+        let (snapshot, client, bytes, mut trail) = (&*self.snapshot, &question.client, question.to_wire(), Trail::default());
+        let query = pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
+        let pipeline = Pipeline { snapshot, query, client, now: clock::now() };
+        let decision = pipeline.decide(&mut self.runner, false, &mut trail);
+        let pool = decision.as_ref().ok().map(|slot| &snapshot.pools[*slot]);
+        let mut local: Option<Local> = decision.err();
+        if let Some((pool, reply)) = pool.zip(reply) {
+            let message = reply.encode(&Asker { query, transport: client.transport })?;
+            local = pipeline.review(&mut self.runner, pool.slot, &message, reply.rcode, &mut trail);
+        }
+        let tenant = trail.tenant.map(|slot| &snapshot.tenants[slot]);
+        let route = tenant.zip(trail.route).map(|(tenant, index)| &tenant.spec.routes[index as usize]);
+        let header = pool.and_then(|pool| header_addresses(pool.spec.identity, client));
+        Ok(Explanation {
+            digest: snapshot.digest,
+            name: question.name.clone(),
+            qtype: wire::type_text(question.qtype),
+            client: client.source.ip(),
+            tenant: tenant.map(|tenant| tenant.name.clone()),
+            route: route.map(|(zone, route)| RouteTaken { zone: zone.clone(), target: route.to_string() }),
+            policies: self.runner.tracing.as_mut().map(|tracing| std::mem::take(&mut tracing.steps)).unwrap_or_default(),
+            pool: pool.map(|pool| pool.name.clone()),
+            identity: pool.map(|pool| pool.spec.identity),
+            backends: pool.map(|pool| pool.members.iter().map(|member| member.server.key.address).collect()).unwrap_or_default(),
+            proxy_header: header.map(|(source, destination)| ProxyHeader { source, destination }),
+            outcome: local.as_ref().map(|local| local.reason.outcome()),
+            reason: local.as_ref().map(|local| local.reason),
+            rcode: local.filter(|local| local.reason.outcome() != Outcome::Dropped).map(|local| wire::rcode_text(local.rcode)),
+        })
+    }
+}

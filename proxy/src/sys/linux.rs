@@ -1,0 +1,247 @@
+//! Batched UDP with per-datagram addresses, and a few socket options.
+#![expect(unsafe_code)]
+
+use std::io;
+use std::mem::{size_of, zeroed};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+
+use libc::{c_int, cmsghdr, in_pktinfo, in6_pktinfo, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
+use socket2::{SockRef, Socket};
+
+use super::{BATCH, Incoming, Outgoing, SLOT};
+
+const SOCKET_BUFFER: c_int = 4 << 20;
+
+/// What one message's header points to, beside its bytes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Envelope {
+    address: Address,
+    control: Control,
+    bytes: iovec,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Address {
+    v4: sockaddr_in,
+    v6: sockaddr_in6,
+}
+
+/// One control message, laid out as the kernel does.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Control {
+    header: cmsghdr,
+    info: PacketInfo,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union PacketInfo {
+    v4: in_pktinfo,
+    v6: in6_pktinfo,
+}
+
+struct Batch {
+    headers: [mmsghdr; BATCH],
+    envelopes: [Envelope; BATCH],
+}
+
+impl Batch {
+    fn new() -> Box<Self> {
+        // SAFETY: these are C structures of integers and pointers, for which all zeroes is a valid value.
+        Box::new(unsafe { zeroed() })
+    }
+
+    /// Points header `index` at its envelope and at `bytes`.
+    fn aim(&mut self, index: usize, bytes: *mut u8, length: usize, address_length: usize, control_length: usize) {
+        let (header, envelope) = (&mut self.headers[index].msg_hdr, &mut self.envelopes[index]);
+        envelope.bytes = iovec { iov_base: bytes.cast(), iov_len: length };
+        (header.msg_iov, header.msg_iovlen) = (&raw mut envelope.bytes, 1);
+        header.msg_name = if address_length == 0 { std::ptr::null_mut() } else { (&raw mut envelope.address).cast() };
+        header.msg_namelen = address_length as _;
+        (header.msg_control, header.msg_controllen) = ((&raw mut envelope.control).cast(), control_length as _);
+    }
+}
+
+pub struct Receiver {
+    batch: Box<Batch>,
+    buffer: Box<[u8]>,
+    received: usize,
+}
+
+impl Default for Receiver {
+    fn default() -> Self {
+        let mut receiver = Self { batch: Batch::new(), buffer: vec![0; BATCH * SLOT].into(), received: BATCH };
+        receiver.rearm();
+        receiver
+    }
+}
+
+impl Receiver {
+    /// The kernel shortens the lengths of the headers that it used.
+    fn rearm(&mut self) {
+        for (index, slot) in self.buffer.chunks_exact_mut(SLOT).enumerate().take(std::mem::take(&mut self.received)) {
+            self.batch.aim(index, slot.as_mut_ptr(), SLOT, size_of::<Address>(), size_of::<Control>());
+        }
+    }
+
+    /// Takes what is there now, up to a batch. It never waits to fill one.
+    pub fn receive(&mut self, socket: &UdpSocket) -> io::Result<usize> {
+        self.rearm();
+        let headers = self.batch.headers.as_mut_ptr();
+        // SAFETY: each header points into `batch` and `buffer`, with their true lengths. Both are on the heap and owned
+        // by `self`, so they have not moved since `rearm` aimed the headers.
+        let count = unsafe { libc::recvmmsg(socket.as_raw_fd(), headers, BATCH as _, libc::MSG_DONTWAIT as _, std::ptr::null_mut()) };
+        self.received = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        Ok(self.received)
+    }
+
+    /// A batch that is not full emptied the socket, which saves the call that would find it empty.
+    pub fn may_have_more(&self) -> bool {
+        self.received == BATCH
+    }
+
+    pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
+        (0..self.received).map(|index| {
+            let (header, Envelope { address, control, .. }) = (&self.batch.headers[index], &self.batch.envelopes[index]);
+            // SAFETY: all members of these unions are plain integers, and every byte was zeroed or written since.
+            let (v4, v6, info_v4, info_v6) = unsafe { (address.v4, address.v6, control.info.v4, control.info.v6) };
+            let peer = if c_int::from(v4.sin_family) == libc::AF_INET {
+                SocketAddr::from((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)))
+            } else {
+                SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into()
+            };
+            let destination = match (control.header.cmsg_level, control.header.cmsg_type) {
+                _ if header.msg_hdr.msg_controllen == 0 => None,
+                (libc::IPPROTO_IP, libc::IP_PKTINFO) => Some(Ipv4Addr::from(info_v4.ipi_addr.s_addr.to_ne_bytes()).into()),
+                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => Some(Ipv6Addr::from(info_v6.ipi6_addr.s6_addr).into()),
+                _ => None,
+            };
+            Incoming { bytes: &self.buffer[index * SLOT..][..header.msg_len as usize], peer, destination }
+        })
+    }
+}
+
+pub struct Sender(Box<Batch>);
+
+impl Default for Sender {
+    fn default() -> Self {
+        Self(Batch::new())
+    }
+}
+
+impl Sender {
+    /// Gives how many were sent. An error is the first datagram's.
+    pub fn send(&mut self, socket: &UdpSocket, buffer: &[u8], datagrams: &[Outgoing]) -> io::Result<usize> {
+        let datagrams = &datagrams[..datagrams.len().min(BATCH)];
+        for (index, datagram) in datagrams.iter().enumerate() {
+            let envelope = &mut self.0.envelopes[index];
+            let address_length = datagram.peer.map_or(0, |peer| envelope.address.set(peer));
+            let control_length = datagram.source.map_or(0, |source| envelope.control.set_source(source));
+            let bytes = &buffer[datagram.bytes.clone()];
+            self.0.aim(index, bytes.as_ptr().cast_mut(), bytes.len(), address_length, control_length);
+        }
+        let headers = self.0.headers.as_mut_ptr();
+        // SAFETY: the headers that it is told of were aimed just now at memory that outlives the call, and it only
+        // reads `buffer`.
+        let count = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, datagrams.len() as _, libc::MSG_DONTWAIT as _) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error())
+    }
+}
+
+impl Address {
+    fn set(&mut self, address: SocketAddr) -> usize {
+        let port = address.port().to_be();
+        match address {
+            SocketAddr::V4(v4) => {
+                let sin_addr = libc::in_addr { s_addr: v4.ip().to_bits().to_be() };
+                self.v4 = sockaddr_in { sin_family: libc::AF_INET as _, sin_port: port, sin_addr, sin_zero: [0; 8] };
+                size_of::<sockaddr_in>()
+            }
+            SocketAddr::V6(v6) => {
+                let (sin6_family, sin6_addr) = (libc::AF_INET6 as _, libc::in6_addr { s6_addr: v6.ip().octets() });
+                self.v6 = sockaddr_in6 { sin6_family, sin6_port: port, sin6_flowinfo: 0, sin6_addr, sin6_scope_id: v6.scope_id() };
+                size_of::<sockaddr_in6>()
+            }
+        }
+    }
+}
+
+impl Control {
+    fn set_source(&mut self, source: IpAddr) -> usize {
+        let (level, kind, size) = match source {
+            IpAddr::V4(v4) => {
+                let (source, none) = (libc::in_addr { s_addr: v4.to_bits().to_be() }, libc::in_addr { s_addr: 0 });
+                self.info.v4 = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: source, ipi_addr: none };
+                (libc::IPPROTO_IP, libc::IP_PKTINFO, size_of::<in_pktinfo>())
+            }
+            IpAddr::V6(v6) => {
+                self.info.v6 = in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: v6.octets() }, ipi6_ifindex: 0 };
+                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, size_of::<in6_pktinfo>())
+            }
+        };
+        let length = size_of::<cmsghdr>() + size;
+        (self.header.cmsg_level, self.header.cmsg_type, self.header.cmsg_len) = (level, kind, length as _);
+        length
+    }
+}
+
+fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    // SAFETY: the pointer and the length describe `value`, which outlives the call.
+    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Makes a wildcard socket say which address each datagram was for, and lets it reply from any local one.
+pub fn report_destinations(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
+    if !is_ipv6 {
+        return set_option(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1);
+    }
+    // Without this, IPv6 refuses a source that is local only by an AnyIP route.
+    socket.set_freebind_v6(true)?;
+    set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)
+}
+
+/// Best effort: large buffers, and no fragments or path MTU discovery (RFC 9715 §3.1).
+pub fn tune_listener(socket: &Socket, is_ipv6: bool) {
+    for (forced, capped) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)] {
+        let set = |name| set_option(socket, libc::SOL_SOCKET, name, SOCKET_BUFFER);
+        let _ = set(forced).or_else(|_| set(capped));
+    }
+    let _ = set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_INTERFACE);
+    if is_ipv6 {
+        let _ = set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_INTERFACE);
+    }
+}
+
+/// How many datagrams the kernel dropped because this socket's buffer was full.
+pub fn kernel_drops(socket: BorrowedFd<'_>) -> u64 {
+    let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let mut length = size_of_val(&figures) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `figures`.
+    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, figures.as_mut_ptr().cast(), &raw mut length) };
+    figures[libc::SK_MEMINFO_DROPS as usize].into()
+}
+
+/// A backend that uses Nagle's algorithm holds its next reply until the last is acknowledged, which can take 40 ms.
+pub fn acknowledge_now(socket: BorrowedFd<'_>) {
+    let _ = SockRef::from(&socket).set_tcp_quickack(true);
+}
+
+/// Returns to the system what reading a large rule set or list left free.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and only gives back memory that the allocator holds unused.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// This very binary, even after an upgrade has replaced its file.
+pub fn own_program() -> PathBuf {
+    "/proc/self/exe".into()
+}

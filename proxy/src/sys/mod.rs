@@ -1,0 +1,49 @@
+//! System calls that the standard library lacks. Linux has the tuned ones; elsewhere a plain fallback lets policy
+//! authors build and run the tools.
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(any(test, not(target_os = "linux")))]
+#[cfg_attr(target_os = "linux", expect(dead_code, reason = "built here only to keep it compiling"))]
+mod portable;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::ops::Range;
+
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// How many datagrams one system call moves.
+pub const BATCH: usize = 64;
+/// Room for the largest query behind a PROXY header. It is no power of two, so slots do not crowd the same cache sets.
+const SLOT: usize = 4096 + 576;
+
+pub struct Incoming<'a> {
+    pub bytes: &'a [u8],
+    pub peer: SocketAddr,
+    /// Known only on a socket that went through [`report_destinations`].
+    pub destination: Option<IpAddr>,
+}
+
+#[derive(Clone)]
+pub struct Outgoing {
+    /// Its place in a shared buffer.
+    pub bytes: Range<usize>,
+    /// `None` on a connected socket.
+    pub peer: Option<SocketAddr>,
+    /// The address to send from, on a wildcard socket.
+    pub source: Option<IpAddr>,
+}
+
+/// Registers a socket with the runtime. tokio's own UDP socket also asks to hear when it is writable, which would
+/// wake the worker after every send.
+#[expect(unsafe_code)]
+pub fn register(socket: UdpSocket, interest: Interest) -> io::Result<AsyncFd<UdpSocket>> {
+    // SAFETY: the socket owns its descriptor, which stays open and the same until the `AsyncFd` drops it.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
+}

@@ -1,0 +1,61 @@
+//! One datagram for each system call, and no wildcard listeners.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use socket2::Socket;
+
+use super::{Incoming, Outgoing, SLOT};
+
+#[derive(Default)]
+pub struct Receiver(Vec<u8>, Option<SocketAddr>);
+
+impl Receiver {
+    pub fn receive(&mut self, socket: &UdpSocket) -> io::Result<usize> {
+        self.0.resize(SLOT, 0);
+        let (length, peer) = socket.recv_from(&mut self.0)?;
+        self.0.truncate(length);
+        self.1 = Some(peer);
+        Ok(1)
+    }
+
+    pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
+        self.1.into_iter().map(|peer| Incoming { bytes: &self.0, peer, destination: None })
+    }
+
+    pub fn may_have_more(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Default)]
+pub struct Sender;
+
+impl Sender {
+    pub fn send(&mut self, socket: &UdpSocket, buffer: &[u8], datagrams: &[Outgoing]) -> io::Result<usize> {
+        let bytes = &buffer[datagrams[0].bytes.clone()];
+        datagrams[0].peer.map_or_else(|| socket.send(bytes), |peer| socket.send_to(bytes, peer)).map(|_| 1)
+    }
+}
+
+pub fn report_destinations(_: &Socket, _is_ipv6: bool) -> io::Result<()> {
+    Err(io::Error::other("a wildcard listener needs Linux; list each address"))
+}
+
+pub fn tune_listener(socket: &Socket, _is_ipv6: bool) {
+    let _ = socket.set_recv_buffer_size(4 << 20);
+}
+
+pub fn kernel_drops(_: BorrowedFd<'_>) -> u64 {
+    0
+}
+
+pub fn acknowledge_now(_: BorrowedFd<'_>) {}
+
+pub fn release_free_memory() {}
+
+pub fn own_program() -> PathBuf {
+    std::env::current_exe().unwrap_or_else(|_| "namegate".into())
+}

@@ -1,0 +1,167 @@
+//! Hands the sockets, the state lock and the gates from a running process to its successor.
+//!
+//! ```text
+//! old: stops applying    -> the offer, then its descriptors
+//! new: restores, binds   -> R   (until here the old one may give up, and goes on as before)
+//! old:                   -> G
+//! new: starts to serve   -> S   (if it dies first, the old one goes on)
+//! old: drains, exits     -> end of stream, after which the new one may apply
+//! ```
+//!
+//! This exchange is between two releases, so it may only gain fields.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use namegate_core::state::Ledger;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+
+use crate::node::Shared;
+use crate::settings::Settings;
+use crate::sockets::{self, Inheritance};
+
+pub const LOCK: &str = "lock";
+/// The old process is gone within five seconds: it drains for this long at most.
+pub const DRAIN_LIMIT: Duration = Duration::from_secs(4);
+const EXIT_LIMIT: Duration = Duration::from_secs(5);
+/// How long no apply is taken while a successor starts.
+const START_LIMIT: Duration = Duration::from_secs(60);
+
+const READY: u8 = b'R';
+const GO: u8 = b'G';
+const SERVING: u8 = b'S';
+
+#[derive(Deserialize, Serialize)]
+struct Offer {
+    /// As in the gates file.
+    ledger: String,
+    /// What each of the descriptors that follow is for.
+    purposes: Vec<String>,
+}
+
+pub fn socket_path(settings: &Settings) -> PathBuf {
+    settings.state_dir.join("takeover.sock")
+}
+
+fn expect(stream: &mut UnixStream, wanted: u8) -> io::Result<()> {
+    let mut byte = [0];
+    stream.read_exact(&mut byte)?;
+    if byte == [wanted] { Ok(()) } else { Err(io::Error::other("an unexpected message")) }
+}
+
+/// Waits until a successor serves. The stream that it gives must stay open until this process ends.
+pub async fn await_successor(shared: Arc<Shared>, listener: tokio::net::UnixListener, lock: OwnedFd) -> UnixStream {
+    loop {
+        let Ok(stream) = listener.accept().await.and_then(|(stream, _)| stream.into_std()) else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        match offer(&shared, stream, &lock).await {
+            Ok(stream) => return stream,
+            Err(error) => tracing::error!(error = %format!("{error:#}"), "the takeover failed; this process goes on"),
+        }
+        shared.control.run(false, |control| control.is_frozen = false).await;
+        shared.admin_open.send_replace(true);
+    }
+}
+
+async fn offer(shared: &Arc<Shared>, mut stream: UnixStream, lock: &OwnedFd) -> anyhow::Result<UnixStream> {
+    stream.set_nonblocking(false)?;
+    shared.admin_open.send_replace(false);
+    let ledger = shared.control.run(true, |control| {
+        control.is_frozen = true;
+        control.controller.save();
+        control.controller.ledger().to_lines()
+    });
+    let ledger = String::from_utf8(ledger.await)?;
+    let mut descriptors = shared.sockets.get().context("there are no sockets yet")?.for_successor()?;
+    descriptors.push((LOCK.into(), lock.try_clone()?));
+    tracing::info!("a successor is taking over");
+    tokio::task::spawn_blocking(move || {
+        stream.set_write_timeout(Some(START_LIMIT))?;
+        let offer = serde_json::to_vec(&Offer { ledger, purposes: descriptors.iter().map(|(purpose, _)| purpose.clone()).collect() })?;
+        stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
+        descriptors.iter().try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
+        stream.set_read_timeout(Some(START_LIMIT))?;
+        expect(&mut stream, READY).context("the successor did not get ready")?;
+        // From here the successor may be serving, so only its death lets this process apply again.
+        stream.set_read_timeout(None)?;
+        stream.write_all(&[GO])?;
+        expect(&mut stream, SERVING).context("the successor did not start to serve")?;
+        Ok(stream)
+    })
+    .await?
+}
+
+/// The successor's link to the process that it replaces.
+pub struct Predecessor {
+    stream: UnixStream,
+    pub ledger: Ledger,
+}
+
+impl Predecessor {
+    /// Gives nothing if no proxy is running.
+    pub fn find(settings: &Settings) -> anyhow::Result<Option<(Self, Inheritance)>> {
+        let mut stream = match sockets::connect_unix(&socket_path(settings)) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => return Ok(None),
+            connected => connected.context("the running proxy cannot be reached")?,
+        };
+        stream.set_read_timeout(Some(START_LIMIT))?;
+        let mut length = [0; 4];
+        stream.read_exact(&mut length).context("the running proxy made no offer")?;
+        let offer: Offer = serde_json::from_reader(Read::take(&stream, u32::from_be_bytes(length).into()))?;
+        let (ledger, is_whole) = Ledger::from_lines(offer.ledger.as_bytes());
+        ensure!(is_whole, "the running proxy has gates that this version cannot read");
+        let inherited = offer.purposes.into_iter().map(|purpose| Ok((purpose, receive_descriptor(&stream)?)));
+        let inherited = inherited.collect::<io::Result<_>>()?;
+        Ok(Some((Self { stream, ledger }, inherited)))
+    }
+
+    pub fn ask_to_serve(&mut self) -> anyhow::Result<()> {
+        self.stream.write_all(&[READY]).and_then(|()| expect(&mut self.stream, GO)).context("the running proxy called the takeover off")
+    }
+
+    /// Says that this process serves, and waits for the other to end. One that hangs is killed: while it lives, it
+    /// could serve what this one withdraws.
+    pub async fn see_off(mut self) -> anyhow::Result<()> {
+        let _ = self.stream.write_all(&[SERVING]);
+        self.stream.set_nonblocking(true)?;
+        let mut stream = tokio::net::UnixStream::from_std(self.stream)?;
+        let pid = stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
+        let mut sink = tokio::io::sink();
+        let mut ended = std::pin::pin!(tokio::io::copy(&mut stream, &mut sink));
+        if tokio::time::timeout(EXIT_LIMIT, &mut ended).await.is_err() {
+            tracing::error!("the old process did not end in time, and is killed");
+            pid.inspect(|pid| _ = kill_process(*pid, Signal::KILL));
+            let _ = ended.await;
+        }
+        Ok(())
+    }
+}
+
+fn send_descriptor(stream: &UnixStream, descriptor: &OwnedFd) -> io::Result<()> {
+    let (mut space, descriptors) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor.as_fd()]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    rustix::net::sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    Ok(())
+}
+
+fn receive_descriptor(stream: &UnixStream) -> io::Result<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?;
+    let received = control.drain().find_map(|message| if let RecvAncillaryMessage::ScmRights(mut all) = message { all.next() } else { None });
+    let descriptor = received.ok_or_else(|| io::Error::other("a socket did not arrive"))?;
+    // The compiler's child processes must not hold it.
+    rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC)?;
+    Ok(descriptor)
+}

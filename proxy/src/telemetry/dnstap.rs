@@ -1,0 +1,233 @@
+//! Logs queries and their replies as dnstap, in Frame Streams, to a socket or a file.
+//!
+//! Workers hand entries to one writer thread through a bounded queue. A slow reader costs counted entries, never queries.
+
+use std::fs::OpenOptions;
+use std::io::{self, BufWriter, Read, Write};
+use std::net::IpAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, SystemTime};
+
+use namegate_core::client::Transport;
+use namegate_core::engine::Event;
+use namegate_core::wire::edns;
+use prost::Message as _;
+
+use super::Observer;
+use crate::settings;
+
+const QUEUE_ENTRIES: usize = 8192;
+const QUEUE_BYTES: u64 = 16 << 20;
+const RECONNECT: Duration = Duration::from_secs(1);
+const CONTENT_TYPE: &[u8] = b"protobuf:dnstap.Dnstap";
+
+/// Frame Streams control frames.
+const ACCEPT: u32 = 1;
+const START: u32 = 2;
+const STOP: u32 = 3;
+const READY: u32 = 4;
+
+#[derive(prost::Message)]
+struct Entry {
+    #[prost(bytes = "vec", optional, tag = "2")]
+    version: Option<Vec<u8>>,
+    /// The tenant's name.
+    #[prost(bytes = "vec", optional, tag = "3")]
+    extra: Option<Vec<u8>>,
+    #[prost(message, optional, tag = "14")]
+    message: Option<Message>,
+    #[prost(int32, required, tag = "15")]
+    kind: i32,
+}
+
+#[derive(Clone, prost::Message)]
+struct Message {
+    #[prost(int32, required, tag = "1")]
+    kind: i32,
+    #[prost(int32, required, tag = "2")]
+    family: i32,
+    #[prost(int32, required, tag = "3")]
+    protocol: i32,
+    #[prost(bytes = "vec", required, tag = "4")]
+    client_address: Vec<u8>,
+    #[prost(bytes = "vec", required, tag = "5")]
+    asked_address: Vec<u8>,
+    #[prost(uint32, required, tag = "6")]
+    client_port: u32,
+    #[prost(uint32, required, tag = "7")]
+    asked_port: u32,
+    #[prost(uint64, required, tag = "8")]
+    query_seconds: u64,
+    #[prost(fixed32, required, tag = "9")]
+    query_nanos: u32,
+    #[prost(bytes = "vec", optional, tag = "10")]
+    query: Option<Vec<u8>>,
+    #[prost(uint64, optional, tag = "12")]
+    reply_seconds: Option<u64>,
+    #[prost(fixed32, optional, tag = "13")]
+    reply_nanos: Option<u32>,
+    #[prost(bytes = "vec", optional, tag = "14")]
+    reply: Option<Vec<u8>>,
+}
+
+const CLIENT_QUERY: i32 = 5;
+const CLIENT_RESPONSE: i32 = 6;
+
+enum Item {
+    /// A query's frames.
+    Frames(Vec<u8>),
+    Stop(mpsc::Sender<()>),
+}
+
+#[derive(Default)]
+pub struct Counts {
+    pub written: AtomicU64,
+    pub dropped: AtomicU64,
+    queued_bytes: AtomicU64,
+}
+
+pub struct Dnstap {
+    settings: settings::Dnstap,
+    queue: mpsc::SyncSender<Item>,
+    pub counts: Arc<Counts>,
+}
+
+impl Dnstap {
+    pub fn start(settings: settings::Dnstap) -> io::Result<Self> {
+        let ((queue, items), counts) = (mpsc::sync_channel(QUEUE_ENTRIES), Arc::<Counts>::default());
+        let (place, tally) = (settings.clone(), counts.clone());
+        std::thread::Builder::new().name("dnstap".into()).spawn(move || {
+            let mut has_warned = false;
+            while let Err(error) = open(&place).and_then(|out| pour(&items, out, &tally)) {
+                if !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!(%error, "dnstap cannot be written; trying again each second");
+                }
+                std::thread::sleep(RECONNECT);
+            }
+        })?;
+        Ok(Self { settings, queue, counts })
+    }
+
+    /// Writes out what is queued, if the reader takes it promptly.
+    pub fn stop(&self) {
+        let (done, stopped) = mpsc::channel();
+        if self.queue.try_send(Item::Stop(done)).is_ok() {
+            let _ = stopped.recv_timeout(Duration::from_millis(300));
+        }
+    }
+}
+
+impl Observer for Dnstap {
+    fn observe(&self, event: &Event<'_>) {
+        let settings::Dnstap { tenants, sample, .. } = &self.settings;
+        let is_chosen = tenants.is_empty() || event.tenant().is_some_and(|tenant| tenants.iter().any(|name| **name == *tenant.name));
+        if !is_chosen || fastrand::u32(..sample.0) != 0 {
+            return;
+        }
+        let frames = encode(event);
+        let size = frames.len() as u64;
+        let has_room = self.counts.queued_bytes.fetch_add(size, Relaxed) < QUEUE_BYTES;
+        if !has_room || self.queue.try_send(Item::Frames(frames)).is_err() {
+            self.counts.queued_bytes.fetch_sub(size, Relaxed);
+            self.counts.dropped.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+fn encode(event: &Event<'_>) -> Vec<u8> {
+    let (source, asked) = (event.client.source, event.client.asked);
+    let is_v4 = source.is_ipv4() && asked.is_ipv4();
+    let octets = |address| match address {
+        IpAddr::V4(v4) if is_v4 => v4.octets().to_vec(),
+        other => namegate_core::net::address_bits(other).to_be_bytes().to_vec(),
+    };
+    let replied_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let asked_at = replied_at.saturating_sub(event.took);
+    let common = Message {
+        family: if is_v4 { 1 } else { 2 },
+        protocol: match event.client.transport {
+            Transport::Udp => 1,
+            Transport::Tcp => 2,
+            Transport::Dot => 3,
+            Transport::Doh => 4,
+            Transport::Doq => 7,
+        },
+        client_address: octets(source.ip()),
+        asked_address: octets(asked.ip()),
+        client_port: source.port().into(),
+        asked_port: asked.port().into(),
+        query_seconds: asked_at.as_secs(),
+        query_nanos: asked_at.subsec_nanos(),
+        ..Message::default()
+    };
+    let query = Message { kind: CLIENT_QUERY, query: Some(without_keys(event)), ..common.clone() };
+    let (reply_seconds, reply_nanos) = (Some(replied_at.as_secs()), Some(replied_at.subsec_nanos()));
+    let reply = event.reply.map(|reply| Message { kind: CLIENT_RESPONSE, reply: Some(reply.into()), reply_seconds, reply_nanos, ..common });
+    let mut frames = Vec::with_capacity(512);
+    for message in [query].into_iter().chain(reply) {
+        let (version, extra) = (concat!("namegate ", env!("CARGO_PKG_VERSION")), event.tenant().map(|tenant| tenant.name.as_bytes().into()));
+        let entry = Entry { version: Some(version.into()), extra, message: Some(message), kind: 1 };
+        frames.extend_from_slice(&(entry.encoded_len() as u32).to_be_bytes());
+        entry.encode(&mut frames).expect("a vector has room");
+    }
+    frames
+}
+
+/// The query as it came, except that a client's copy of a keyed option is blanked: it could hold the real key.
+fn without_keys(event: &Event<'_>) -> Vec<u8> {
+    let mut query = event.query.bytes.to_vec();
+    for (_, payload) in edns::options(event.query.options()).filter(|(code, _)| event.snapshot.keyed_codes.contains(code)) {
+        let at = payload.as_ptr().addr() - event.query.bytes.as_ptr().addr();
+        query[at..at + payload.len()].fill(0);
+    }
+    query
+}
+
+fn control_frame(kind: u32) -> Vec<u8> {
+    let field = if kind == STOP { Vec::new() } else { [&1u32.to_be_bytes()[..], &(CONTENT_TYPE.len() as u32).to_be_bytes(), CONTENT_TYPE].concat() };
+    [&[0; 4][..], &(4 + field.len() as u32).to_be_bytes(), &kind.to_be_bytes(), &field].concat()
+}
+
+fn open(settings: &settings::Dnstap) -> io::Result<Box<dyn Write>> {
+    let Some(path) = &settings.socket else { return open_file(settings.file.as_deref().expect("settings name a socket or a file")) };
+    let mut socket = crate::sockets::connect_unix(path)?;
+    socket.set_read_timeout(Some(RECONNECT * 5))?;
+    socket.write_all(&control_frame(READY))?;
+    let mut head = [0; 12];
+    socket.read_exact(&mut head)?;
+    let [_, length, kind] = [0, 4, 8].map(|at| namegate_core::wire::get_u32(&head, at));
+    if kind != ACCEPT || !(4..=512).contains(&length) {
+        return Err(io::Error::other("the reader did not accept dnstap"));
+    }
+    socket.read_exact(&mut vec![0; length as usize - 4])?;
+    Ok(Box::new(socket))
+}
+
+/// A file holds one stream, so an earlier one is kept under its name and the time.
+fn open_file(path: &Path) -> io::Result<Box<dyn Write>> {
+    if std::fs::metadata(path).is_ok_and(|earlier| earlier.is_file() && earlier.len() > 0) {
+        std::fs::rename(path, format!("{}.{}", path.display(), crate::clock::timestamp()))?;
+    }
+    Ok(Box::new(OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?))
+}
+
+fn pour(items: &mpsc::Receiver<Item>, out: Box<dyn Write>, counts: &Counts) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, out);
+    out.write_all(&control_frame(START))?;
+    loop {
+        let item = match items.try_recv() {
+            Ok(item) => Some(item),
+            Err(_) => out.flush().map(|()| items.recv().ok())?,
+        };
+        let Some(Item::Frames(frames)) = item else {
+            out.write_all(&control_frame(STOP)).and_then(|()| out.flush())?;
+            return Ok(if let Some(Item::Stop(done)) = item { _ = done.send(()) });
+        };
+        counts.queued_bytes.fetch_sub(frames.len() as u64, Relaxed);
+        out.write_all(&frames).inspect_err(|_| _ = counts.dropped.fetch_add(1, Relaxed))?;
+        counts.written.fetch_add(1, Relaxed);
+    }
+}

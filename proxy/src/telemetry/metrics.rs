@@ -1,0 +1,212 @@
+//! `/metrics`. Workers count in their own memory; a scrape adds them up and hands the totals to the exporter.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use metrics::{Key, Label, Level, Metadata, Recorder};
+use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
+use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder};
+use namegate_core::client::Transport;
+use namegate_core::config::Keyword;
+use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::plan::{Liveness, Snapshot};
+use namegate_core::policy::{FailureKind, VerdictKind};
+use namegate_core::state::ApplyOutcome;
+use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, Retry};
+
+use crate::health::PoolState;
+use crate::node::Shared;
+use crate::sys;
+use crate::worker::{Handle, Shed};
+
+/// These keep the default under 1,000 series, however many tenants, pools and policies there are.
+const MAX_POOLS: usize = 100;
+const MAX_BACKENDS: usize = 100;
+const MAX_POLICY_SERIES: usize = 200;
+/// Of those that ask for series of their own.
+const MAX_TENANTS: usize = 200;
+
+type Labels<'a> = &'a [(&'static str, &'a dyn ToString)];
+
+struct Scrape<'a> {
+    shared: &'a Shared,
+    recorder: PrometheusRecorder,
+}
+
+pub fn render(shared: &Shared) -> String {
+    let scrape = Scrape { shared, recorder: PrometheusBuilder::new().build_recorder() };
+    let snapshot = shared.snapshot.load_full();
+    let mut transports: Vec<Transport> = shared.settings.listen.iter().flat_map(|listen| listen.protocols.clone()).collect();
+    transports.sort_unstable();
+    transports.dedup();
+    scrape.clients(&transports);
+    scrape.rules(&snapshot);
+    scrape.backends(&snapshot);
+    scrape.tenants(&snapshot);
+    scrape.policies(&snapshot);
+    scrape.recorder.handle().render() + &scrape.latency(&transports)
+}
+
+fn key(name: &'static str, labels: Labels<'_>) -> Key {
+    Key::from_parts(name, labels.iter().map(|(label, value)| Label::new(*label, value.to_string())).collect::<Vec<_>>())
+}
+
+impl Scrape<'_> {
+    const METADATA: Metadata<'static> = Metadata::new("namegate", Level::INFO, None);
+
+    fn counter(&self, name: &'static str, help: &'static str, labels: Labels<'_>, value: u64) {
+        self.recorder.describe_counter(name.into(), None, help.into());
+        self.recorder.register_counter(&key(name, labels), &Self::METADATA).increment(value);
+    }
+
+    fn gauge(&self, name: &'static str, help: &'static str, labels: Labels<'_>, value: f64) {
+        self.recorder.describe_gauge(name.into(), None, help.into());
+        self.recorder.register_gauge(&key(name, labels), &Self::METADATA).set(value);
+    }
+
+    fn total(&self, counter: impl Fn(&Handle) -> &Counter) -> u64 {
+        self.shared.workers.iter().map(|worker| counter(worker).get()).sum()
+    }
+
+    /// One series for each value of a keyword.
+    fn by<K: Keyword>(&self, name: &'static str, help: &'static str, label: &'static str, counters: impl Fn(&Handle) -> &[Counter]) {
+        for (index, value) in K::ALL.iter().enumerate() {
+            self.counter(name, help, &[(label, &value.as_str())], self.total(|worker| &counters(worker)[index]));
+        }
+    }
+
+    fn clients(&self, transports: &[Transport]) {
+        for &transport in transports {
+            for &reason in Reason::ALL {
+                let labels: Labels<'_> = &[("transport", &transport), ("outcome", &reason.outcome()), ("reason", &reason)];
+                let count = self.total(|worker| &worker.stats.queries[transport as usize][reason as usize]);
+                self.counter("namegate_queries_total", "Client queries, each counted once, by how they ended.", labels, count);
+            }
+            if transport != Transport::Udp {
+                let count = self.total(|worker| &worker.edge.accepted[transport as usize]);
+                self.counter("namegate_client_connections_accepted_total", "Client connections accepted.", &[("transport", &transport)], count);
+            }
+        }
+        self.by::<Shed>("namegate_clients_shed_total", "Client connections and datagrams turned away or cut off.", "reason", |it| &it.edge.shed);
+        let open = self.shared.permits.open_connections();
+        self.gauge("namegate_client_connections", "Client connections that are open.", &[], open.into());
+        self.gauge("namegate_queries_in_flight", "Queries that wait for a backend.", &[], self.total(|it| &it.stats.in_flight) as f64);
+        let sockets = self.shared.sockets.get().into_iter().flat_map(|sockets| &sockets.listeners).filter(|it| it.transport.is_datagram());
+        let dropped = sockets.flat_map(|listener| &listener.sockets).map(|socket| sys::kernel_drops(socket.as_fd())).sum();
+        self.counter("namegate_kernel_drops_total", "Datagrams that the kernel dropped because a listener's buffer was full.", &[], dropped);
+        self.counter("namegate_unsent_replies_total", "UDP replies that the kernel refused.", &[], self.total(|it| &it.edge.unsent_datagrams));
+        if let Some(dnstap) = &self.shared.dnstap {
+            for (result, count) in [("written", &dnstap.counts.written), ("dropped", &dnstap.counts.dropped)] {
+                self.counter("namegate_dnstap_queries_total", "Queries chosen for dnstap.", &[("result", &result)], count.load(Relaxed));
+            }
+        }
+    }
+
+    fn rules(&self, snapshot: &Snapshot) {
+        let (health, summary) = (&self.shared.health, self.shared.summary.lock().clone());
+        self.gauge("namegate_build_info", "The version of namegate.", &[("version", &env!("CARGO_PKG_VERSION"))], 1.0);
+        self.gauge("namegate_serving", "Whether /servingz is 200.", &[], health.serving().ok.into());
+        self.gauge("namegate_ready", "Whether /readyz is 200.", &[], health.ready().ok.into());
+        self.gauge("namegate_rules_version", "The version of the rules in service.", &[], snapshot.version as f64);
+        if let Some(digest) = snapshot.digest {
+            self.gauge("namegate_rules_info", "The digest of the rules in service.", &[("digest", &digest)], 1.0);
+        }
+        if let Some(since_1970) = summary.applied_at.and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok()) {
+            self.gauge("namegate_rules_applied_timestamp_seconds", "When this process last applied a change.", &[], since_1970.as_secs_f64());
+        }
+        for &outcome in ApplyOutcome::ALL {
+            self.counter("namegate_applies_total", "Applies, retries included.", &[("outcome", &outcome)], summary.outcomes[outcome as usize]);
+        }
+        let has_failed = summary.last_apply.is_some_and(|last| !last.outcome.is_success());
+        self.gauge("namegate_last_apply_failed", "Whether the last apply ended as neither applied nor unchanged.", &[], has_failed.into());
+        self.gauge("namegate_state_saved", "Whether the disk holds all that serves, gates included.", &[], summary.is_saved.into());
+        self.gauge("namegate_tenants", "Tenants in service.", &[], snapshot.rules.tenants.len() as f64);
+        let by_apply = snapshot.gates.values().filter(|gated| !gated.withdrawn.is_empty()).count();
+        for (by, count) in [("apply", by_apply), ("hand", snapshot.gates.values().filter(|gated| gated.by_hand).count())] {
+            self.gauge("namegate_gated_tenants", "Tenants with a gate, by what set it.", &[("by", &by)], count as f64);
+        }
+        let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+        if let Some(pages) = statm.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok()) {
+            self.gauge("namegate_resident_memory_bytes", "The process's resident memory.", &[], (pages * rustix::param::page_size()) as f64);
+        }
+    }
+
+    fn backends(&self, snapshot: &Snapshot) {
+        self.counter("namegate_backend_queries_total", "Queries sent to backends, retries and pool probes included.", &[], self.total(|it| &it.stats.backend_queries));
+        let discarded = self.total(|it| &it.stats.discarded_replies);
+        self.counter("namegate_backend_discarded_replies_total", "Replies that were malformed or matched no query.", &[], discarded);
+        self.by::<Retry>("namegate_backend_retries_total", "Queries sent again, or held back by the retry budget.", "reason", |it| &it.stats.retries);
+        self.counter("namegate_backend_connections_opened_total", "Backend connections opened.", &[], self.total(|it| &it.stats.opened));
+        self.by::<Close>("namegate_backend_connections_closed_total", "Backend connections closed.", "reason", |it| &it.stats.closed);
+        let down = snapshot.servers.iter().filter(|plan| plan.server.liveness().is_down()).count();
+        self.gauge("namegate_backends_down", "Backends that fail their health check, whether or not they have series of their own.", &[], down as f64);
+        for server in snapshot.servers.iter().take(MAX_BACKENDS).map(|plan| &plan.server) {
+            let labels: Labels<'_> = &[("backend", &server.key.address), ("transport", &server.key.transport)];
+            self.gauge("namegate_backend_up", "Whether a backend passes its health check.", labels, (server.liveness() == Liveness::Alive).into());
+            self.gauge("namegate_backend_connections", "Connections open to a backend.", labels, server.open_connections().into());
+        }
+        for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
+            let is_ready = matches!(self.shared.health.pool(name).0, PoolState::Verified | PoolState::Unverified);
+            self.gauge("namegate_pool_ready", "Whether a pool is verified, or alive with nothing to verify.", &[("pool", name)], is_ready.into());
+        }
+    }
+
+    fn tenants(&self, snapshot: &Snapshot) {
+        self.by::<CacheEvent>("namegate_cache_lookups_total", "What the cache did for queries to caching pools.", "result", |it| &it.stats.cache);
+        let sizes = snapshot.tenants.iter().map(|tenant| tenant.state.cache.size());
+        let (entries, bytes) = sizes.fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
+        self.gauge("namegate_cache_entries", "Entries in the cache.", &[], entries as f64);
+        self.gauge("namegate_cache_bytes", "Memory that the cache holds.", &[], bytes as f64);
+        for tenant in snapshot.tenants.iter().filter(|tenant| tenant.spec.metrics).take(MAX_TENANTS) {
+            for (outcome, count) in Outcome::ALL.iter().zip(&tenant.state.queries) {
+                let help = "Queries of the tenants that set `metrics = true`.";
+                self.counter("namegate_tenant_queries_total", help, &[("tenant", &tenant.name), ("outcome", outcome)], count.load(Relaxed));
+            }
+        }
+    }
+
+    fn policies(&self, snapshot: &Snapshot) {
+        self.gauge("namegate_policy_instances", "Running policy instances.", &[], self.total(|it| &it.edge.policy_instances) as f64);
+        let own = snapshot.tenants.iter().flat_map(|tenant| &tenant.chain).filter(|policy| policy.owner.is_some());
+        let mut room = MAX_POLICY_SERIES;
+        for policy in snapshot.platform.iter().chain(own) {
+            let mut series = |name, help, label, value: &dyn ToString, count: u64| {
+                if count > 0 && room > 0 {
+                    room -= 1;
+                    self.counter(name, help, &[("tenant", &policy.owner.as_deref().unwrap_or("")), ("policy", &policy.spec.name), (label, value)], count);
+                }
+            };
+            for (kind, count) in FailureKind::ALL.iter().zip(&policy.tallies.failures) {
+                series("namegate_policy_failures_total", "Calls of a policy that failed or were withheld.", "kind", kind, count.load(Relaxed));
+            }
+            for (verdict, count) in VerdictKind::ALL.iter().zip(&policy.tallies.shadow_verdicts) {
+                series("namegate_policy_shadow_verdicts_total", "What a policy in shadow mode would have done.", "verdict", verdict, count.load(Relaxed));
+            }
+            for (event, count) in policy.tallies.own() {
+                series("namegate_policy_events_total", "What a policy counts for itself.", "event", &event, count);
+            }
+        }
+    }
+
+    /// The exporter's histograms take one sample at a time, so these finished buckets use only its formatting.
+    fn latency(&self, transports: &[Transport]) -> String {
+        const NAME: &str = "namegate_query_duration_seconds";
+        let mut text = String::new();
+        write_help_line(&mut text, NAME, None, None, "The time from reading a query to queueing its reply.");
+        write_type_line(&mut text, NAME, None, None, "histogram");
+        for &transport in transports {
+            let labels = LabelSet::from_key_and_global(&key(NAME, &[("transport", &transport)]), &Default::default());
+            let bounds = LATENCY_BUCKETS_MICROS.iter().map(|micros| (*micros as f64 / 1e6).to_string()).chain(["+Inf".into()]);
+            let mut count = 0;
+            for (index, bound) in bounds.enumerate() {
+                count += self.total(|worker| &worker.stats.latency[transport as usize].buckets[index]);
+                write_metric_line(&mut text, NAME, Some("bucket"), &labels, Some(("le", bound)), count, None);
+            }
+            let seconds = self.total(|worker| &worker.stats.latency[transport as usize].nanos) as f64 / 1e9;
+            write_metric_line::<&str, _>(&mut text, NAME, Some("sum"), &labels, None, seconds, None);
+            write_metric_line::<&str, _>(&mut text, NAME, Some("count"), &labels, None, count, None);
+        }
+        text
+    }
+}

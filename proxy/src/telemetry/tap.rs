@@ -1,0 +1,47 @@
+//! Shows finished queries to whoever is looking. While nobody is, it costs a query one read of a flag.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+use namegate_core::engine::Event;
+
+/// Beyond this, the live views would themselves be the load.
+const MAX_OBSERVERS: usize = 16;
+
+/// Runs on the workers, so it must never wait.
+pub trait Observer: Send + Sync {
+    fn observe(&self, event: &Event<'_>);
+}
+
+#[derive(Default)]
+pub struct Tap {
+    count: AtomicUsize,
+    observers: ArcSwap<Vec<Arc<dyn Observer>>>,
+}
+
+/// Observing ends when it is dropped.
+pub struct Subscription(Arc<Tap>, Arc<dyn Observer>);
+
+impl Tap {
+    pub fn is_observed(&self) -> bool {
+        self.count.load(Relaxed) > 0
+    }
+
+    pub fn observe(&self, event: &Event<'_>) {
+        self.observers.load().iter().for_each(|observer| observer.observe(event));
+    }
+
+    pub fn subscribe(self: &Arc<Self>, observer: Arc<dyn Observer>) -> Option<Subscription> {
+        self.count.fetch_update(Relaxed, Relaxed, |count| (count < MAX_OBSERVERS).then_some(count + 1)).ok()?;
+        self.observers.rcu(|all| all.iter().chain([&observer]).cloned().collect::<Vec<_>>());
+        Some(Subscription(self.clone(), observer))
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.0.observers.rcu(|all| all.iter().filter(|other| !Arc::ptr_eq(other, &self.1)).cloned().collect::<Vec<_>>());
+        self.0.count.fetch_sub(1, Relaxed);
+    }
+}

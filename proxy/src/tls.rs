@@ -1,0 +1,138 @@
+//! Certificates for the listeners, and trust for backends.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use arc_swap::ArcSwap;
+use namegate_core::client::Transport;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{self, CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use rustls::{ClientConfig, ConfigBuilder, WantsVerifier, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+
+use crate::control::read_limited;
+use crate::settings::{Certificate, Tls};
+
+const MAX_PEM_BYTES: usize = 1 << 20;
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly with only a C compiler")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().expect("ring has TLS 1.2 and 1.3")
+}
+
+pub fn alpn(transport: Transport) -> Vec<Vec<u8>> {
+    match transport {
+        Transport::Doq => vec![b"doq".into()],
+        Transport::Doh => vec![b"h2".into(), b"http/1.1".into()],
+        _ => vec![b"dot".into()],
+    }
+}
+
+/// The listeners' certificates. Replacing them touches no open connection.
+#[derive(Debug)]
+pub struct Certificates(ArcSwap<Vec<Arc<CertifiedKey>>>);
+
+impl Certificates {
+    pub fn load(settings: &Tls) -> anyhow::Result<Self> {
+        let certificates = Self(ArcSwap::default());
+        certificates.reload(settings).map(|()| certificates)
+    }
+
+    /// Keeps the old ones unless all the new ones load.
+    pub fn reload(&self, settings: &Tls) -> anyhow::Result<()> {
+        let all = [&settings.default].into_iter().chain(&settings.more).map(load_certificate);
+        self.0.store(Arc::new(all.collect::<Result<_, _>>()?));
+        Ok(())
+    }
+
+    pub fn server_config(self: &Arc<Self>, transport: Transport) -> anyhow::Result<ServerConfig> {
+        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+ let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
+        config.alpn_protocols = alpn(transport);
+        config.ticketer = ring::Ticketer::new()?;
+        Ok(config)
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let all = self.0.load();
+        let wanted = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
+        let covers = |key: &&Arc<CertifiedKey>| {
+            let leaf = ParsedCertificate::try_from(&key.cert[0]).ok();
+            leaf.zip(wanted.as_ref()).is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, name).is_ok())
+        };
+        all[1..].iter().find(covers).or(all.first()).cloned()
+    }
+}
+
+fn load_certificate(files: &Certificate) -> anyhow::Result<Arc<CertifiedKey>> {
+    let read = |path: &Path| read_limited(path, MAX_PEM_BYTES).with_context(|| format!("{} cannot be read", path.display()));
+    let chain = certificates(&read(&files.certificate)?).with_context(|| files.certificate.display().to_string())?;
+    let key = PrivateKeyDer::from_pem_slice(without_bom(&read(&files.key)?))
+        .map_err(|_| anyhow!("{} holds no private key in PEM, or it is encrypted", files.key.display()))?;
+    let pair = CertifiedKey::from_der(chain, key, &provider());
+    Ok(pair.with_context(|| format!("{} is not the key of {}", files.key.display(), files.certificate.display()))?.into())
+}
+
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+}
+
+fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    match CertificateDer::pem_slice_iter(without_bom(pem)).collect::<Result<Vec<_>, _>>() {
+        Ok(chain) if !chain.is_empty() => Ok(chain),
+        _ => bail!("it holds no certificate in PEM"),
+    }
+}
+
+/// Trusts the roots in `pem`, or else the system's.
+pub fn trusting(pem: Option<&[u8]>) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(pem.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?);
+    ensure!(!roots.is_empty(), "there is no usable root certificate");
+    Ok(client_builder().with_root_certificates(roots).with_no_client_auth())
+}
+
+/// Accepts any certificate. For the proxy's probes of its own listeners and for load tests, never for backends.
+pub fn unverified() -> ClientConfig {
+    let verifier = Arc::new(AnyCertificate(provider()));
+    client_builder().dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()
+}
+
+#[derive(Debug)]
+struct AnyCertificate(Arc<CryptoProvider>);
+
+type Verified<T> = Result<T, rustls::Error>;
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(&self, _: &CertificateDer<'_>, _: &[CertificateDer<'_>], _: &ServerName<'_>, _: &[u8], _: UnixTime) -> Verified<ServerCertVerified> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, signed: &DigitallySignedStruct) -> Verified<HandshakeSignatureValid> {
+        crypto::verify_tls12_signature(message, leaf, signed, &self.0.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, signed: &DigitallySignedStruct) -> Verified<HandshakeSignatureValid> {
+        crypto::verify_tls13_signature(message, leaf, signed, &self.0.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+/// A self-signed certificate and its key, in PEM.
+pub fn self_signed(names: &[&str]) -> anyhow::Result<(String, String)> {
+    let pair = rcgen::generate_simple_self_signed(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+    Ok((pair.cert.pem(), pair.signing_key.serialize_pem()))
+}

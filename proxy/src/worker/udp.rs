@@ -1,0 +1,161 @@
+//! UDP clients. There is no task, lock or timer for a query: one call reads a batch, and one sends its replies.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::rc::Rc;
+use std::task::{Poll, ready};
+
+use namegate_core::client::{Client, Transport};
+use namegate_core::wire::{Asker, View, edns, flag, proxy, set_u16};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::{spawn_local, yield_now};
+
+use super::accept::Door;
+use super::io::{Bell, Token};
+use super::{EdgeStats, Shed, Worker, drained};
+use crate::sys::{self, BATCH, Incoming, Outgoing, Receiver, Sender};
+
+/// Full batches read before other tasks get a turn. Replies must not wait behind a flood of queries.
+const BATCHES_PER_TURN: usize = 2;
+
+pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Result<()> {
+    let socket = Rc::new(sys::register(socket, Interest::READABLE)?);
+    let replies = Replies { socket: socket.clone(), sender: Sender::default(), bytes: Vec::new(), queue: Vec::new(), bell: Bell::default() };
+    let all = &mut worker.engine.borrow_mut().io.datagrams;
+    all.push(replies);
+    spawn_local(send(worker.clone(), all.len() - 1));
+    spawn_local(receive(worker.clone(), socket, (all.len() - 1) as u16, door));
+    Ok(())
+}
+
+async fn receive(worker: Rc<Worker>, socket: Rc<AsyncFd<UdpSocket>>, index: u16, door: Door) {
+    let mut receiver = Receiver::default();
+    let mut read_batch = || {
+        let is_read = receiver.receive(socket.get_ref()).is_ok();
+        worker.feed(|engine, now| {
+            for datagram in receiver.datagrams() {
+                let token = Token::Datagram { socket: index, peer: datagram.peer, source: datagram.destination };
+                match identify(&door, &datagram) {
+                    Some((query, client)) => _ = engine.on_query(query, &client, token, now),
+                    None => worker.shed(Shed::ProxyHeader),
+                }
+            }
+        });
+        is_read && receiver.may_have_more()
+    };
+    let mut signal = worker.draining.subscribe();
+    let serving = async {
+        while let Ok(mut ready) = poll_fn(|context| socket.poll_read_ready(context)).await {
+            if (0..BATCHES_PER_TURN).all(|_| read_batch()) { yield_now().await } else { ready.clear_ready() }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = serving => {}
+        () = drained(&mut signal) => {}
+    }
+    // What is queued by now was sent before the drain began.
+    (0..128).all(|_| read_batch());
+}
+
+fn identify<'a>(door: &Door, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
+    let asked = datagram.destination.map_or(door.address, |destination| SocketAddr::new(destination, door.address.port()));
+    let direct = Client::new(Transport::Udp, datagram.peer, asked);
+    if door.proxy_from.is_none() {
+        return Some((datagram.bytes, direct));
+    }
+    let (header, query) = datagram.bytes.split_at_checked(proxy::header_size(datagram.bytes)?)?;
+    Some((query, door.behind_header(direct, header)?))
+}
+
+/// Runs after the tasks that were ready with it, so that their replies leave together.
+async fn send(worker: Rc<Worker>, index: usize) {
+    poll_fn(|context| {
+        let replies = &mut worker.engine.borrow_mut().io.datagrams[index];
+        replies.bell.listen(context.waker());
+        replies.flush(&worker.edge);
+        Poll::Pending
+    })
+    .await
+}
+
+/// One socket's replies that have not been sent yet.
+pub(super) struct Replies {
+    socket: Rc<AsyncFd<UdpSocket>>,
+    sender: Sender,
+    bytes: Vec<u8>,
+    queue: Vec<Outgoing>,
+    bell: Bell,
+}
+
+impl Replies {
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub fn push(&mut self, message: &[u8], peer: SocketAddr, source: Option<IpAddr>, edge: &EdgeStats) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(message);
+        self.queue.push(Outgoing { bytes: start..self.bytes.len(), peer: Some(peer), source });
+        match self.queue.len() {
+            1 => self.bell.ring(),
+            BATCH => self.flush(edge),
+            _ => {}
+        }
+    }
+
+    /// What the kernel will not take is dropped and counted, as a full network queue would drop it.
+    fn flush(&mut self, edge: &EdgeStats) {
+        let mut sent = 0;
+        while sent < self.queue.len() {
+            match self.sender.send(self.socket.get_ref(), &self.bytes, &self.queue[sent..]) {
+                Ok(count) => sent += count.max(1),
+                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) && self.truncate(sent).is_some() => {}
+                Err(_) => {
+                    edge.unsent_datagrams.add(1);
+                    sent += 1;
+                }
+            }
+        }
+        self.bytes.clear();
+        self.queue.clear();
+    }
+
+    /// Replaces a reply that the interface cannot carry whole with its truncated form.
+    fn truncate(&mut self, index: usize) -> Option<()> {
+        let reply = View::parse(&self.bytes[self.queue[index].bytes.clone()]).ok().filter(|it| it.flags() & flag::TC == 0)?;
+        let (asker, mut short, mut cookie) = (Asker { query: reply, transport: Transport::Udp }, Vec::new(), Vec::new());
+        asker.start(&mut short, 0);
+        set_u16(&mut short, 2, reply.flags() | flag::TC);
+        edns::find(reply.options(), edns::COOKIE).inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
+        asker.seal(&mut short, reply.rcode(), &cookie, None);
+        self.queue[index].bytes = self.bytes.len()..self.bytes.len() + short.len();
+        self.bytes.extend_from_slice(&short);
+        Some(())
+    }
+}
+
+/// Reads a connected socket until it is empty.
+pub(super) fn poll_datagrams(
+    socket: &AsyncFd<UdpSocket>,
+    context: &mut std::task::Context<'_>,
+    mut take: impl FnMut(&Receiver),
+) -> Poll<io::Error> {
+    thread_local!(static RECEIVER: std::cell::RefCell<Receiver> = Default::default());
+    loop {
+        let mut ready = match ready!(socket.poll_read_ready(context)) {
+            Ok(ready) => ready,
+            Err(error) => return Poll::Ready(error),
+        };
+        let result = RECEIVER.with_borrow_mut(|receiver| {
+            receiver.receive(socket.get_ref()).map(|_| take(receiver)).map(|()| receiver.may_have_more())
+        });
+        match result {
+            Ok(true) => {}
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(error),
+            _ => ready.clear_ready(),
+        }
+    }
+}
