@@ -77,7 +77,8 @@ impl Target {
             Transport::Tcp | Transport::Dot => Connection::Stream(self.stream().await?),
             Transport::Doq => Connection::Quic(self.quic(&quinn::Endpoint::client(self.local_address())?).await?),
             Transport::Doh => {
-                let (sender, driver) = http2::handshake(TokioExecutor::new(), TokioIo::new(self.stream().await?)).await?;
+                let (sender, driver) =
+                    http2::handshake(TokioExecutor::new(), TokioIo::new(self.stream().await?)).await?;
                 tokio::spawn(driver);
                 Connection::Http(sender)
             }
@@ -132,7 +133,8 @@ impl Connection {
                 Ok(receive.read_to_end(2 + MAX_MESSAGE).await?.get(2..).context("the reply is empty")?.into())
             }
             Self::Http(sender) => {
-                let request = hyper::Request::post(format!("https://localhost{DOH_PATH}")).header("content-type", DNS_MESSAGE);
+                let request =
+                    hyper::Request::post(format!("https://localhost{DOH_PATH}")).header("content-type", DNS_MESSAGE);
                 let response = sender.send_request(request.body(Full::from(query.to_vec()))?).await?;
                 ensure!(response.status().is_success(), "HTTP status {}", response.status());
                 Ok(response.collect().await?.to_bytes().into())

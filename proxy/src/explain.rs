@@ -28,7 +28,14 @@ pub struct Question {
 
 impl Question {
     /// Without `from`, the client is the first that the tenant admits.
-    pub fn new(snapshot: &Snapshot, name: Name, qtype: u16, to: IpAddr, from: Option<IpAddr>, transport: Transport) -> Self {
+    pub fn new(
+        snapshot: &Snapshot,
+        name: Name,
+        qtype: u16,
+        to: IpAddr,
+        from: Option<IpAddr>,
+        transport: Transport,
+    ) -> Self {
         let admitted = snapshot.tenant_at(to.to_canonical()).map_or(&[][..], |tenant| &tenant.spec.clients);
         let loopback: IpAddr = if to.is_ipv4() { [127, 0, 0, 1].into() } else { std::net::Ipv6Addr::LOCALHOST.into() };
         let first_admitted = admitted.first().filter(|_| !admitted.iter().any(|prefix| prefix.contains(loopback)));
@@ -95,7 +102,8 @@ impl Explainer {
 
     /// `reply` is what the backend would say, for the response hooks to see.
     pub fn explain(&mut self, question: &Question, reply: Option<&Answer>) -> Result<Explanation, String> {
-        let (snapshot, client, bytes, mut trail) = (&*self.snapshot, &question.client, question.to_wire(), Trail::default());
+        let (snapshot, client, bytes, mut trail) =
+            (&*self.snapshot, &question.client, question.to_wire(), Trail::default());
         let query = pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
         let pipeline = Pipeline { snapshot, query, client, now: clock::now() };
         let decision = pipeline.decide(&mut self.runner, false, &mut trail);
@@ -115,14 +123,23 @@ impl Explainer {
             client: client.source.ip(),
             tenant: tenant.map(|tenant| tenant.name.clone()),
             route: route.map(|(zone, route)| RouteTaken { zone: zone.clone(), target: route.to_string() }),
-            policies: self.runner.tracing.as_mut().map(|tracing| std::mem::take(&mut tracing.steps)).unwrap_or_default(),
+            policies: self
+                .runner
+                .tracing
+                .as_mut()
+                .map(|tracing| std::mem::take(&mut tracing.steps))
+                .unwrap_or_default(),
             pool: pool.map(|pool| pool.name.clone()),
             identity: pool.map(|pool| pool.spec.identity),
-            backends: pool.map(|pool| pool.members.iter().map(|member| member.server.key.address).collect()).unwrap_or_default(),
+            backends: pool
+                .map(|pool| pool.members.iter().map(|member| member.server.key.address).collect())
+                .unwrap_or_default(),
             proxy_header: header.map(|(source, destination)| ProxyHeader { source, destination }),
             outcome: local.as_ref().map(|local| local.reason.outcome()),
             reason: local.as_ref().map(|local| local.reason),
-            rcode: local.filter(|local| local.reason.outcome() != Outcome::Dropped).map(|local| wire::rcode_text(local.rcode)),
+            rcode: local
+                .filter(|local| local.reason.outcome() != Outcome::Dropped)
+                .map(|local| wire::rcode_text(local.rcode)),
         })
     }
 }

@@ -80,8 +80,10 @@ impl Node {
     /// When it returns, the rules are installed and every socket is served.
     pub async fn start(settings: Settings, takes_over: bool) -> Result<Self, StartError> {
         // Caught from the start, since by default a SIGHUP would end the process.
-        let signals = [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-        let certificates = settings.tls.as_ref().map(Certificates::load).transpose().map_err(StartError::BadCertificate)?;
+        let signals =
+            [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        let certificates =
+            settings.tls.as_ref().map(Certificates::load).transpose().map_err(StartError::BadCertificate)?;
         let (mut predecessor, mut inherited) = if takes_over { Predecessor::find(&settings)? } else { None }.unzip();
         let inherited = inherited.get_or_insert_default();
         let lock = match sockets::take(inherited, takeover::LOCK).pop() {
@@ -94,12 +96,18 @@ impl Node {
         let ledger = predecessor.as_ref().map(|predecessor| predecessor.ledger.clone());
         let ((restored, restoring), (workers_run, workers_started)) = (oneshot::channel(), std::sync::mpsc::channel());
         let for_thread = shared.clone();
-        std::thread::Builder::new().name("control".into()).spawn(move || match restore(for_thread, &inbox, ledger) {
-            Ok(control) => {
-                let _ = restored.send(Ok(()));
-                workers_started.recv().into_iter().zip([(control, inbox)]).for_each(|((), (control, inbox))| control.serve(inbox));
+        std::thread::Builder::new().name("control".into()).spawn(move || {
+            match restore(for_thread, &inbox, ledger) {
+                Ok(control) => {
+                    let _ = restored.send(Ok(()));
+                    workers_started
+                        .recv()
+                        .into_iter()
+                        .zip([(control, inbox)])
+                        .for_each(|((), (control, inbox))| control.serve(inbox));
+                }
+                Err(error) => _ = restored.send(Err(error)),
             }
-            Err(error) => _ = restored.send(Err(error)),
         })?;
         restoring.await??;
 
@@ -126,7 +134,8 @@ impl Node {
     /// Serves until it is told to stop or is replaced.
     pub async fn serve(mut self) -> anyhow::Result<()> {
         let (shared, [hangup, terminate, interrupt]) = (&self.shared, &mut self.signals);
-        let listener = tokio::net::UnixListener::from_std(shared.sockets.get().context("no sockets")?.takeover.try_clone()?)?;
+        let listener =
+            tokio::net::UnixListener::from_std(shared.sockets.get().context("no sockets")?.takeover.try_clone()?)?;
         let mut successor = std::pin::pin!(takeover::await_successor(shared.clone(), listener, self.lock.try_clone()?));
         let link = loop {
             tokio::select! {
@@ -152,7 +161,11 @@ impl Node {
         drain(shared, limit).await;
         if link.is_none() {
             // An apply that is under way gets a moment to end, and to be acknowledged.
-            let _ = tokio::time::timeout(Duration::from_secs(2), shared.control.run(true, |control| (control.is_frozen = true, control.controller.save()))).await;
+            let _ = tokio::time::timeout(
+                Duration::from_secs(2),
+                shared.control.run(true, |control| (control.is_frozen = true, control.controller.save())),
+            )
+            .await;
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
         shared.dnstap.as_ref().inspect(|dnstap| dnstap.stop());
@@ -175,7 +188,10 @@ fn share(
     let handle = |commands| worker::Handle { commands, stats: Arc::default(), edge: Arc::default() };
     let (workers, command_queues) = queues.map(|(commands, queue)| (handle(commands), queue)).unzip();
     let mut tls_configs = HashMap::new();
-    for (certificates, transport) in certificates.iter().flat_map(|it| [Transport::Doq, Transport::Dot, Transport::Doh].map(|transport| (it, transport))) {
+    for (certificates, transport) in certificates
+        .iter()
+        .flat_map(|it| [Transport::Doq, Transport::Dot, Transport::Doh].map(|transport| (it, transport)))
+    {
         tls_configs.insert(transport, Arc::new(certificates.server_config(transport)?));
     }
     let shared = Shared {
@@ -201,7 +217,11 @@ fn share(
 }
 
 /// Runs on the control thread, before any socket is bound. `inherited` holds a predecessor's gates.
-fn restore(shared: Arc<Shared>, inbox: &control::Inbox, inherited: Option<namegate_core::state::Ledger>) -> Result<Control, StartError> {
+fn restore(
+    shared: Arc<Shared>,
+    inbox: &control::Inbox,
+    inherited: Option<namegate_core::state::Ledger>,
+) -> Result<Control, StartError> {
     let mut control = Control::restore(shared, inbox)?.map_err(StartError::Damaged)?;
     control.is_frozen = inherited.is_some();
     inherited.into_iter().for_each(|ledger| control.controller.inherit(ledger));
@@ -226,7 +246,11 @@ async fn open_doors(shared: &Arc<Shared>, sockets: &Sockets) -> anyhow::Result<O
     // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy node as starting.
     shared.health.settled().await;
     tokio::spawn(admin::serve_admin(shared.clone(), tokio::net::UnixListener::from_std(sockets.admin.try_clone()?)?));
-    let metrics = sockets.metrics.as_ref().map(|socket| tokio::net::TcpListener::from_std(socket.try_clone()?.into())).transpose()?;
+    let metrics = sockets
+        .metrics
+        .as_ref()
+        .map(|socket| tokio::net::TcpListener::from_std(socket.try_clone()?.into()))
+        .transpose()?;
     Ok(metrics.map(|listener| tokio::spawn(admin::serve_metrics(shared.clone(), listener)).abort_handle()))
 }
 
@@ -247,7 +271,9 @@ async fn reload(shared: Arc<Shared>) {
     if let Some((certificates, settings)) = shared.certificates.as_ref().zip(shared.settings.tls.as_ref()) {
         match certificates.reload(settings) {
             Ok(()) => tracing::info!("certificates reloaded"),
-            Err(error) => tracing::error!(error = %format!("{error:#}"), "certificates not reloaded; the old ones serve"),
+            Err(error) => {
+                tracing::error!(error = %format!("{error:#}"), "certificates not reloaded; the old ones serve")
+            }
         }
     }
     shared.control.change(true, |control| (control.apply_file(), control.refresh())).await;

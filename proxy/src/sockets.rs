@@ -52,9 +52,12 @@ impl Sockets {
         }
         let metrics_address = settings.metrics.as_ref().map(|metrics| metrics.address);
         let admin_path = std::path::absolute(&settings.admin.socket)?;
-        let purposes = [format!("metrics {metrics_address:?}"), format!("admin {}", admin_path.display()), "takeover".into()];
+        let purposes =
+            [format!("metrics {metrics_address:?}"), format!("admin {}", admin_path.display()), "takeover".into()];
         let metrics = match (metrics_address, take(inherited, &purposes[0]).pop()) {
-            (Some(address), None) => Some(bind(address, Type::STREAM, false, false).map_err(|error| explain("metrics", address, error))?),
+            (Some(address), None) => {
+                Some(bind(address, Type::STREAM, false, false).map_err(|error| explain("metrics", address, error))?)
+            }
             (_, adopted) => adopted.map(Socket::from),
         };
         let mut unix = |purpose, path: &Path| match take(inherited, purpose).pop() {
@@ -68,7 +71,10 @@ impl Sockets {
 
     pub fn for_successor(&self) -> io::Result<Inheritance> {
         use std::os::fd::AsFd;
-        let dns = self.listeners.iter().flat_map(|listener| listener.sockets.iter().map(|socket| (&listener.purpose, socket.as_fd())));
+        let dns = self
+            .listeners
+            .iter()
+            .flat_map(|listener| listener.sockets.iter().map(|socket| (&listener.purpose, socket.as_fd())));
         let others = [self.metrics.as_ref().map(AsFd::as_fd), Some(self.admin.as_fd()), Some(self.takeover.as_fd())];
         let others = self.purposes.iter().zip(others).filter_map(|(purpose, socket)| Some((purpose, socket?)));
         dns.chain(others).map(|(purpose, socket)| Ok((purpose.clone(), socket.try_clone_to_owned()?))).collect()
@@ -79,10 +85,16 @@ pub fn take(inherited: &mut Inheritance, purpose: &str) -> Vec<OwnedFd> {
     inherited.extract_if(.., |(known, _)| known == purpose).map(|(_, socket)| socket).collect()
 }
 
-fn open_listeners(settings: &Settings, index: usize, listen: &Listen, inherited: &mut Inheritance) -> anyhow::Result<Vec<Listener>> {
+fn open_listeners(
+    settings: &Settings,
+    index: usize,
+    listen: &Listen,
+    inherited: &mut Inheritance,
+) -> anyhow::Result<Vec<Listener>> {
     let mut address = listen.address;
     // `[::]` serves IPv4 too, unless the settings give IPv4 a listener of its own on that port.
-    let is_v6_only = settings.listen.iter().any(|other| other.address.is_ipv4() && other.address.port() == address.port());
+    let is_v6_only =
+        settings.listen.iter().any(|other| other.address.is_ipv4() && other.address.port() == address.port());
     let which = if address.port() == 0 { format!("{address} {index}") } else { address.to_string() };
     let mut listeners = Vec::new();
     for &transport in &listen.protocols {
@@ -138,7 +150,9 @@ fn bind(address: SocketAddr, kind: Type, is_v6_only: bool, is_shared: bool) -> i
 
 fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
     let fix = match error.kind() {
-        io::ErrorKind::AddrInUse => "stop what uses it, choose another port, or replace a running namegate with `run --takeover`",
+        io::ErrorKind::AddrInUse => {
+            "stop what uses it, choose another port, or replace a running namegate with `run --takeover`"
+        }
         io::ErrorKind::PermissionDenied => "use a port above 1023, or grant CAP_NET_BIND_SERVICE",
         io::ErrorKind::AddrNotAvailable => "give this host that address, or listen on the wildcard",
         _ => "check the address",

@@ -20,7 +20,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use namegate_core::state::Ledger;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -87,7 +89,10 @@ async fn offer(shared: &Arc<Shared>, mut stream: UnixStream, lock: &OwnedFd) -> 
     tracing::info!("a successor is taking over");
     tokio::task::spawn_blocking(move || {
         stream.set_write_timeout(Some(START_LIMIT))?;
-        let offer = serde_json::to_vec(&Offer { ledger, purposes: descriptors.iter().map(|(purpose, _)| purpose.clone()).collect() })?;
+        let offer = serde_json::to_vec(&Offer {
+            ledger,
+            purposes: descriptors.iter().map(|(purpose, _)| purpose.clone()).collect(),
+        })?;
         stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
         descriptors.iter().try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
         stream.set_read_timeout(Some(START_LIMIT))?;
@@ -111,7 +116,9 @@ impl Predecessor {
     /// Gives nothing if no proxy is running.
     pub fn find(settings: &Settings) -> anyhow::Result<Option<(Self, Inheritance)>> {
         let mut stream = match sockets::connect_unix(&socket_path(settings)) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => return Ok(None),
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+                return Ok(None);
+            }
             connected => connected.context("the running proxy cannot be reached")?,
         };
         stream.set_read_timeout(Some(START_LIMIT))?;
@@ -126,7 +133,10 @@ impl Predecessor {
     }
 
     pub fn ask_to_serve(&mut self) -> anyhow::Result<()> {
-        self.stream.write_all(&[READY]).and_then(|()| expect(&mut self.stream, GO)).context("the running proxy called the takeover off")
+        self.stream
+            .write_all(&[READY])
+            .and_then(|()| expect(&mut self.stream, GO))
+            .context("the running proxy called the takeover off")
     }
 
     /// Says that this process serves, and waits for the other to end. One that hangs is killed: while it lives, it
@@ -159,7 +169,9 @@ fn receive_descriptor(stream: &UnixStream) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?;
-    let received = control.drain().find_map(|message| if let RecvAncillaryMessage::ScmRights(mut all) = message { all.next() } else { None });
+    let received = control
+        .drain()
+        .find_map(|message| if let RecvAncillaryMessage::ScmRights(mut all) = message { all.next() } else { None });
     let descriptor = received.ok_or_else(|| io::Error::other("a socket did not arrive"))?;
     // The compiler's child processes must not hold it.
     rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC)?;

@@ -12,7 +12,9 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, ConfigBuilder, WantsVerifier, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
+};
 
 use crate::control::read_limited;
 use crate::settings::{Certificate, Tls};
@@ -25,7 +27,9 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
-    ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().expect("ring has TLS 1.2 and 1.3")
+    ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring has TLS 1.2 and 1.3")
 }
 
 pub fn alpn(transport: Transport) -> Vec<Vec<u8>> {
@@ -55,7 +59,7 @@ impl Certificates {
 
     pub fn server_config(self: &Arc<Self>, transport: Transport) -> anyhow::Result<ServerConfig> {
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
- let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
+        let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
         config.alpn_protocols = alpn(transport);
         config.ticketer = ring::Ticketer::new()?;
         Ok(config)
@@ -68,19 +72,23 @@ impl ResolvesServerCert for Certificates {
         let wanted = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
         let covers = |key: &&Arc<CertifiedKey>| {
             let leaf = ParsedCertificate::try_from(&key.cert[0]).ok();
-            leaf.zip(wanted.as_ref()).is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, name).is_ok())
+            leaf.zip(wanted.as_ref())
+                .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, name).is_ok())
         };
         all[1..].iter().find(covers).or(all.first()).cloned()
     }
 }
 
 fn load_certificate(files: &Certificate) -> anyhow::Result<Arc<CertifiedKey>> {
-    let read = |path: &Path| read_limited(path, MAX_PEM_BYTES).with_context(|| format!("{} cannot be read", path.display()));
+    let read =
+        |path: &Path| read_limited(path, MAX_PEM_BYTES).with_context(|| format!("{} cannot be read", path.display()));
     let chain = certificates(&read(&files.certificate)?).with_context(|| files.certificate.display().to_string())?;
     let key = PrivateKeyDer::from_pem_slice(without_bom(&read(&files.key)?))
         .map_err(|_| anyhow!("{} holds no private key in PEM, or it is encrypted", files.key.display()))?;
     let pair = CertifiedKey::from_der(chain, key, &provider());
-    Ok(pair.with_context(|| format!("{} is not the key of {}", files.key.display(), files.certificate.display()))?.into())
+    Ok(pair
+        .with_context(|| format!("{} is not the key of {}", files.key.display(), files.certificate.display()))?
+        .into())
 }
 
 fn without_bom(pem: &[u8]) -> &[u8] {
@@ -97,7 +105,9 @@ fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 /// Trusts the roots in `pem`, or else the system's.
 pub fn trusting(pem: Option<&[u8]>) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(pem.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?);
+    roots.add_parsable_certificates(
+        pem.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?,
+    );
     ensure!(!roots.is_empty(), "there is no usable root certificate");
     Ok(client_builder().with_root_certificates(roots).with_no_client_auth())
 }
@@ -114,15 +124,32 @@ struct AnyCertificate(Arc<CryptoProvider>);
 type Verified<T> = Result<T, rustls::Error>;
 
 impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(&self, _: &CertificateDer<'_>, _: &[CertificateDer<'_>], _: &ServerName<'_>, _: &[u8], _: UnixTime) -> Verified<ServerCertVerified> {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Verified<ServerCertVerified> {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, signed: &DigitallySignedStruct) -> Verified<HandshakeSignatureValid> {
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Verified<HandshakeSignatureValid> {
         crypto::verify_tls12_signature(message, leaf, signed, &self.0.signature_verification_algorithms)
     }
 
-    fn verify_tls13_signature(&self, message: &[u8], leaf: &CertificateDer<'_>, signed: &DigitallySignedStruct) -> Verified<HandshakeSignatureValid> {
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Verified<HandshakeSignatureValid> {
         crypto::verify_tls13_signature(message, leaf, signed, &self.0.signature_verification_algorithms)
     }
 

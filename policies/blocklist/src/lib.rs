@@ -37,7 +37,8 @@ struct Blocklist {
 
 impl Blocklist {
     fn is_blocked(&self, name: &str) -> bool {
-        let is_listed = self.settings.names.cover(name) || self.blocking.iter().any(|list| list.lookup(name) == Listing::Listed);
+        let is_listed =
+            self.settings.names.cover(name) || self.blocking.iter().any(|list| list.lookup(name) == Listing::Listed);
         is_listed && !self.is_excepted(name)
     }
 
@@ -60,7 +61,9 @@ impl Policy for Blocklist {
         let allowing = settings.allow.iter().map(|name| List::named(name)).collect::<Result<_, _>>()?;
         let blocking: Vec<List> = List::all().into_iter().filter(|list| !settings.allow.contains(&list.name)).collect();
         if blocking.is_empty() && settings.names.is_empty() {
-            return Err("it has nothing to block; give it `names`, or add lists = { ads = \"FILE\" } to the policy".into());
+            return Err(
+                "it has nothing to block; give it `names`, or add lists = { ads = \"FILE\" } to the policy".into()
+            );
         }
         if settings.action == Action::Truncate {
             return Err("truncate blocks nothing; use nxdomain, refuse, servfail or drop".into());
@@ -77,14 +80,20 @@ impl ResponsePolicy for Blocklist {
     fn interests(&self) -> Interests {
         let Settings { cnames, addresses, .. } = self.settings;
         let wanted = [(rtype::CNAME, cnames), (rtype::A, addresses), (rtype::AAAA, addresses)];
-        Interests { always: false, rtypes: wanted.iter().filter(|it| it.1).map(|it| it.0).collect(), rcodes: Vec::new() }
+        Interests {
+            always: false,
+            rtypes: wanted.iter().filter(|it| it.1).map(|it| it.0).collect(),
+            rcodes: Vec::new(),
+        }
     }
 
     fn on_response(&mut self, query: &Query, response: Response) -> ResponseVerdict {
         let Settings { cnames, addresses, .. } = self.settings;
         let leads_to_blocked = response.records.iter().any(|record| match record.address() {
             Some(address) => addresses && self.blocking.iter().any(|list| list.has_address(address)),
-            None => cnames && record.rtype == rtype::CNAME && record.target().is_some_and(|name| self.is_blocked(&name)),
+            None => {
+                cnames && record.rtype == rtype::CNAME && record.target().is_some_and(|name| self.is_blocked(&name))
+            }
         });
         if !leads_to_blocked || self.is_excepted(&query.name) {
             return ResponseVerdict::Keep;

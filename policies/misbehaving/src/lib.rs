@@ -3,7 +3,8 @@
 use std::hint::black_box;
 
 use namegate_policy::{
-    Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict, export_policy, host, rcode, rtype,
+    Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict, export_policy, host, rcode,
+    rtype,
 };
 use serde::Deserialize;
 
@@ -57,13 +58,16 @@ impl Policy for Misbehaving {
             "huge" => return Verdict::Pool("x".repeat(150_000)),
             "reason" => return Verdict::refuse(rcode::REFUSED, &"x".repeat(200)),
             "rcode" => return Verdict::refuse(4000, ""),
-            "malformed" => return Verdict::answer(vec![ResourceRecord { rtype: rtype::A, ..text(query, "no address") }]),
+            "malformed" => {
+                return Verdict::answer(vec![ResourceRecord { rtype: rtype::A, ..text(query, "no address") }]);
+            }
             "opt" => return Verdict::answer(vec![ResourceRecord { rtype: 41, ..text(query, "") }]),
             "pool" => return Verdict::Pool(labels.next().unwrap_or_default().into()),
             "calls" => return Verdict::answer(vec![text(query, &self.calls.to_string())]),
             "counter" => return Verdict::answer(vec![text(query, &host::counter_add("k", 1, 600_000).to_string())]),
             "context" => {
-                let codes: Vec<u16> = host::query_edns().iter().flat_map(|edns| &edns.options).map(|it| it.code).collect();
+                let codes: Vec<u16> =
+                    host::query_edns().iter().flat_map(|edns| &edns.options).map(|it| it.code).collect();
                 let (tier, pool) = (host::label("tier").unwrap_or_default(), host::default_pool().unwrap_or_default());
                 let (tenant, client, asked) = (host::tenant(), host::client(), host::asked());
                 let seen = format!("{tenant} {tier} {client} {asked} {pool} {} {codes:?}", query.transport);

@@ -100,7 +100,11 @@ impl Policy for RateLimit {
 impl ResponsePolicy for RateLimit {
     fn interests(&self) -> Interests {
         let counts_nxdomains = self.rules.iter().any(|rule| rule.nxdomains.is_some());
-        Interests { always: false, rtypes: Vec::new(), rcodes: Vec::from_iter(counts_nxdomains.then_some(rcode::NXDOMAIN)) }
+        Interests {
+            always: false,
+            rtypes: Vec::new(),
+            rcodes: Vec::from_iter(counts_nxdomains.then_some(rcode::NXDOMAIN)),
+        }
     }
 
     fn on_response(&mut self, query: &Query, _: Response) -> ResponseVerdict {

@@ -33,7 +33,9 @@ impl RebindGuard {
                     let is_shared_or_this_host = matches!(v4.octets(), [100, 64..=127, ..] | [0, ..]);
                     v4.is_private() || v4.is_loopback() || v4.is_link_local() || is_shared_or_this_host
                 }
-                IpAddr::V6(v6) => v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified(),
+                IpAddr::V6(v6) => {
+                    v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified()
+                }
             }
     }
 }
@@ -63,7 +65,11 @@ impl Policy for RebindGuard {
     type Settings = Self;
 
     fn new(guard: Self) -> Result<Self, String> {
-        if guard.pools.is_empty() { Err("it guards no pool; name one, like pools = [\"public\"]".into()) } else { Ok(guard) }
+        if guard.pools.is_empty() {
+            Err("it guards no pool; name one, like pools = [\"public\"]".into())
+        } else {
+            Ok(guard)
+        }
     }
 
     fn pools(&self) -> Vec<String> {

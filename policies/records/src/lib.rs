@@ -66,9 +66,11 @@ impl Policy for Records {
                     _ => Verdict::answer(records),
                 };
             };
-            let wanted = set.iter().filter(|it| query.qtype == rtype::ANY || [query.qtype, rtype::CNAME].contains(&it.rtype));
+            let wanted =
+                set.iter().filter(|it| query.qtype == rtype::ANY || [query.qtype, rtype::CNAME].contains(&it.rtype));
             records.extend(wanted.map(|record| ResourceRecord { name: name.clone(), ..record.clone() }));
-            let alias = set.first().filter(|it| it.rtype == rtype::CNAME && ![rtype::CNAME, rtype::ANY].contains(&query.qtype));
+            let alias =
+                set.first().filter(|it| it.rtype == rtype::CNAME && ![rtype::CNAME, rtype::ANY].contains(&query.qtype));
             match alias.and_then(ResourceRecord::target) {
                 Some(target) => name = target,
                 None => return Verdict::answer(records),

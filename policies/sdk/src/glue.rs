@@ -32,7 +32,8 @@ thread_local! {
 pub struct Export<P>(PhantomData<P>);
 
 fn with_policy<P: Policy, T>(run: impl FnOnce(&mut P) -> T) -> T {
-    POLICY.with_borrow_mut(|policy| run(policy.as_mut().and_then(|it| it.downcast_mut()).expect("configure comes first")))
+    POLICY
+        .with_borrow_mut(|policy| run(policy.as_mut().and_then(|it| it.downcast_mut()).expect("configure comes first")))
 }
 
 impl<P: Policy> queries::exports::namegate::policy::query_hook::Guest for Export<P> {
@@ -49,7 +50,8 @@ impl<P: Policy> queries::exports::namegate::policy::query_hook::Guest for Export
             return Err(format!("unknown setting `{key}`"));
         }
         // The position is in JSON that the operator never saw.
-        let without_position = |error: serde_json::Error| error.to_string().split(" at line ").take(1).collect::<String>();
+        let without_position =
+            |error: serde_json::Error| error.to_string().split(" at line ").take(1).collect::<String>();
         let policy = P::new(settings.map_err(without_position)?)?;
         let pools = policy.pools();
         POLICY.set(Some(Box::new(policy)));

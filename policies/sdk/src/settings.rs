@@ -50,7 +50,8 @@ impl TryFrom<Value> for Zones {
 
     fn try_from(value: Value) -> Result<Self, String> {
         let items = if let Value::Array(items) = value { items } else { vec![value] };
-        let zone = |item| if let Value::String(text) = item { text.try_into() } else { Err("a zone must be a string".into()) };
+        let zone =
+            |item| if let Value::String(text) = item { text.try_into() } else { Err("a zone must be a string".into()) };
         items.into_iter().map(zone).collect::<Result<_, _>>().map(Self)
     }
 }
@@ -64,8 +65,11 @@ impl TryFrom<Value> for RecordType {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let text = value.as_str().map(str::to_owned).or(value.as_u64().map(|code| code.to_string())).unwrap_or_default();
-        host::parse_type(&text).map(Self).ok_or_else(|| format!("\"{text}\" is not a record type; write it like \"AAAA\""))
+        let text =
+            value.as_str().map(str::to_owned).or(value.as_u64().map(|code| code.to_string())).unwrap_or_default();
+        host::parse_type(&text)
+            .map(Self)
+            .ok_or_else(|| format!("\"{text}\" is not a record type; write it like \"AAAA\""))
     }
 }
 
@@ -94,7 +98,9 @@ impl TryFrom<String> for Prefix {
 
     fn try_from(text: String) -> Result<Self, String> {
         let parsed = text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from));
-        parsed.map(Self).ok_or_else(|| format!("\"{text}\" is not an address or a prefix; write it like \"10.0.0.0/8\""))
+        parsed
+            .map(Self)
+            .ok_or_else(|| format!("\"{text}\" is not an address or a prefix; write it like \"10.0.0.0/8\""))
     }
 }
 

@@ -70,7 +70,11 @@ impl Request {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Lookup {
     /// The message is in `out`. With `refresh`, the asker now owes the cache a fetch.
-    Found { stale: bool, refresh: bool, subnet_scope: u8 },
+    Found {
+        stale: bool,
+        refresh: bool,
+        subnet_scope: u8,
+    },
     Failed(Reason),
     /// Another query is fetching it, under this lease.
     Wait(Time),
@@ -199,7 +203,8 @@ impl Cache {
     /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is not kept.
     pub fn settle(&self, key: &[u8], lease: Time, fetched: Fetched, request: &Request) {
         let mut entries = self.0.lock();
-        let holds_lease = |entries: &&mut Box<Entries>| entries.map.peek(key).is_some_and(|it| it.fetching_until == lease);
+        let holds_lease =
+            |entries: &&mut Box<Entries>| entries.map.peek(key).is_some_and(|it| it.fetching_until == lease);
         let Some(entries) = entries.as_mut().filter(holds_lease) else { return };
         let Some((key, mut entry)) = entries.remove(key) else { return };
         entry.fetching_until = Time::default();
@@ -227,8 +232,10 @@ impl Cache {
             return entries.map_or(0, |entries| entries.map.iter().filter(|(_, entry)| entry.answer.is_some()).count());
         };
         let Some(entries) = guard.as_mut() else { return 0 };
-        let is_under = |key: &[u8]| zone.covers(&key[..name::labels(key).map(|label| 1 + label.len()).sum::<usize>() + 1]);
-        let keys: Vec<Box<[u8]>> = entries.map.iter().map(|(key, _)| key).filter(|key| is_under(key)).cloned().collect();
+        let is_under =
+            |key: &[u8]| zone.covers(&key[..name::labels(key).map(|label| 1 + label.len()).sum::<usize>() + 1]);
+        let keys: Vec<Box<[u8]>> =
+            entries.map.iter().map(|(key, _)| key).filter(|key| is_under(key)).cloned().collect();
         keys.iter().filter_map(|key| entries.remove(key)?.1.answer).count()
     }
 

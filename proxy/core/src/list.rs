@@ -133,10 +133,15 @@ impl Parser {
                 Ok(())
             }
             [first, ..] if first.eq_ignore_ascii_case("$TTL") || position("NS").is_some() => Ok(()),
-            [owner, .., target] if ["CNAME", "A", "AAAA"].into_iter().any(|kind| position(kind) == Some(words.len() - 2)) => {
+            [owner, .., target]
+                if ["CNAME", "A", "AAAA"].into_iter().any(|kind| position(kind) == Some(words.len() - 2)) =>
+            {
                 self.rpz_rule(owner, target)
             }
-            _ => Err(Mistake::new("is not a name, an address, a hosts line or an RPZ rule", "remove it, or put # before it")),
+            _ => Err(Mistake::new(
+                "is not a name, an address, a hosts line or an RPZ rule",
+                "remove it, or put # before it",
+            )),
         }
     }
 
@@ -144,7 +149,10 @@ impl Parser {
         let owner = owner.to_ascii_lowercase();
         let owner = owner.strip_suffix(&self.origin).unwrap_or(&owner);
         if owner.rsplit('.').next().is_some_and(|last| last.starts_with("rpz-")) {
-            return Err(Mistake::new("is an RPZ trigger other than the query name", "remove it; list addresses as prefixes"));
+            return Err(Mistake::new(
+                "is an RPZ trigger other than the query name",
+                "remove it; list addresses as prefixes",
+            ));
         }
         self.add(owner, ITSELF, target.eq_ignore_ascii_case("rpz-passthru."))
     }
@@ -153,7 +161,10 @@ impl Parser {
         let (text, reach) = text.strip_prefix("*.").map_or((text, reach), |parent| (parent, BELOW));
         let text = text.strip_prefix('.').unwrap_or(text);
         if text.contains(['/', '|', '^', ',', '"', '<', '*', ':']) {
-            return Err(Mistake::new("is not a plain domain name", "write one name on each line, without a URL or filter marks"));
+            return Err(Mistake::new(
+                "is not a plain domain name",
+                "write one name on each line, without a URL or filter marks",
+            ));
         }
         name::parse_into(text, &mut self.wire)?;
         self.list.insert(&self.wire, if is_excepted { reach << EXCEPTED_SHIFT } else { reach });

@@ -52,7 +52,9 @@ impl Reason {
             PolicyTruncate | RateLimitTruncate => Outcome::Truncated,
             Malformed | Opcode | EdnsVersion | Transfer | Signed | UnknownTenant | ClientDenied | NoRoute
             | RouteAction | PolicyRefuse | RateLimit => Outcome::Refused,
-            Gated | PoolNotReady | PolicyFailure | InFlightLimit | NoBackend | Timeout | BackendFailure => Outcome::Failed,
+            Gated | PoolNotReady | PolicyFailure | InFlightLimit | NoBackend | Timeout | BackendFailure => {
+                Outcome::Failed
+            }
             NotAQuery | PolicyDrop | ClientGone => Outcome::Dropped,
         }
     }

@@ -155,12 +155,20 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Shows a backend's or the cache's reply to each response hook. Gives what replaces it, if anything does.
-    pub fn review(&self, policies: &mut impl Policies, pool: u32, reply: &[u8], code: u16, trail: &mut Trail) -> Option<Local> {
+    pub fn review(
+        &self,
+        policies: &mut impl Policies,
+        pool: u32,
+        reply: &[u8],
+        code: u16,
+        trail: &mut Trail,
+    ) -> Option<Local> {
         let tenant = &self.snapshot.tenants[trail.tenant?];
         // A hook may be there to block what is in a reply, so one that cannot be shown is not passed on.
         let Ok(view) = View::parse(reply) else { return Some(Reason::PolicyFailure.into()) };
         let (mut response, mut replacement): (Option<Answer>, _) = (None, None);
-        for (step, interests) in tenant.chain.iter().enumerate().filter_map(|(step, it)| Some((step, it.interests()?))) {
+        for (step, interests) in tenant.chain.iter().enumerate().filter_map(|(step, it)| Some((step, it.interests()?)))
+        {
             let is_wanted = match &response {
                 Some(response) => interests.matches(response.rcode, response.records.iter().map(|record| record.rtype)),
                 None => interests.matches(code, view.records().map(|record| record.rtype)),
@@ -249,7 +257,8 @@ impl<'a> Pipeline<'a> {
 
 /// Whether the gates stop this client, whatever it asks.
 fn shuts_out(gated: &Gated, client: &Client) -> bool {
-    let mut before_names = gated.withdrawn.iter().take_while(|access| !matches!(access, Access::Pool(_) | Access::Zone(_)));
+    let mut before_names =
+        gated.withdrawn.iter().take_while(|access| !matches!(access, Access::Pool(_) | Access::Zone(_)));
     gated.by_hand
         || before_names.any(|access| match access {
             Access::Address(prefix) => prefix.contains(client.asked.ip()),

@@ -45,7 +45,11 @@ impl AdminClient {
         }
     }
 
-    pub async fn send(&self, request: hyper::http::request::Builder, body: Bytes) -> anyhow::Result<Response<Incoming>> {
+    pub async fn send(
+        &self,
+        request: hyper::http::request::Builder,
+        body: Bytes,
+    ) -> anyhow::Result<Response<Incoming>> {
         let stream = crate::sockets::connect_unix(&self.0).map_err(|error| {
             let fix = match error.kind() {
                 std::io::ErrorKind::PermissionDenied => "run this as the proxy's own user",
@@ -54,7 +58,8 @@ impl AdminClient {
             anyhow!("the proxy cannot be reached at {}: {error}\n  fix: {fix}", self.0.display())
         })?;
         stream.set_nonblocking(true)?;
-        let (mut sender, driver) = hyper::client::conn::http1::handshake(TokioIo::new(UnixStream::from_std(stream)?)).await?;
+        let (mut sender, driver) =
+            hyper::client::conn::http1::handshake(TokioIo::new(UnixStream::from_std(stream)?)).await?;
         tokio::spawn(driver);
         let response = sender.send_request(request.header("host", "namegate").body(Full::new(body))?).await;
         response.context("the proxy went away before it answered; `namegate status` shows what serves")

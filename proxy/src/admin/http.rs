@@ -53,11 +53,18 @@ impl ApiError {
     }
 
     pub fn taken_over() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "a takeover or shutdown is under way, and nothing was changed", "send it again on a new connection")
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "a takeover or shutdown is under way, and nothing was changed",
+            "send it again on a new connection",
+        )
     }
 
     pub fn method_not_allowed(allowed: String) -> Self {
-        Self { allow: Some(allowed.clone()), ..Self::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method", format!("use {allowed}")) }
+        Self {
+            allow: Some(allowed.clone()),
+            ..Self::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method", format!("use {allowed}"))
+        }
     }
 
     pub fn into_reply(self) -> Reply {
@@ -107,18 +114,23 @@ impl Call {
     /// A misspelt `dry_run` must not become a real apply, so every unknown parameter is refused.
     pub fn allow_only(&self, known: &[&str]) -> Result<(), ApiError> {
         match self.parameters().find(|(key, _)| !known.contains(&&**key)) {
-            Some((key, _)) => Err(ApiError::bad_request(format!("unknown parameter {key:?}"), suggest(&key, known.iter().copied()))),
+            Some((key, _)) => {
+                Err(ApiError::bad_request(format!("unknown parameter {key:?}"), suggest(&key, known.iter().copied())))
+            }
             None => Ok(()),
         }
     }
 
     pub fn parameter<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, ApiError> {
         let Some((_, text)) = self.parameters().find(|(key, _)| key == name) else { return Ok(None) };
-        text.parse().map(Some).map_err(|why| ApiError::bad_request(format!("{name}={text:?}: {why}"), "correct that parameter"))
+        text.parse()
+            .map(Some)
+            .map_err(|why| ApiError::bad_request(format!("{name}={text:?}: {why}"), "correct that parameter"))
     }
 
     pub fn required<T: FromStr<Err: Display>>(&self, name: &str) -> Result<T, ApiError> {
-        self.parameter(name)?.ok_or_else(|| ApiError::bad_request(format!("{name} is missing"), format!("add ?{name}=...")))
+        self.parameter(name)?
+            .ok_or_else(|| ApiError::bad_request(format!("{name} is missing"), format!("add ?{name}=...")))
     }
 
     pub fn flag(&self, name: &str) -> Result<bool, ApiError> {
@@ -130,7 +142,9 @@ impl Call {
     }
 
     pub async fn bytes(&mut self, limit: usize) -> Result<Bytes, ApiError> {
-        let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", limit >> 20), "send less");
+        let too_large = || {
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} MiB", limit >> 20), "send less")
+        };
         let body = self.body.take().filter(|body| body.size_hint().lower() <= limit as u64).ok_or_else(too_large)?;
         match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, limit).collect()).await {
             Ok(Ok(body)) => Ok(body.to_bytes()),
@@ -141,7 +155,9 @@ impl Call {
 
     pub async fn text(&mut self, limit: usize) -> Result<String, ApiError> {
         let bytes = self.bytes(limit).await?;
-        config::decode("", &bytes).map(String::from).map_err(|problem| ApiError::bad_request(problem.cause, "send UTF-8"))
+        config::decode("", &bytes)
+            .map(String::from)
+            .map_err(|problem| ApiError::bad_request(problem.cause, "send UTF-8"))
     }
 }
 

@@ -57,7 +57,12 @@ pub(crate) async fn serve_metrics(shared: Arc<Shared>, listener: TcpListener) {
     }
 }
 
-fn serve_connection(shared: &Arc<Shared>, places: &Arc<Semaphore>, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, is_admin: bool) {
+fn serve_connection(
+    shared: &Arc<Shared>,
+    places: &Arc<Semaphore>,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    is_admin: bool,
+) {
     let (Ok(place), shared) = (places.clone().try_acquire_owned(), shared.clone()) else { return };
     tokio::spawn(async move {
         let service = service_fn(|request| async {
@@ -76,7 +81,13 @@ async fn route(call: Call, is_admin: bool) -> Result<Reply, ApiError> {
     let decode = |segment: &str| percent_encoding::percent_decode_str(segment).decode_utf8_lossy().into_owned();
     let segments: Vec<String> = path.split('/').skip(1).map(decode).collect();
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
-    let not_found = || ApiError::new(StatusCode::NOT_FOUND, "there is no such path", "GET /v1/openapi.json on the admin socket lists them");
+    let not_found = || {
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            "there is no such path",
+            "GET /v1/openapi.json on the admin socket lists them",
+        )
+    };
     let method = if call.head.method == Method::HEAD { Method::GET } else { call.head.method.clone() };
     match (method, &segments[..]) {
         (Method::GET, ["metrics"]) => probes::metrics(call).await,
@@ -92,7 +103,9 @@ async fn route(call: Call, is_admin: bool) -> Result<Reply, ApiError> {
         (Method::GET, ["v1", "tenants", name]) => rules::get_tenant(&call, name),
         (Method::PUT, ["v1", "tenants", name]) => rules::put_tenant(call, name).await,
         (Method::DELETE, ["v1", "tenants", name]) => rules::delete_tenant(call, name).await,
-        (method @ (Method::PUT | Method::DELETE), ["v1", "tenants", name, "gate"]) => rules::set_gate(call, name, method == Method::PUT).await,
+        (method @ (Method::PUT | Method::DELETE), ["v1", "tenants", name, "gate"]) => {
+            rules::set_gate(call, name, method == Method::PUT).await
+        }
         (Method::PUT, ["v1", "modules", digest]) => rules::upload(call, digest).await,
         (Method::GET, ["v1", "explain"]) => observe::explain(call).await,
         (Method::DELETE, ["v1", "cache"]) => observe::flush_cache(call).await,

@@ -31,9 +31,18 @@ pub struct Flushed {
 pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
     call.allow_only(&["name", "type", "to", "from", "transport"])?;
     let qtype = call.parameter::<String>("type")?.unwrap_or_else(|| "A".into());
-    let qtype = explain::parse_type(&qtype).map_err(|mistake| ApiError::bad_request(format!("{qtype:?} {}", mistake.cause), mistake.fix))?;
-    let (snapshot, transport) = (call.shared.snapshot.load_full(), call.parameter("transport")?.unwrap_or(Transport::Udp));
-    let question = Question::new(&snapshot, call.required("name")?, qtype, call.required("to")?, call.parameter("from")?, transport);
+    let qtype = explain::parse_type(&qtype)
+        .map_err(|mistake| ApiError::bad_request(format!("{qtype:?} {}", mistake.cause), mistake.fix))?;
+    let (snapshot, transport) =
+        (call.shared.snapshot.load_full(), call.parameter("transport")?.unwrap_or(Transport::Udp));
+    let question = Question::new(
+        &snapshot,
+        call.required("name")?,
+        qtype,
+        call.required("to")?,
+        call.parameter("from")?,
+        transport,
+    );
     let explanation = http::off_thread(move || Explainer::new(snapshot, true).explain(&question, None)).await;
     Ok(http::json(StatusCode::OK, &explanation.map_err(|why| ApiError::bad_request(why, "ask something else"))?))
 }
@@ -41,17 +50,22 @@ pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
 pub(super) async fn flush_cache(call: Call) -> Result<Reply, ApiError> {
     call.allow_only(&["tenant", "suffix"])?;
     let (snapshot, zone) = (call.shared.snapshot.load_full(), call.parameter::<Name>("suffix")?);
-    let named = |name: String| snapshot.tenants.named(&name).cloned().ok_or_else(|| ApiError::no_tenant(&call.shared, &name));
+    let named =
+        |name: String| snapshot.tenants.named(&name).cloned().ok_or_else(|| ApiError::no_tenant(&call.shared, &name));
     let tenants = match call.parameter("tenant")?.map(named).transpose()? {
         Some(tenant) => vec![tenant],
         None => snapshot.tenants.iter().cloned().collect(),
     };
-    let flushed = http::off_thread(move || tenants.iter().map(|tenant| tenant.state.cache.flush(zone.as_ref())).sum()).await;
+    let flushed =
+        http::off_thread(move || tenants.iter().map(|tenant| tenant.state.cache.flush(zone.as_ref())).sum()).await;
     Ok(http::json(StatusCode::OK, &Flushed { flushed }))
 }
 
 fn subscribe(call: &Call, observer: Arc<dyn Observer>) -> Result<Subscription, ApiError> {
-    call.shared.tap.subscribe(observer).ok_or_else(|| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many live views are open", "close one"))
+    call.shared
+        .tap
+        .subscribe(observer)
+        .ok_or_else(|| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many live views are open", "close one"))
 }
 
 pub(super) async fn top(call: Call) -> Result<Reply, ApiError> {
@@ -71,8 +85,17 @@ pub(super) fn tail(call: &Call) -> Result<Reply, ApiError> {
     if let Some(unknown) = tenant.as_ref().filter(|name| call.shared.snapshot.load().tenants.named(name).is_none()) {
         return Err(ApiError::no_tenant(&call.shared, unknown));
     }
-    let (tail, lines) = Tail::new(TailFilter { tenant, suffix, outcome: call.parameter("outcome")?, reason: call.parameter("reason")? });
-    let body = Lines { lines, heartbeat: tokio::time::interval(Duration::from_secs(1)), _subscription: subscribe(call, Arc::new(tail))? };
+    let (tail, lines) = Tail::new(TailFilter {
+        tenant,
+        suffix,
+        outcome: call.parameter("outcome")?,
+        reason: call.parameter("reason")?,
+    });
+    let body = Lines {
+        lines,
+        heartbeat: tokio::time::interval(Duration::from_secs(1)),
+        _subscription: subscribe(call, Arc::new(tail))?,
+    };
     Ok(http::reply(StatusCode::OK, "application/x-ndjson", body.boxed()))
 }
 
@@ -87,7 +110,10 @@ impl Body for Lines {
     type Data = Bytes;
     type Error = Infallible;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         if let Poll::Ready(line) = self.lines.poll_recv(context) {
             return Poll::Ready(line.map(|line| Ok(Frame::data(http::json_line(&line)))));
         }

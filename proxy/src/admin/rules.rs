@@ -42,8 +42,12 @@ pub(super) async fn get(call: Call) -> Result<Reply, ApiError> {
         rules: &'a RuleSet,
     }
     let snapshot = call.shared.snapshot.load_full();
-    let digest = snapshot.digest.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no rule set is installed", "PUT one here"))?;
-    let reply = http::off_thread(move || http::json(StatusCode::OK, &Versioned { version: snapshot.version, rules: &snapshot.rules }));
+    let digest = snapshot
+        .digest
+        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no rule set is installed", "PUT one here"))?;
+    let reply = http::off_thread(move || {
+        http::json(StatusCode::OK, &Versioned { version: snapshot.version, rules: &snapshot.rules })
+    });
     Ok(tagged(reply.await, Some(digest)))
 }
 
@@ -62,7 +66,8 @@ pub(super) async fn put(mut call: Call) -> Result<Reply, ApiError> {
 pub(super) async fn apply_bundle(mut call: Call) -> Result<Reply, ApiError> {
     let options = options(&call, true)?;
     let bundle = serde_json::from_slice(&call.bytes(2 * MAX_RULES_BYTES).await?);
-    let bundle = bundle.map_err(|error| ApiError::bad_request(error.to_string(), "send {\"name\", \"text\", \"files\"}"))?;
+    let bundle =
+        bundle.map_err(|error| ApiError::bad_request(error.to_string(), "send {\"name\", \"text\", \"files\"}"))?;
     apply(call, Change::Pushed(Arc::new(bundle)), options).await
 }
 
@@ -79,11 +84,19 @@ pub(super) async fn delete_tenant(call: Call, name: &str) -> Result<Reply, ApiEr
 
 fn options(call: &Call, is_whole_set: bool) -> Result<Options, ApiError> {
     call.allow_only(&["dry_run", "if_version", "reset_version"][..if is_whole_set { 3 } else { 2 }])?;
-    let if_match = call.head.headers.get(IF_MATCH).map(|value| value.to_str().unwrap_or_default().trim().trim_matches('"'));
+    let if_match =
+        call.head.headers.get(IF_MATCH).map(|value| value.to_str().unwrap_or_default().trim().trim_matches('"'));
     // A tag that is no digest matches nothing, which is a conflict.
     let if_digest = if_match.filter(|tag| *tag != "*").map(|tag| tag.parse().unwrap_or_default());
     let (dry_run, reset_version) = (call.flag("dry_run")?, call.flag("reset_version")?);
-    Ok(Options { dry_run, if_version: call.parameter("if_version")?, if_digest, reset_version, keep_version: !is_whole_set, is_retry: false })
+    Ok(Options {
+        dry_run,
+        if_version: call.parameter("if_version")?,
+        if_digest,
+        reset_version,
+        keep_version: !is_whole_set,
+        is_retry: false,
+    })
 }
 
 async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, ApiError> {
@@ -94,7 +107,9 @@ async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, Ap
     }
     let status = match report.outcome {
         ApplyOutcome::Applied | ApplyOutcome::Unchanged => StatusCode::OK,
-        ApplyOutcome::Conflict if options.if_digest.is_some_and(|expected| Some(expected) != report.digest) => StatusCode::PRECONDITION_FAILED,
+        ApplyOutcome::Conflict if options.if_digest.is_some_and(|expected| Some(expected) != report.digest) => {
+            StatusCode::PRECONDITION_FAILED
+        }
         ApplyOutcome::Conflict | ApplyOutcome::Stale => StatusCode::CONFLICT,
         ApplyOutcome::Rejected | ApplyOutcome::Gated => StatusCode::UNPROCESSABLE_ENTITY,
     };
@@ -113,19 +128,29 @@ pub(super) async fn set_gate(call: Call, name: &str, is_gated: bool) -> Result<R
     match changed.await.ok_or_else(ApiError::taken_over)? {
         Ok(report) => Ok(http::json(StatusCode::OK, &report)),
         Err(GateError::UnknownTenant) => Err(ApiError::no_tenant(&call.shared, name)),
-        Err(GateError::Failed(why)) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why, "mend that, and try again")),
+        Err(GateError::Failed(why)) => {
+            Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why, "mend that, and try again"))
+        }
     }
 }
 
 pub(super) async fn upload(mut call: Call, digest: &str) -> Result<Reply, ApiError> {
-    let claimed: Digest = digest.parse().map_err(|mistake| ApiError::bad_request(format!("{digest:?} {mistake}"), "correct the path"))?;
+    let claimed: Digest =
+        digest.parse().map_err(|mistake| ApiError::bad_request(format!("{digest:?} {mistake}"), "correct the path"))?;
     let bytes = call.bytes(MAX_FILE_BYTES).await?;
     let (digest, bytes) = http::off_thread(move || (Digest::of(&bytes), Arc::from(&bytes[..]))).await;
     if digest != claimed {
-        return Err(ApiError::bad_request(format!("the body's digest is {}", digest.hex()), "send the file unchanged, as with curl --data-binary"));
+        return Err(ApiError::bad_request(
+            format!("the body's digest is {}", digest.hex()),
+            "send the file unchanged, as with curl --data-binary",
+        ));
     }
     if !call.shared.uploads.add(digest, bytes) {
-        return Err(ApiError::new(StatusCode::INSUFFICIENT_STORAGE, "1 GiB of uploads is waiting for an apply", "apply them, or wait ten minutes"));
+        return Err(ApiError::new(
+            StatusCode::INSUFFICIENT_STORAGE,
+            "1 GiB of uploads is waiting for an apply",
+            "apply them, or wait ten minutes",
+        ));
     }
     Ok(http::json(StatusCode::OK, &Uploaded { digest }))
 }

@@ -73,9 +73,19 @@ impl Status {
         let pools = snapshot.rules.pools.keys().filter_map(|name| snapshot.pools.named(name)).map(|pool| {
             let (state, why) = shared.health.pool(&pool.name);
             let servers = pool.members.iter().map(|member| &member.server);
-            let backends = servers.map(|it| BackendStatus { address: it.key.address, state: it.liveness(), connections: it.open_connections() });
+            let backends = servers.map(|it| BackendStatus {
+                address: it.key.address,
+                state: it.liveness(),
+                connections: it.open_connections(),
+            });
             let reason = (state == PoolState::Failing).then_some(why);
-            PoolStatus { name: pool.name.clone(), required: pool.spec.required, state, reason, backends: backends.collect() }
+            PoolStatus {
+                name: pool.name.clone(),
+                required: pool.spec.required,
+                state,
+                reason,
+                backends: backends.collect(),
+            }
         });
         let sockets = shared.sockets.get();
         let listeners = sockets.into_iter().flat_map(|sockets| &sockets.listeners);

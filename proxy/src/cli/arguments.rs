@@ -13,7 +13,10 @@ use crate::explain::parse_type;
 
 /// A multi-tenant DNS edge proxy with WebAssembly routing policies
 #[derive(Parser)]
-#[command(name = "namegate", version, after_help = "\
+#[command(
+    name = "namegate",
+    version,
+    after_help = "\
 Examples:
   namegate demo                          see it work, with nothing to set up
   namegate init && namegate run          start from commented files
@@ -21,7 +24,8 @@ Examples:
 
 Exit status:
   0 done or unchanged     2 bad input, rejected or conflict    4 gated
-  1 failed, unreachable   3 incomplete retained state          5 stale")]
+  1 failed, unreachable   3 incomplete retained state          5 stale"
+)]
 pub struct Arguments {
     /// The settings [default: namegate.toml]
     #[arg(long, short, global = true, value_name = "FILE", env = "NAMEGATE_CONFIG")]

@@ -26,7 +26,8 @@ const NAME: &str = "db.internal";
 
 pub async fn run(once: bool, output: Output) -> Outcome {
     let backend = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let (directory, port, quic_port) = (tempfile::Builder::new().prefix("namegate-demo-").tempdir()?, free_port(5353)?, free_port(8853)?);
+    let (directory, port, quic_port) =
+        (tempfile::Builder::new().prefix("namegate-demo-").tempdir()?, free_port(5353)?, free_port(8853)?);
     write_files(directory.path(), backend.local_addr()?, port, quic_port)?;
     tokio::spawn(async move {
         while let Ok((stream, _)) = backend.accept().await {
@@ -43,7 +44,12 @@ pub async fn run(once: bool, output: Output) -> Outcome {
         for (transport, port) in [(Transport::Udp, port), (Transport::Tcp, port), (Transport::Doq, quic_port)] {
             let asking = ask(Target::new(transport, (address, port).into()));
             let answer = tokio::time::timeout(Duration::from_secs(5), asking).await.context("no answer")?;
-            answers.push((tenant, address, transport, answer.with_context(|| format!("asking {address} over {transport}"))?));
+            answers.push((
+                tenant,
+                address,
+                transport,
+                answer.with_context(|| format!("asking {address} over {transport}"))?,
+            ));
         }
     }
     let rows = answers.iter().map(|(tenant, asked, transport, answer)| json!({ "tenant": tenant, "asked": asked, "transport": transport, "answer": answer }));
@@ -73,16 +79,25 @@ pub async fn run(once: bool, output: Output) -> Outcome {
 
 /// The first port from `wanted` on that is free for both tenants.
 fn free_port(wanted: u16) -> anyhow::Result<u16> {
-    let is_free = |port: &u16| TENANTS.iter().all(|(_, ip)| UdpSocket::bind((*ip, *port)).is_ok() && StdListener::bind((*ip, *port)).is_ok());
-    (wanted..wanted + 100).find(is_free).context("127.0.1.1 and 127.0.1.2 cannot be bound; on macOS, add them as aliases of lo0")
+    let is_free = |port: &u16| {
+        TENANTS.iter().all(|(_, ip)| UdpSocket::bind((*ip, *port)).is_ok() && StdListener::bind((*ip, *port)).is_ok())
+    };
+    (wanted..wanted + 100)
+        .find(is_free)
+        .context("127.0.1.1 and 127.0.1.2 cannot be bound; on macOS, add them as aliases of lo0")
 }
 
 fn write_files(directory: &Path, backend: SocketAddr, port: u16, quic_port: u16) -> Result<(), Failure> {
     let (certificate, key) = tls::self_signed(&["localhost"])?;
     let listeners = TENANTS.map(|(_, ip)| {
-        format!("[[listen]]\naddress = \"{ip}:{port}\"\n[[listen]]\naddress = \"{ip}:{quic_port}\"\nprotocols = [\"doq\"]\n")
+        format!(
+            "[[listen]]\naddress = \"{ip}:{port}\"\n[[listen]]\naddress = \"{ip}:{quic_port}\"\nprotocols = [\"doq\"]\n"
+        )
     });
-    let settings = format!("rules = \"rules.toml\"\nlog.level = \"warn\"\ntls = {{ certificate = \"cert.pem\", key = \"key.pem\" }}\n{}", listeners.concat());
+    let settings = format!(
+        "rules = \"rules.toml\"\nlog.level = \"warn\"\ntls = {{ certificate = \"cert.pem\", key = \"key.pem\" }}\n{}",
+        listeners.concat()
+    );
     let rules = include_str!("../../assets/demo-rules.toml").replace("127.0.0.1:5301", &backend.to_string());
     let all = [("namegate.toml", &*settings), ("rules.toml", &rules), ("cert.pem", &certificate), ("key.pem", &key)];
     files::write_new(directory, &all).map(|_| ())
@@ -97,17 +112,22 @@ async fn ask(target: Target) -> anyhow::Result<String> {
 
 /// Gives the tenant at 127.0.1.N the address 10.N.0.5 for every name.
 async fn answer_connection(mut stream: TcpStream) -> anyhow::Result<()> {
-    let tenant = match proxy::parse(&read_proxy_header(&mut stream).await.context("no header")?).context("a bad header")? {
-        Origin::Client { destination: SocketAddr::V4(asked), .. } => Some(asked.ip().octets()[3]),
-        _ => None,
-    };
+    let tenant =
+        match proxy::parse(&read_proxy_header(&mut stream).await.context("no header")?).context("a bad header")? {
+            Origin::Client { destination: SocketAddr::V4(asked), .. } => Some(asked.ip().octets()[3]),
+            _ => None,
+        };
     loop {
         let mut message = Message::from_vec(&read_frame(&mut stream).await?)?.into_response();
         ensure!(message.queries.len() == 1, "not one question");
         let question = &message.queries[0];
         match tenant {
             Some(tenant) if question.query_type == RecordType::A => {
-                message.answers.push(Record::from_rdata(question.name.clone(), 60, RData::A(Ipv4Addr::new(10, tenant, 0, 5).into())));
+                message.answers.push(Record::from_rdata(
+                    question.name.clone(),
+                    60,
+                    RData::A(Ipv4Addr::new(10, tenant, 0, 5).into()),
+                ));
             }
             Some(_) => {}
             None => message.metadata.response_code = ResponseCode::Refused,

@@ -16,8 +16,10 @@ use crate::settings::Settings;
 use crate::tls::Certificates;
 
 const DEFAULT_CONFIG: &str = "namegate.toml";
-const STARTERS: [(&str, &str); 2] =
-    [(DEFAULT_CONFIG, include_str!("../../assets/starter/namegate.toml")), ("rules.toml", include_str!("../../assets/starter/rules.toml"))];
+const STARTERS: [(&str, &str); 2] = [
+    (DEFAULT_CONFIG, include_str!("../../assets/starter/namegate.toml")),
+    ("rules.toml", include_str!("../../assets/starter/rules.toml")),
+];
 
 /// The `--config` flag.
 pub struct Config(pub Option<PathBuf>);
@@ -37,10 +39,14 @@ impl Config {
 pub fn write_new(directory: &Path, files: &[(&str, &str)]) -> Result<Vec<PathBuf>, Failure> {
     let paths: Vec<PathBuf> = files.iter().map(|(name, _)| directory.join(name)).collect();
     if let Some(taken) = paths.iter().find(|path| path.symlink_metadata().is_ok()) {
-        return Err(Failure::bad_input(format!("{} exists already, and nothing was written", taken.display()), "name another directory"));
+        return Err(Failure::bad_input(
+            format!("{} exists already, and nothing was written", taken.display()),
+            "name another directory",
+        ));
     }
     for (path, (_, text)) in paths.iter().zip(files) {
-        let written = std::fs::create_dir_all(path.parent().unwrap_or(directory)).and_then(|()| std::fs::write(path, text));
+        let written =
+            std::fs::create_dir_all(path.parent().unwrap_or(directory)).and_then(|()| std::fs::write(path, text));
         written.with_context(|| format!("{} cannot be written", path.display()))?;
     }
     Ok(paths)
@@ -49,7 +55,8 @@ pub fn write_new(directory: &Path, files: &[(&str, &str)]) -> Result<Vec<PathBuf
 pub fn init(directory: &Path, output: Output) -> Outcome {
     let paths = write_new(directory, &STARTERS)?;
     output.show(&json!({ "written": paths }), || {
-        let config = if directory == Path::new(".") { String::new() } else { format!(" --config {}", paths[0].display()) };
+        let config =
+            if directory == Path::new(".") { String::new() } else { format!(" --config {}", paths[0].display()) };
         let next = format!("Name your backends in {}, then: namegate run{config}", paths[1].display());
         paths.iter().map(|path| format!("wrote {}", path.display())).chain([next]).collect()
     });
@@ -63,10 +70,13 @@ fn load_rules(path: &Path, settings: Option<Settings>) -> Result<Checked, Failur
 pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome {
     let settings = if rules.is_some() { config.load_if_named()? } else { Some(config.load()?) };
     if let (None, Some(tls)) = (&rules, settings.as_ref().and_then(|settings| settings.tls.as_ref())) {
-        Certificates::load(tls).map_err(|error| Failure::bad_input(format!("{error:#}"), "correct the files under [tls]"))?;
+        Certificates::load(tls)
+            .map_err(|error| Failure::bad_input(format!("{error:#}"), "correct the files under [tls]"))?;
     }
     let Some(path) = rules.or_else(|| settings.as_ref()?.rules.clone()) else {
-        output.show(&json!({ "errors": [], "warnings": [] }), || vec!["ok: the settings are sound, and name no rule set".into()]);
+        output.show(&json!({ "errors": [], "warnings": [] }), || {
+            vec!["ok: the settings are sound, and name no rule set".into()]
+        });
         return Ok(Exit::Done);
     };
     let Checked { snapshot, version, warnings } = load_rules(&path, settings)?;
@@ -75,7 +85,10 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
     warnings.iter().for_each(|warning| output::complain(format_args!("warning: {warning}")));
     let result = json!({ "digest": digest, "version": version, "tenants": tenants, "pools": pools, "policies": policies, "errors": [], "warnings": warnings });
     output.show(&result, || {
-        vec![format!("ok: {}, {}, {}", counted(tenants, "tenant"), counted(pools, "pool"), counted(policies, "policy")), format!("digest {digest}")]
+        vec![
+            format!("ok: {}, {}, {}", counted(tenants, "tenant"), counted(pools, "pool"), counted(policies, "policy")),
+            format!("digest {digest}"),
+        ]
     });
     Ok(Exit::Done)
 }

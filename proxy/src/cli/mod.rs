@@ -65,7 +65,8 @@ fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
 fn generate(what: Generated) -> Outcome {
     use clap_complete::Shell;
     let mut text = Vec::new();
-    let mut completions = |shell| clap_complete::generate::<Shell, _>(shell, &mut Arguments::command(), "namegate", &mut text);
+    let mut completions =
+        |shell| clap_complete::generate::<Shell, _>(shell, &mut Arguments::command(), "namegate", &mut text);
     match what {
         Generated::Bash => completions(Shell::Bash),
         Generated::Zsh => completions(Shell::Zsh),
@@ -85,11 +86,16 @@ fn manual(out: &mut Vec<u8>) -> std::io::Result<()> {
     let mut root = Arguments::command().disable_help_subcommand(true);
     root.build();
     let page = clap_mangen::Man::new(root.clone());
-    page.render_title(out).and(page.render_name_section(out)).and(page.render_synopsis_section(out)).and(page.render_options_section(out))?;
+    page.render_title(out)
+        .and(page.render_name_section(out))
+        .and(page.render_synopsis_section(out))
+        .and(page.render_options_section(out))?;
     let mut pending: Vec<(String, &clap::Command)> = vec![("namegate".into(), &root)];
     while let Some((name, command)) = pending.pop() {
         let children = command.get_subcommands().filter(|child| !child.is_hide_set() && child.get_name() != "help");
-        pending.extend(children.map(|child| (format!("{name} {}", child.get_name()), child)).collect::<Vec<_>>().into_iter().rev());
+        pending.extend(
+            children.map(|child| (format!("{name} {}", child.get_name()), child)).collect::<Vec<_>>().into_iter().rev(),
+        );
         let help = command.clone().bin_name(&name).term_width(76).render_long_help().to_string();
         writeln!(out, ".SH \"{}\"\n.nf", name.to_uppercase())?;
         help.lines().try_for_each(|line| writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-")))?;

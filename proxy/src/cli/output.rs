@@ -55,7 +55,11 @@ pub fn complain(text: impl std::fmt::Display) {
 
 impl Output {
     pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> Vec<String>) {
-        print(&if self.json { serde_json::to_string(value).expect("results are plain JSON") } else { text().join("\n") });
+        print(&if self.json {
+            serde_json::to_string(value).expect("results are plain JSON")
+        } else {
+            text().join("\n")
+        });
     }
 
     pub fn fail(self, failure: Failure) -> Exit {
@@ -108,10 +112,15 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
         let backends: Vec<String> = it.backends.iter().map(ToString::to_string).collect();
         lines.push(row("pool", format_args!("{pool} ({})", backends.join(", "))));
         lines.push(match &it.proxy_header {
-            Some(header) => row("header", format_args!("PROXY v2, source {}, destination {} ({identity})", header.source, header.destination)),
+            Some(header) => row(
+                "header",
+                format_args!("PROXY v2, source {}, destination {} ({identity})", header.source, header.destination),
+            ),
             None => row("header", format_args!("none ({identity})")),
         });
     }
-    lines.extend(it.reason.map(|reason| row("result", format_args!("{} ({reason})", it.rcode.as_deref().unwrap_or("no reply")))));
+    lines.extend(
+        it.reason.map(|reason| row("result", format_args!("{} ({reason})", it.rcode.as_deref().unwrap_or("no reply")))),
+    );
     lines
 }

@@ -27,7 +27,10 @@ pub fn refusal(status: StatusCode, body: &[u8]) -> Failure {
     let exit = if status.is_client_error() { Exit::BadInput } else { Exit::Failed };
     match serde_json::from_slice(body) {
         Ok(ErrorBody { error, fix }) => Failure::Other(exit, format!("{error}\n  fix: {fix}")),
-        Err(_) => Failure::Other(Exit::Failed, format!("the proxy answered {status}: {}", printable(&String::from_utf8_lossy(body)))),
+        Err(_) => Failure::Other(
+            Exit::Failed,
+            format!("the proxy answered {status}: {}", printable(&String::from_utf8_lossy(body))),
+        ),
     }
 }
 
@@ -45,17 +48,28 @@ impl Proxy {
     pub async fn apply(&self, Apply { rules, dry_run, if_version, reset_version }: Apply) -> Outcome {
         let Source { mut bundle, contents, .. } = Source::read(&rules).map_err(Failure::Problems)?;
         let flag = |is_set: bool| is_set.then(|| "true".into());
-        let parameters = [("dry_run", flag(dry_run)), ("if_version", if_version.map(|it| it.to_string())), ("reset_version", flag(reset_version))];
+        let parameters = [
+            ("dry_run", flag(dry_run)),
+            ("if_version", if_version.map(|it| it.to_string())),
+            ("reset_version", flag(reset_version)),
+        ];
         let mut uploaded_to = None;
         let report: Report = loop {
             // Uploads wait in one process's memory, so after a takeover they are sent again.
-            let pid = if contents.is_empty() { None } else { Some(self.ask::<Status>(Method::GET, "/v1/status", Bytes::new()).await?.pid) };
+            let pid = if contents.is_empty() {
+                None
+            } else {
+                Some(self.ask::<Status>(Method::GET, "/v1/status", Bytes::new()).await?.pid)
+            };
             if pid == uploaded_to {
-                break self.ask(Method::POST, &with_query("/v1/apply", &parameters), serde_json::to_vec(&bundle)?.into()).await?;
+                break self
+                    .ask(Method::POST, &with_query("/v1/apply", &parameters), serde_json::to_vec(&bundle)?.into())
+                    .await?;
             }
             for found in bundle.files.values_mut() {
                 let Found::Digest(digest) = *found else { continue };
-                let (path, bytes) = (format!("/v1/modules/{}", digest.hex()), Bytes::from_owner(contents[&digest].clone()));
+                let (path, bytes) =
+                    (format!("/v1/modules/{}", digest.hex()), Bytes::from_owner(contents[&digest].clone()));
                 if let Err(Failure::Other(_, why)) = self.ask::<Uploaded>(Method::PUT, &path, bytes).await {
                     *found = Found::Error(format!("its upload failed: {why}"));
                 }
@@ -80,10 +94,17 @@ impl Proxy {
     }
 
     pub async fn set_gate(&self, tenant: &str, is_gated: bool) -> Outcome {
-        let path = format!("/v1/tenants/{}/gate", percent_encoding::utf8_percent_encode(tenant, percent_encoding::NON_ALPHANUMERIC));
-        let report: GateReport = self.ask(if is_gated { Method::PUT } else { Method::DELETE }, &path, Bytes::new()).await?;
-        let state = if is_gated { "is gated: its queries get SERVFAIL until `namegate ungate`" } else { "is not gated" };
-        self.output.show(&report, || [format!("{} {state}", printable(tenant))].into_iter().chain(unsaved(report.durable)).collect());
+        let path = format!(
+            "/v1/tenants/{}/gate",
+            percent_encoding::utf8_percent_encode(tenant, percent_encoding::NON_ALPHANUMERIC)
+        );
+        let report: GateReport =
+            self.ask(if is_gated { Method::PUT } else { Method::DELETE }, &path, Bytes::new()).await?;
+        let state =
+            if is_gated { "is gated: its queries get SERVFAIL until `namegate ungate`" } else { "is not gated" };
+        self.output.show(&report, || {
+            [format!("{} {state}", printable(tenant))].into_iter().chain(unsaved(report.durable)).collect()
+        });
         Ok(Exit::Done)
     }
 
@@ -109,13 +130,15 @@ impl Proxy {
 }
 
 fn unsaved(is_durable: bool) -> Option<String> {
-    (!is_durable).then(|| "NOT ON DISK: the gates hold in memory only, and a crash would lift them. Writing is retried.".into())
+    (!is_durable)
+        .then(|| "NOT ON DISK: the gates hold in memory only, and a crash would lift them. Writing is retried.".into())
 }
 
 fn report_lines(report: &Report) -> Vec<String> {
     let mut lines: Vec<String> = report.changes.iter().map(ToString::to_string).collect();
     lines.extend((report.more_changes > 0).then(|| format!("{:>9}  and {} more", "", report.more_changes)));
-    let serving = report.digest.map_or_else(|| "no rule set".into(), |digest| format!("version {}, {digest}", report.version));
+    let serving =
+        report.digest.map_or_else(|| "no rule set".into(), |digest| format!("version {}, {digest}", report.version));
     lines.push(match (report.dry_run, report.outcome.is_success()) {
         (true, _) => format!("dry run: it would be {}, leaving {serving}", report.outcome),
         (false, true) => format!("{}: {serving}", report.outcome),
@@ -131,27 +154,58 @@ pub fn pool_lines(status: &Status) -> Vec<String> {
     let mut lines = Vec::new();
     for pool in &status.pools {
         let reason = pool.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        lines.push(row("pool", format_args!("{}: {}{reason}{}", pool.name, pool.state, if pool.required { "" } else { " (not required)" })));
+        lines.push(row(
+            "pool",
+            format_args!("{}: {}{reason}{}", pool.name, pool.state, if pool.required { "" } else { " (not required)" }),
+        ));
         let backends = pool.backends.iter();
-        lines.extend(backends.map(|it| row("", format_args!("  {}  {}, {}", it.address, it.state, counted(it.connections as usize, "connection")))));
+        lines.extend(backends.map(|it| {
+            row("", format_args!("  {}  {}, {}", it.address, it.state, counted(it.connections as usize, "connection")))
+        }));
     }
     lines
 }
 
 fn status_lines(status: &Status) -> Vec<String> {
-    let mut lines = vec![row("ready", format_args!("{} since {}", if status.ready { "yes" } else { "NO" }, status.since))];
+    let mut lines =
+        vec![row("ready", format_args!("{} since {}", if status.ready { "yes" } else { "NO" }, status.since))];
     lines.extend(status.reasons.iter().map(|reason| row("", reason)));
-    lines.push(row("rules", status.digest.map_or("none".into(), |digest| format!("version {}, {}, {digest}", status.version, counted(status.tenants, "tenant")))));
+    lines.push(row(
+        "rules",
+        status.digest.map_or("none".into(), |digest| {
+            format!("version {}, {}, {digest}", status.version, counted(status.tenants, "tenant"))
+        }),
+    ));
     for gate in &status.gates {
-        let by = gate.version.map_or_else(|| "by hand".into(), |version| format!("by the failed apply of version {version}"));
+        let by = gate
+            .version
+            .map_or_else(|| "by hand".into(), |version| format!("by the failed apply of version {version}"));
         lines.push(row("gate", format_args!("{}: {}, {by}", gate.withdrawal.tenant, gate.withdrawal.access)));
     }
     lines.extend(unsaved(status.durable));
     if let Some(last) = &status.last_apply {
-        lines.push(row("last apply", format_args!("{} at {}, from {}{}", last.outcome, last.at, last.source, if status.retrying { "; retrying" } else { "" })));
-        lines.extend(last.errors.iter().flat_map(|error| error.to_string().lines().map(|line| row("", line)).collect::<Vec<_>>()));
+        lines.push(row(
+            "last apply",
+            format_args!(
+                "{} at {}, from {}{}",
+                last.outcome,
+                last.at,
+                last.source,
+                if status.retrying { "; retrying" } else { "" }
+            ),
+        ));
+        lines.extend(
+            last.errors
+                .iter()
+                .flat_map(|error| error.to_string().lines().map(|line| row("", line)).collect::<Vec<_>>()),
+        );
     }
     lines.extend(pool_lines(status));
-    lines.extend(status.listeners.iter().map(|listener| row("listener", format_args!("{} {}", listener.protocol, listener.address))));
+    lines.extend(
+        status
+            .listeners
+            .iter()
+            .map(|listener| row("listener", format_args!("{} {}", listener.protocol, listener.address))),
+    );
     lines
 }

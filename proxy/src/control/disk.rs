@@ -23,7 +23,9 @@ impl StateDir {
         let directory = File::open(&self.0).with_context(|| format!("cannot open the state directory {path}"))?;
         match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => {
-                bail!("another namegate uses the state directory {path}\n  fix: stop it, or replace it with `namegate run --takeover`")
+                bail!(
+                    "another namegate uses the state directory {path}\n  fix: stop it, or replace it with `namegate run --takeover`"
+                )
             }
             locked => locked.map(|()| directory).with_context(|| format!("cannot lock the state directory {path}")),
         }
@@ -60,7 +62,8 @@ impl Disk for StateDir {
         if name.starts_with(MODULES) {
             private_directory(&self.0.join(MODULES))?;
         }
-        let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(self.0.join(name))?;
+        let mut file =
+            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(self.0.join(name))?;
         file.write_all(bytes)?;
         file.set_len(bytes.len() as u64)
     }

@@ -30,7 +30,9 @@ pub struct Hosts {
 
 pub fn names_in(rules: &RuleSet) -> BTreeSet<String> {
     let endpoints = rules.pools.values().flat_map(|pool| &pool.backends).map(|backend| backend.endpoint());
-    endpoints.filter_map(|endpoint| if let Endpoint::Host(name, _) = endpoint { Some(name.clone()) } else { None }).collect()
+    endpoints
+        .filter_map(|endpoint| if let Endpoint::Host(name, _) = endpoint { Some(name.clone()) } else { None })
+        .collect()
 }
 
 impl Hosts {
@@ -52,13 +54,17 @@ impl Hosts {
             return false;
         }
         let resolver = self.resolver.lock().clone().map_or_else(|| self.new_resolver(), Ok);
-        let Ok(resolver) = resolver.inspect_err(|error| tracing::warn!(%error, "backends' names cannot be looked up")) else { return false };
+        let Ok(resolver) = resolver.inspect_err(|error| tracing::warn!(%error, "backends' names cannot be looked up"))
+        else {
+            return false;
+        };
         let mut lookups = JoinSet::new();
         for name in names {
             let resolver = resolver.clone();
             lookups.spawn(async move {
                 let found = tokio::time::timeout(LOOKUP_LIMIT, resolver.lookup_ip(name.as_str())).await.ok()?.ok()?;
-                Some((name, found.iter().map(|ip| ip.to_canonical()).collect::<BTreeSet<_>>())).filter(|(_, found)| !found.is_empty())
+                Some((name, found.iter().map(|ip| ip.to_canonical()).collect::<BTreeSet<_>>()))
+                    .filter(|(_, found)| !found.is_empty())
             });
         }
         let results = lookups.join_all().await;
@@ -85,7 +91,8 @@ impl Hosts {
             server
         });
         options.ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
-        (options.timeout, options.positive_max_ttl, options.negative_max_ttl) = (LOOKUP_LIMIT / 2, Some(LONGEST_TTL), Some(Duration::ZERO));
+        (options.timeout, options.positive_max_ttl, options.negative_max_ttl) =
+            (LOOKUP_LIMIT / 2, Some(LONGEST_TTL), Some(Duration::ZERO));
         let config = ResolverConfig::from_parts(domain, search, servers.collect());
         Ok(TokioResolver::builder_with_config(config, TokioRuntimeProvider::default()).with_options(options).build()?)
     }

@@ -26,7 +26,13 @@ pub struct Live {
 }
 
 impl Runtime for Live {
-    fn prepare(&mut self, file: &str, rules: &RuleSet, files: FileSource<'_>, effort: Effort) -> Result<Prepared, Unfinished> {
+    fn prepare(
+        &mut self,
+        file: &str,
+        rules: &RuleSet,
+        files: FileSource<'_>,
+        effort: Effort,
+    ) -> Result<Prepared, Unfinished> {
         let (started, waiting) = (Instant::now(), &self.waiting);
         let keep_going = || match effort {
             Effort::Restore => true,
@@ -43,11 +49,17 @@ impl Runtime for Live {
         let workers = if self.has_workers { &self.shared.workers[..] } else { &[] };
         workers.iter().for_each(|worker| _ = worker.commands.send(Command::Install(done.clone())));
         let deadline = Instant::now() + SWAP_LIMIT;
-        let all_serve = workers.iter().all(|_| acknowledgements.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok());
+        let all_serve = workers
+            .iter()
+            .all(|_| acknowledgements.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok());
         self.shared.health.follow(&self.shared, &snapshot);
         if snapshot.cache_quota < last.cache_quota {
             snapshot.tenants.iter().for_each(|tenant| tenant.state.cache.shrink_to(snapshot.cache_quota));
         }
-        if all_serve { Ok(()) } else { Err(format!("a worker did not take the rules within {} s", SWAP_LIMIT.as_secs())) }
+        if all_serve {
+            Ok(())
+        } else {
+            Err(format!("a worker did not take the rules within {} s", SWAP_LIMIT.as_secs()))
+        }
     }
 }

@@ -45,9 +45,15 @@ const TIDY_AFTER: Duration = Duration::from_millis(100);
 pub enum Change {
     Pushed(Arc<Bundle>),
     /// One tenant's table; `None` removes the tenant.
-    Tenant { name: String, text: Option<String> },
+    Tenant {
+        name: String,
+        text: Option<String>,
+    },
     /// The settings' `rules`, as it was read. What it names is read again at each try.
-    File { path: PathBuf, text: String },
+    File {
+        path: PathBuf,
+        text: String,
+    },
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
@@ -107,7 +113,11 @@ pub fn channel() -> (Handle, Inbox) {
 
 impl Handle {
     /// Runs `job` on the control thread. A job that `is_urgent` cuts a slow compilation short.
-    pub async fn run<T: Send + 'static>(&self, is_urgent: bool, job: impl FnOnce(&mut Control) -> T + Send + 'static) -> T {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        is_urgent: bool,
+        job: impl FnOnce(&mut Control) -> T + Send + 'static,
+    ) -> T {
         let ((done, result), waiting) = (oneshot::channel(), self.waiting.clone());
         waiting.fetch_add(is_urgent.into(), Relaxed);
         let _ = self.jobs.send(Box::new(move |control| {
@@ -120,7 +130,11 @@ impl Handle {
     }
 
     /// Like [`Handle::run`], but gives nothing during a takeover.
-    pub async fn change<T: Send + 'static>(&self, is_urgent: bool, job: impl FnOnce(&mut Control) -> T + Send + 'static) -> Option<T> {
+    pub async fn change<T: Send + 'static>(
+        &self,
+        is_urgent: bool,
+        job: impl FnOnce(&mut Control) -> T + Send + 'static,
+    ) -> Option<T> {
         self.run(is_urgent, |control| (!control.is_frozen).then(|| job(control))).await
     }
 }
@@ -133,11 +147,24 @@ impl Control {
         let mut gatherer = Gatherer::new(library, Some(settings.clone()));
         gatherer.hosts = Some((shared.hosts.clone(), shared.runtime.clone()));
         let live = Live { gatherer, shared: shared.clone(), waiting: inbox.1.clone(), has_workers: false };
-        let controller = Controller::restore(StateDir(settings.state_dir.clone()), live, (settings.limits.cache_mb.0 as usize) << 20);
+        let controller = Controller::restore(
+            StateDir(settings.state_dir.clone()),
+            live,
+            (settings.limits.cache_mb.0 as usize) << 20,
+        );
         Ok(controller.map(|controller| {
             let _ = disk::private_directory(&settings.state_dir.join(disk::COMPILED));
             let watcher = Watcher::default();
-            Self { controller, shared, pending: None, is_incomplete: false, retries: 0, retry_at: None, watcher, is_frozen: false }
+            Self {
+                controller,
+                shared,
+                pending: None,
+                is_incomplete: false,
+                retries: 0,
+                retry_at: None,
+                watcher,
+                is_frozen: false,
+            }
         }))
     }
 
@@ -176,7 +203,8 @@ impl Control {
         }
         let snapshot = self.controller.snapshot();
         let policies = snapshot.platform.iter().chain(snapshot.tenants.iter().flat_map(|tenant| &tenant.chain));
-        self.is_incomplete = snapshot.pools.iter().any(|pool| pool.waiting_for.is_some()) || { policies }.any(|it| it.program.is_none());
+        self.is_incomplete =
+            snapshot.pools.iter().any(|pool| pool.waiting_for.is_some()) || { policies }.any(|it| it.program.is_none());
     }
 
     /// Applies the settings' `rules`, if it or a file that it names has changed since it was last tried.
@@ -185,16 +213,29 @@ impl Control {
         self.watcher.restamp(&path);
         let Source { bundle, contents, draft } = match Source::read(&path) {
             Ok(source) => source,
-            Err(problems) => return Some(self.attempt(&path.display().to_string(), Err(problems), &Contents::new(), Options::default())),
+            Err(problems) => {
+                return Some(self.attempt(
+                    &path.display().to_string(),
+                    Err(problems),
+                    &Contents::new(),
+                    Options::default(),
+                ));
+            }
         };
         self.watcher.follow(&path, &bundle);
         let fingerprint = Some(bundle.fingerprint());
         let is_being_retried = self.pending.as_ref().is_some_and(|pending| pending.fingerprint == fingerprint);
-        if is_being_retried || (self.controller.ledger().tried == fingerprint && self.controller.snapshot().digest.is_some()) {
+        if is_being_retried
+            || (self.controller.ledger().tried == fingerprint && self.controller.snapshot().digest.is_some())
+        {
             return None;
         }
         let change = Change::File { path, text: bundle.text };
-        Some(self.first_attempt(&bundle.name, draft, Pending { change, contents, options: Options::default(), fingerprint }))
+        Some(self.first_attempt(
+            &bundle.name,
+            draft,
+            Pending { change, contents, options: Options::default(), fingerprint },
+        ))
     }
 
     pub fn apply(&mut self, change: Change, options: Options) -> Report {
@@ -206,7 +247,9 @@ impl Control {
     fn draft(&self, pending: &mut Pending) -> (String, Result<Draft, Vec<Problem>>) {
         let (source, draft) = match &pending.change {
             Change::Pushed(bundle) => (bundle.name.clone(), bundle.draft()),
-            Change::Tenant { name, text } => (format!("tenant {name}"), Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref())),
+            Change::Tenant { name, text } => {
+                (format!("tenant {name}"), Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref()))
+            }
             Change::File { path, text } => {
                 let Source { bundle, contents, draft } = Source::from_text(path, text.clone());
                 (pending.contents, pending.fingerprint) = (contents, Some(bundle.fingerprint()));
@@ -221,7 +264,9 @@ impl Control {
     fn first_attempt(&mut self, source: &str, draft: Result<Draft, Vec<Problem>>, pending: Pending) -> Report {
         let is_readable = draft.is_ok();
         // Were this change made first, a crash could leave the file untried, and a restart would undo the change with it.
-        if let Some(fingerprint) = self.pending.as_ref().and_then(|replaced| replaced.fingerprint).filter(|_| !pending.options.dry_run) {
+        if let Some(fingerprint) =
+            self.pending.as_ref().and_then(|replaced| replaced.fingerprint).filter(|_| !pending.options.dry_run)
+        {
             self.controller.mark_tried(fingerprint);
         }
         let report = self.attempt(source, draft, &pending.contents, pending.options);
@@ -243,7 +288,13 @@ impl Control {
         }
     }
 
-    fn attempt(&mut self, source: &str, draft: Result<Draft, Vec<Problem>>, contents: &Contents, options: Options) -> Report {
+    fn attempt(
+        &mut self,
+        source: &str,
+        draft: Result<Draft, Vec<Problem>>,
+        contents: &Contents,
+        options: Options,
+    ) -> Report {
         // What a failed or dry apply compiled stays until the next one, which most likely needs it.
         let candidate = draft.as_ref().map(|draft| draft.rules.clone()).unwrap_or_default();
         let report = self.controller.apply(draft, &|digest| contents.get(digest).cloned(), options);
@@ -272,11 +323,18 @@ impl Control {
         for Problem { file, line, cause, fix } in errors.iter().take(20) {
             tracing::error!(%file, line, %cause, %fix, "mistake in the rules");
         }
-        report.warnings.iter().take(20).filter(|_| *outcome == ApplyOutcome::Applied).for_each(|warning| tracing::warn!("{warning}"));
+        report
+            .warnings
+            .iter()
+            .take(20)
+            .filter(|_| *outcome == ApplyOutcome::Applied)
+            .for_each(|warning| tracing::warn!("{warning}"));
         let mut summary = self.shared.summary.lock();
         summary.outcomes[*outcome as usize] += 1;
-        summary.applied_at = (*outcome == ApplyOutcome::Applied).then(std::time::SystemTime::now).or(summary.applied_at);
-        summary.last_apply = Some(LastApply { at: clock::timestamp(), source, outcome: *outcome, errors: errors.clone() });
+        summary.applied_at =
+            (*outcome == ApplyOutcome::Applied).then(std::time::SystemTime::now).or(summary.applied_at);
+        summary.last_apply =
+            Some(LastApply { at: clock::timestamp(), source, outcome: *outcome, errors: errors.clone() });
     }
 
     fn retry(&mut self) {
@@ -298,7 +356,10 @@ impl Control {
             (self.retries, self.retry_at) = (0, None);
         } else if self.retry_at.is_none() {
             // Jitter keeps nodes that failed together from retrying together.
-            self.retry_at = Some(Instant::now() + back_off(FIRST_RETRY, self.retries, LONGEST_RETRY).mul_f64(0.5 + fastrand::f64() / 2.0));
+            self.retry_at = Some(
+                Instant::now()
+                    + back_off(FIRST_RETRY, self.retries, LONGEST_RETRY).mul_f64(0.5 + fastrand::f64() / 2.0),
+            );
         }
         let mut summary = self.shared.summary.lock();
         summary.gates = self.controller.ledger().gates().take(1000).collect();

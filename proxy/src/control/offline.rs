@@ -41,7 +41,13 @@ impl Offline {
             return Err(prepared.problems);
         }
         let digest = Digest::of(&draft.rules.canonical_json());
-        let snapshot = Snapshot::default().next(draft.version.unwrap_or(0), digest, draft.rules.into(), &prepared.resources, 64 << 20);
+        let snapshot = Snapshot::default().next(
+            draft.version.unwrap_or(0),
+            digest,
+            draft.rules.into(),
+            &prepared.resources,
+            64 << 20,
+        );
         Ok(Checked { snapshot: snapshot.into(), version: draft.version, warnings: prepared.warnings })
     }
 }

@@ -41,7 +41,12 @@ struct Pass<'a> {
 impl Pass<'_> {
     fn problem(&mut self, line: u32, subject: &str, mistake: &Mistake, may_pass: bool) {
         if self.prepared.problems.len() < MAX_REPORTED {
-            self.prepared.problems.push(Problem::new(self.file, line, format!("{subject}: {}", mistake.cause), &mistake.fix));
+            self.prepared.problems.push(Problem::new(
+                self.file,
+                line,
+                format!("{subject}: {}", mistake.cause),
+                &mistake.fix,
+            ));
             self.prepared.passing += usize::from(may_pass);
         }
     }
@@ -59,7 +64,13 @@ impl Gatherer {
     }
 
     /// Stops with [`Unfinished`] once `keep_going` says so. What was compiled by then is kept.
-    pub fn gather(&mut self, file: &str, rules: &RuleSet, files: FileSource<'_>, keep_going: &dyn Fn() -> bool) -> Result<Prepared, Unfinished> {
+    pub fn gather(
+        &mut self,
+        file: &str,
+        rules: &RuleSet,
+        files: FileSource<'_>,
+        keep_going: &dyn Fn() -> bool,
+    ) -> Result<Prepared, Unfinished> {
         let mut pass = Pass { file, rules, prepared: Prepared::default() };
         if let Some((hosts, runtime)) = &self.hosts {
             let mut unknown = hosts::names_in(rules);
@@ -78,13 +89,21 @@ impl Gatherer {
 
         let modules: hashbrown::HashSet<_> = rules.all_policies().map(|policy| policy.module).collect();
         if modules.len() > MAX_MODULES {
-            let mistake = Mistake::new(format!("it has over {MAX_MODULES} distinct modules"), "let tenants share modules, with settings of their own");
+            let mistake = Mistake::new(
+                format!("it has over {MAX_MODULES} distinct modules"),
+                "let tenants share modules, with settings of their own",
+            );
             pass.problem(0, "the rule set", &mistake, false);
             return Ok(pass.prepared);
         }
         let platform = rules.policies.iter().map(|policy| (policy, None));
-        let own = rules.tenants.iter().flat_map(|(name, tenant)| tenant.policies.iter().map(move |policy| (policy, Some((name, &**tenant)))));
-        let loaded = platform.chain(own).try_for_each(|(policy, owner)| self.policy(&mut pass, policy, owner, files, keep_going));
+        let own = rules
+            .tenants
+            .iter()
+            .flat_map(|(name, tenant)| tenant.policies.iter().map(move |policy| (policy, Some((name, &**tenant)))));
+        let loaded = platform
+            .chain(own)
+            .try_for_each(|(policy, owner)| self.policy(&mut pass, policy, owner, files, keep_going));
         self.library.end_pass();
         loaded.map(|()| pass.prepared)
     }
@@ -97,7 +116,13 @@ impl Gatherer {
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
     ) -> Result<(), Unfinished> {
-        let subject = || format!("policy {:?}{}", policy.name, owner.map(|(name, _)| format!(" of tenant {name:?}")).unwrap_or_default());
+        let subject = || {
+            format!(
+                "policy {:?}{}",
+                policy.name,
+                owner.map(|(name, _)| format!(" of tenant {name:?}")).unwrap_or_default()
+            )
+        };
         let loaded = match self.library.load(policy, files, keep_going) {
             Ok(loaded) => loaded,
             Err(LoadError::Interrupted) => return Err(Unfinished),
@@ -107,7 +132,12 @@ impl Gatherer {
         for pool in &loaded.pools {
             if !pass.rules.pools.contains_key(pool.as_str()) {
                 let fix = suggest(pool, pass.rules.pools.keys().map(|name| &**name).take(1000));
-                pass.problem(policy.line.0, &subject(), &Mistake::new(format!("it names pool {pool:?}, which is not defined"), fix), false);
+                pass.problem(
+                    policy.line.0,
+                    &subject(),
+                    &Mistake::new(format!("it names pool {pool:?}, which is not defined"), fix),
+                    false,
+                );
             } else if owner.is_some_and(|(_, tenant)| !tenant.is_granted(pool)) {
                 pass.warn(format!("{} names pool {pool:?}, which is not granted: queries that it sends there fail. Add it to `pools`.", subject()));
             }
@@ -147,8 +177,15 @@ impl Gatherer {
                     found.into_iter().map(|ip| SocketAddr::new(ip, *port)).collect()
                 }
             };
-            if self.settings.as_ref().is_some_and(|settings| addresses.iter().any(|address| settings.listens_on(*address))) {
-                mistakes.push((Mistake::new(format!("backend {endpoint} is this proxy itself"), "name the server behind it"), false));
+            if self
+                .settings
+                .as_ref()
+                .is_some_and(|settings| addresses.iter().any(|address| settings.listens_on(*address)))
+            {
+                mistakes.push((
+                    Mistake::new(format!("backend {endpoint} is this proxy itself"), "name the server behind it"),
+                    false,
+                ));
             }
         }
         mistakes
@@ -156,12 +193,23 @@ impl Gatherer {
 
     /// The key itself is never part of a message.
     fn read_key(&mut self, name: &Label) -> Result<(), (Mistake, bool)> {
-        let Some(settings) = &self.settings else { self.keys.insert(name.clone(), Arc::default()); return Ok(()); };
+        let Some(settings) = &self.settings else {
+            self.keys.insert(name.clone(), Arc::default());
+            return Ok(());
+        };
         let Some(path) = settings.keys.get(&**name) else {
             let fix = format!("add {name} = \"FILE\" under [keys] in the settings, and restart");
             return Err((Mistake::new(format!("the settings have no key {name:?}"), fix), false));
         };
-        let unusable = |why: String| (Mistake::new(format!("key {name:?} in {} is unusable: {why}", path.display()), "put the key in that file"), true);
+        let unusable = |why: String| {
+            (
+                Mistake::new(
+                    format!("key {name:?} in {} is unusable: {why}", path.display()),
+                    "put the key in that file",
+                ),
+                true,
+            )
+        };
         let bytes = read_limited(path, MAX_KEY_BYTES).map_err(|error| unusable(error.to_string()))?;
         let text = config::decode("", &bytes).map_err(|problem| unusable(problem.cause))?;
         if text.trim().is_empty() {
@@ -175,15 +223,21 @@ impl Gatherer {
         if let Some(known) = self.trust.get(&ca) {
             return Ok(known.clone());
         }
-        let absent = |digest| (Mistake::new(format!("its `ca` {digest} is not here"), "upload it, or name it by its path"), true);
+        let absent = |digest| {
+            (Mistake::new(format!("its `ca` {digest} is not here"), "upload it, or name it by its path"), true)
+        };
         let pem = ca.map(|digest| files(&digest).ok_or_else(|| absent(digest))).transpose()?;
         let fix = "set tls = { ca = \"FILE\" } to a PEM file of root certificates";
-        let config = tls::trusting(pem.as_deref()).map_err(|error| (Mistake::new(format!("it has no roots to trust: {error}"), fix), ca.is_none()))?;
+        let config = tls::trusting(pem.as_deref())
+            .map_err(|error| (Mistake::new(format!("it has no roots to trust: {error}"), fix), ca.is_none()))?;
         Ok(self.trust.entry(ca).or_insert(Arc::new(config)).clone())
     }
 
     fn warn_of_connections(&self, pass: &mut Pass<'_>) {
-        let workers = self.settings.as_ref().map_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)), |it| it.workers);
+        let workers = self
+            .settings
+            .as_ref()
+            .map_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)), |it| it.workers);
         let mut addresses: HashMap<&str, (usize, Option<&Label>)> = HashMap::new();
         for (name, tenant) in &pass.rules.tenants {
             for pool in tenant.granted_pools() {

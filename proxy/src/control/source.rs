@@ -43,7 +43,10 @@ impl Found {
     fn to_result(&self) -> Result<Digest, Mistake> {
         match self {
             Self::Digest(digest) => Ok(*digest),
-            Self::Error(why) => Err(Mistake::new(format!("cannot be read: {why}"), "check the path; a relative one starts at the rule file")),
+            Self::Error(why) => Err(Mistake::new(
+                format!("cannot be read: {why}"),
+                "check the path; a relative one starts at the rule file",
+            )),
         }
     }
 }
@@ -80,13 +83,15 @@ struct Reading<'a> {
 
 impl Files for Reading<'_> {
     fn digest(&mut self, path: &str) -> Result<Digest, Mistake> {
-        let found = self.files.entry(path.into()).or_insert_with(|| match read_limited(&self.base.join(path), MAX_FILE_BYTES) {
-            Ok(bytes) => {
-                let digest = Digest::of(&bytes);
-                self.contents.insert(digest, bytes.into());
-                Found::Digest(digest)
+        let found = self.files.entry(path.into()).or_insert_with(|| {
+            match read_limited(&self.base.join(path), MAX_FILE_BYTES) {
+                Ok(bytes) => {
+                    let digest = Digest::of(&bytes);
+                    self.contents.insert(digest, bytes.into());
+                    Found::Digest(digest)
+                }
+                Err(error) => Found::Error(error.to_string()),
             }
-            Err(error) => Found::Error(error.to_string()),
         });
         found.to_result()
     }

@@ -30,9 +30,16 @@ pub(super) async fn watch(shared: Arc<Shared>, server: Arc<Server>) {
         let at = snapshot.servers.binary_search_by_key(&server.serial, |plan| plan.server.serial);
         let (rise, fall) = at.map_or((1, 1), |at| (snapshot.servers[at].rise, snapshot.servers[at].fall));
         let held = server.liveness();
-        disagreements = if held != Liveness::Unknown && held.is_down() == seen.is_down() { 0 } else { disagreements + 1 };
+        disagreements =
+            if held != Liveness::Unknown && held.is_down() == seen.is_down() { 0 } else { disagreements + 1 };
         // Until a backend has answered once, there is no good name to protect, and its first success counts.
-        let needed = if !has_been_alive { 1 } else if seen.is_down() { fall } else { rise };
+        let needed = if !has_been_alive {
+            1
+        } else if seen.is_down() {
+            fall
+        } else {
+            rise
+        };
         if disagreements >= needed {
             tracing::info!(backend = %server.key.address, state = %seen, %why, "backend health changed");
         }
@@ -66,7 +73,12 @@ async fn ask(target: &Target, connection: &mut Option<Connection>, limit: Durati
 }
 
 /// Asks over a connection that is kept between probes. Gives the response code.
-pub(super) async fn probe(target: &Target, kept: &mut Option<Connection>, query: &[u8], limit: Duration) -> anyhow::Result<u16> {
+pub(super) async fn probe(
+    target: &Target,
+    kept: &mut Option<Connection>,
+    query: &[u8],
+    limit: Duration,
+) -> anyhow::Result<u16> {
     let exchange = async {
         // The other side may have closed a kept connection for being idle, which is no failure.
         if let Some(mut connection) = kept.take()

@@ -17,7 +17,13 @@ const PROBE_LIMIT: Duration = Duration::from_secs(2);
 /// A flood that overflows a socket now and then must not pull the node from its load balancer.
 const FAILURES_TO_FALL: u32 = 3;
 
-pub async fn probe_listener(shared: Arc<Shared>, index: usize, transport: Transport, address: SocketAddr, expects_header: bool) {
+pub async fn probe_listener(
+    shared: Arc<Shared>,
+    index: usize,
+    transport: Transport,
+    address: SocketAddr,
+    expects_header: bool,
+) {
     let health = &shared.health;
     let header = if expects_header { proxy::local_header() } else { Vec::new() };
     let target = Target { header, ..Target::new(transport, reachable(address)) };
@@ -40,7 +46,10 @@ pub async fn probe_listener(shared: Arc<Shared>, index: usize, transport: Transp
         let had_failed = failures >= FAILURES_TO_FALL;
         failures = if why.is_some() { failures + 1 } else { 0 };
         if had_failed || failures >= FAILURES_TO_FALL {
-            health.update(|state| state.listeners[index] = why.map(|why| format!("the {transport} listener on {address} fails its probe: {why}")));
+            health.update(|state| {
+                state.listeners[index] =
+                    why.map(|why| format!("the {transport} listener on {address} fails its probe: {why}"))
+            });
         }
         tokio::time::sleep(PROBE_INTERVAL).await;
     }
@@ -50,7 +59,9 @@ pub async fn probe_listener(shared: Arc<Shared>, index: usize, transport: Transp
 fn reachable(address: SocketAddr) -> SocketAddr {
     match address {
         _ if !address.ip().is_unspecified() => address,
-        SocketAddr::V6(_) if UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() => (Ipv6Addr::LOCALHOST, address.port()).into(),
+        SocketAddr::V6(_) if UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() => {
+            (Ipv6Addr::LOCALHOST, address.port()).into()
+        }
         _ => (Ipv4Addr::LOCALHOST, address.port()).into(),
     }
 }

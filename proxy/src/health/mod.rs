@@ -141,7 +141,11 @@ impl Health {
     }
 
     pub fn pool(&self, name: &str) -> (PoolState, String) {
-        self.state.lock().pools.get(name).map_or((PoolState::Pending, String::new()), |pool| (pool.state, pool.why.clone()))
+        self.state
+            .lock()
+            .pools
+            .get(name)
+            .map_or((PoolState::Pending, String::new()), |pool| (pool.state, pool.why.clone()))
     }
 
     /// Waits for the first probes of new pools, so that readiness right after an apply speaks of the new rules.
@@ -151,7 +155,8 @@ impl Health {
                 let changed = self.changed.notified();
                 let is_settled = {
                     let state = self.state.lock();
-                    state.pools.values().all(|pool| !pool.is_in_grace()) && (state.serving.ok || state.snapshot.digest.is_none())
+                    state.pools.values().all(|pool| !pool.is_in_grace())
+                        && (state.serving.ok || state.snapshot.digest.is_none())
                 };
                 if is_settled {
                     return;
@@ -170,7 +175,8 @@ impl Health {
             state.snapshot = snapshot.clone();
             let mut last = std::mem::take(&mut state.backends);
             for server in snapshot.servers.iter().map(|plan| &plan.server) {
-                let start = || Task(shared.runtime.spawn(backends::watch(shared.clone(), server.clone())).abort_handle());
+                let start =
+                    || Task(shared.runtime.spawn(backends::watch(shared.clone(), server.clone())).abort_handle());
                 state.backends.insert(server.serial, last.remove(&server.serial).unwrap_or_else(start));
             }
             let mut last = std::mem::take(&mut state.pools);
@@ -178,13 +184,24 @@ impl Health {
                 let questions = std::mem::take(&mut questions[plan.slot as usize]);
                 let watch = match last.remove(&plan.name).filter(|watch| Arc::ptr_eq(&watch.plan, plan)) {
                     // A verified pool stays so while only its tenants change. Its next probe asks the new questions.
-                    Some(watch) if watch.questions == questions || (watch.state == PoolState::Verified && !questions.is_empty()) => {
+                    Some(watch)
+                        if watch.questions == questions
+                            || (watch.state == PoolState::Verified && !questions.is_empty()) =>
+                    {
                         PoolWatch { questions, ..watch }
                     }
                     _ => {
-                        let task = Task(shared.runtime.spawn(pools::watch(shared.clone(), plan.clone())).abort_handle());
+                        let task =
+                            Task(shared.runtime.spawn(pools::watch(shared.clone(), plan.clone())).abort_handle());
                         let why = "it has not answered a probe yet".into();
-                        PoolWatch { plan: plan.clone(), questions, state: PoolState::Pending, why, started: Instant::now(), _task: task }
+                        PoolWatch {
+                            plan: plan.clone(),
+                            questions,
+                            state: PoolState::Pending,
+                            why,
+                            started: Instant::now(),
+                            _task: task,
+                        }
                     }
                 };
                 state.pools.insert(plan.name.clone(), watch);
@@ -222,15 +239,21 @@ impl State {
 
     /// A gate set by hand is an operator's choice, so it makes only its own tenant unready.
     fn ready_reasons(&self, tenant: Option<&TenantPlan>) -> Vec<String> {
-        let gates = self.snapshot.gates.iter().filter(|(slot, gated)| tenant.map_or(!gated.withdrawn.is_empty(), |it| it.slot == **slot));
+        let gates = self
+            .snapshot
+            .gates
+            .iter()
+            .filter(|(slot, gated)| tenant.map_or(!gated.withdrawn.is_empty(), |it| it.slot == **slot));
         let gates = gates.map(|(slot, _)| format!("tenant {} is gated", self.snapshot.tenants[*slot].name));
         let pools = self.pools.values().filter(|pool| {
             let is_needed = pool.plan.spec.required || pool.plan.waiting_for.is_some();
-            let is_fine = matches!(pool.state, PoolState::Verified | PoolState::Unverified) || (self.ready.ok && pool.is_in_grace());
+            let is_fine = matches!(pool.state, PoolState::Verified | PoolState::Unverified)
+                || (self.ready.ok && pool.is_in_grace());
             is_needed && !is_fine && tenant.is_none_or(|tenant| tenant.grants.contains(&pool.plan.slot))
         });
         let pools = pools.map(|pool| format!("pool {} is not verified: {}", pool.plan.name, pool.why));
-        let mut reasons: Vec<String> = self.serving.reasons.iter().cloned().chain(gates).chain(pools).take(MAX_REASONS).collect();
+        let mut reasons: Vec<String> =
+            self.serving.reasons.iter().cloned().chain(gates).chain(pools).take(MAX_REASONS).collect();
         reasons.sort_unstable();
         reasons
     }

@@ -31,7 +31,8 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
     let mut all = vec![Vec::new(); snapshot.pools.span()];
     let mut unfilled = snapshot.pools.iter().count();
     // Gated tenants come last: the backend may have forgotten them already.
-    let tenants = |is_gated| snapshot.tenants.iter().filter(move |it| snapshot.gates.contains_key(&it.slot) == is_gated);
+    let tenants =
+        |is_gated| snapshot.tenants.iter().filter(move |it| snapshot.gates.contains_key(&it.slot) == is_gated);
     for tenant in tenants(false).chain(tenants(true)).filter(|tenant| !tenant.spec.addresses.is_empty()) {
         for pool in tenant.grants.iter().map(|slot| &snapshot.pools[*slot]) {
             let (health, known) = (&pool.spec.health, &mut all[pool.slot as usize]);
@@ -45,7 +46,9 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
         }
     }
     for pool in snapshot.pools.iter() {
-        all[pool.slot as usize].extend(pool.spec.health.tenant.iter().flat_map(|tenant| asked_as(pool, tenant, snapshot)).take(MAX_QUESTIONS));
+        all[pool.slot as usize].extend(
+            pool.spec.health.tenant.iter().flat_map(|tenant| asked_as(pool, tenant, snapshot)).take(MAX_QUESTIONS),
+        );
     }
     all
 }
@@ -53,7 +56,8 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
 fn asked_as<'a>(pool: &'a PoolPlan, tenant: &'a Label, snapshot: &'a Snapshot) -> impl Iterator<Item = Question> + 'a {
     let routes = snapshot.rules.tenants.get(tenant).into_iter().flat_map(|tenant| tenant.routes.iter().rev());
     let zones = routes.filter(|(_, route)| pool.spec.health.name.is_none() && route.pool() == Some(&pool.name));
-    let names = pool.spec.health.name.iter().map(|name| (name, rtype::A)).chain(zones.map(|(zone, _)| (zone, rtype::SOA)));
+    let names =
+        pool.spec.health.name.iter().map(|name| (name, rtype::A)).chain(zones.map(|(zone, _)| (zone, rtype::SOA)));
     names.map(|(name, qtype)| Question { tenant: tenant.clone(), name: name.clone(), qtype })
 }
 
@@ -97,7 +101,12 @@ pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<PoolPlan>) {
 }
 
 /// `favourite` is the question that worked last time.
-async fn check(shared: &Shared, pool: &PoolPlan, questions: &[Question], favourite: &mut usize) -> Result<PoolState, String> {
+async fn check(
+    shared: &Shared,
+    pool: &PoolPlan,
+    questions: &[Question],
+    favourite: &mut usize,
+) -> Result<PoolState, String> {
     if let Some(missing) = &pool.waiting_for {
         return Err(format!("it is waiting for {missing}"));
     }
@@ -130,7 +139,12 @@ async fn ask(shared: &Shared, pool: &PoolPlan, question: &Question) -> u16 {
         let (reply, answered) = oneshot::channel();
         let query = build_query(0, flag::RD, question.name.wire(), question.qtype, class::IN);
         let worker = &shared.workers[pool.slot as usize % shared.workers.len()];
-        let _ = worker.commands.send(Command::Probe { tenant: question.tenant.clone(), pool: pool.name.clone(), query, reply });
+        let _ = worker.commands.send(Command::Probe {
+            tenant: question.tenant.clone(),
+            pool: pool.name.clone(),
+            query,
+            reply,
+        });
         if let Ok(Some(reply)) = answered.await {
             return View::parse(&reply).map_or(rcode::SERVFAIL, |view| view.rcode());
         }

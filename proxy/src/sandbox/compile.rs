@@ -40,7 +40,7 @@ pub fn serve_parent() -> anyhow::Result<()> {
     let mut wasm = Vec::new();
     io::stdin().read_to_end(&mut wasm)?;
     let code = Sandbox::new()?.engine.precompile_component(&wasm).map_err(|error| anyhow::anyhow!("{error:#}"))?;
- Ok(io::stdout().write_all(&code)?)
+    Ok(io::stdout().write_all(&code)?)
 }
 
 impl Compiler {
@@ -49,11 +49,21 @@ impl Compiler {
     }
 
     /// `keep_going` is asked now and then while the child runs.
-    pub fn compile(&self, sandbox: &Sandbox, wasm: &[u8], keep_going: &dyn Fn() -> bool) -> Result<Compiled, LoadError> {
+    pub fn compile(
+        &self,
+        sandbox: &Sandbox,
+        wasm: &[u8],
+        keep_going: &dyn Fn() -> bool,
+    ) -> Result<Compiled, LoadError> {
         link(sandbox, &self.component(sandbox, wasm, keep_going)?).map_err(LoadError::Bad)
     }
 
-    pub fn component(&self, sandbox: &Sandbox, wasm: &[u8], keep_going: &dyn Fn() -> bool) -> Result<Component, LoadError> {
+    pub fn component(
+        &self,
+        sandbox: &Sandbox,
+        wasm: &[u8],
+        keep_going: &dyn Fn() -> bool,
+    ) -> Result<Component, LoadError> {
         check_outline(wasm).map_err(LoadError::Bad)?;
         let cached = self.cache.as_ref().map(|dir| dir.join(cache_name(sandbox, &Digest::of(wasm))));
         let sealed = cached.as_ref().and_then(|path| fs::read(path).ok()).unwrap_or_default();
@@ -84,7 +94,9 @@ impl Compiler {
         let mut command = Command::new(&self.program);
         command.arg(COMMAND).env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| passing(format!("could not be compiled: {error}")))?;
-        let (Some(mut input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take()) else {
+        let (Some(mut input), Some(output), Some(errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
             unreachable!("all three were piped")
         };
         let (started, (done, finished)) = (Instant::now(), mpsc::channel());
@@ -116,7 +128,10 @@ impl Compiler {
                 let why = complaint.trim().trim_start_matches("error: ").replace('\n', " ");
                 (format!("is not a valid component: {why}"), "build it again with `namegate policy build`")
             }
-            None => (format!("takes over {CPU_SECONDS} s or 2 GiB to compile"), "make it smaller, or split its largest functions"),
+            None => (
+                format!("takes over {CPU_SECONDS} s or 2 GiB to compile"),
+                "make it smaller, or split its largest functions",
+            ),
         };
         Err(LoadError::Bad(Mistake::new(cause, fix)))
     }
@@ -127,7 +142,8 @@ fn passing(cause: String) -> LoadError {
 }
 
 fn cache_name(sandbox: &Sandbox, digest: &Digest) -> String {
-    let engine = BuildHasherDefault::<DefaultHasher>::default().hash_one(sandbox.engine.precompile_compatibility_hash());
+    let engine =
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(sandbox.engine.precompile_compatibility_hash());
     format!("{}-{engine:016x}", digest.hex())
 }
 
@@ -144,9 +160,10 @@ fn check_outline(wasm: &[u8]) -> Result<(), Mistake> {
         _ if wasm.len() > MAX_MODULE_BYTES => {
             Err(Mistake::new("is over 4 MiB", "build it in release mode, and move large data into `lists`"))
         }
-        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
-            Err(Mistake::new("is a core module, not a component", "turn it into one with `namegate policy build FILE.wasm`"))
-        }
+        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Mistake::new(
+            "is a core module, not a component",
+            "turn it into one with `namegate policy build FILE.wasm`",
+        )),
         [0, b'a', b's', b'm', ..] => Ok(()),
         _ => Err(Mistake::new("is not WebAssembly", "name the .wasm file that `namegate policy build` wrote")),
     }
@@ -155,16 +172,23 @@ fn check_outline(wasm: &[u8]) -> Result<(), Mistake> {
 /// The names of a component's imports, and of its exports.
 pub fn interfaces(component: &Component) -> (Vec<String>, Vec<String>) {
     let (engine, outline) = (component.engine(), component.component_type());
-    (outline.imports(engine).map(|(name, _)| name.into()).collect(), outline.exports(engine).map(|(name, _)| name.into()).collect())
+    (
+        outline.imports(engine).map(|(name, _)| name.into()).collect(),
+        outline.exports(engine).map(|(name, _)| name.into()).collect(),
+    )
 }
 
 /// Why a policy may not import or export `name`, if it may not.
 pub fn check_interface(name: &str, is_import: bool) -> Result<(), Mistake> {
     let rebuild = format!("build it against contract {CONTRACT_VERSION}, which `namegate policy new` writes out");
-    let release = |version: &str| version.split('.').take(2).map(|part| part.parse().unwrap_or(u32::MAX)).collect::<Vec<u32>>();
-    match name.strip_prefix("namegate:policy/").map(|rest| rest.split_once('@').map_or("none", |(_, version)| version)) {
+    let release =
+        |version: &str| version.split('.').take(2).map(|part| part.parse().unwrap_or(u32::MAX)).collect::<Vec<u32>>();
+    match name.strip_prefix("namegate:policy/").map(|rest| rest.split_once('@').map_or("none", |(_, version)| version))
+    {
         Some(version) if release(version)[0] == 1 && release(version) <= release(CONTRACT_VERSION) => Ok(()),
-        Some(version) => Err(Mistake::new(format!("was built for contract version {version}"), rebuild + ", or upgrade namegate")),
+        Some(version) => {
+            Err(Mistake::new(format!("was built for contract version {version}"), rebuild + ", or upgrade namegate"))
+        }
         None if !is_import => Ok(()),
         None if name.starts_with("wasi") => Err(Mistake::new(
             format!("imports {name}, but a policy has no WASI"),

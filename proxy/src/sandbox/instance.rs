@@ -9,7 +9,9 @@ use wasmtime::{Store, StoreLimitsBuilder, Trap};
 
 use super::bindings::namegate::policy::types::{Query, Response};
 use super::host::HostState;
-use super::{Blueprint, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook, response_hook};
+use super::{
+    Blueprint, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook, response_hook,
+};
 
 pub(super) struct Instance {
     store: Store<HostState>,
@@ -33,7 +35,12 @@ pub(super) struct Declaration {
 impl Instance {
     /// Adds what it burns to `fuel`, whether or not it starts.
     pub fn start(blueprint: &Arc<Blueprint>, fuel: &mut u64) -> Result<(Self, Declaration), StartError> {
-        let limits = StoreLimitsBuilder::new().memory_size(MEMORY_BYTES).memories(1).table_elements(20_000).tables(4).instances(8);
+        let limits = StoreLimitsBuilder::new()
+            .memory_size(MEMORY_BYTES)
+            .memories(1)
+            .table_elements(20_000)
+            .tables(4)
+            .instances(8);
         let state = HostState {
             blueprint: blueprint.clone(),
             limits: limits.trap_on_grow_failure(true).build(),
@@ -68,7 +75,8 @@ impl Instance {
             };
             let wanted = self.responses.as_ref().map(|hook| hook.call_wanted(store)).transpose()?;
             let interests = wanted.map(|wanted| {
-                let distinct = |codes: Vec<u16>| std::collections::BTreeSet::from_iter(codes).into_iter().collect::<Vec<_>>();
+                let distinct =
+                    |codes: Vec<u16>| std::collections::BTreeSet::from_iter(codes).into_iter().collect::<Vec<_>>();
                 let (rtypes, rcodes) = (distinct(wanted.rtypes), distinct(wanted.rcodes));
                 // Matching is not metered, so a long list is not searched: the hook then sees every reply.
                 Interests { always: wanted.always || rtypes.len() + rcodes.len() > 32, rtypes, rcodes }
@@ -85,11 +93,13 @@ impl Instance {
     /// After a failure the instance is unusable.
     pub fn call(&mut self, query: &Query, response: Option<&Answer>, fuel: &mut u64) -> Result<Verdict, Failure> {
         let Some((response, hook)) = response.zip(self.responses.as_ref()) else {
-            return metered(&mut self.store, QUERY_FUEL, fuel, |store| self.queries.call_on_query(store, query)).map(Verdict::from);
+            return metered(&mut self.store, QUERY_FUEL, fuel, |store| self.queries.call_on_query(store, query))
+                .map(Verdict::from);
         };
         let allowance = QUERY_FUEL + FUEL_PER_RECORD * response.records.len() as u64;
         let response = Response { rcode: response.rcode, records: response.records.iter().map(Into::into).collect() };
-        metered(&mut self.store, allowance, fuel, |store| hook.call_on_response(store, query, &response)).map(Verdict::from)
+        metered(&mut self.store, allowance, fuel, |store| hook.call_on_response(store, query, &response))
+            .map(Verdict::from)
     }
 }
 
@@ -105,7 +115,9 @@ fn metered<T>(
     *burnt += 2 * allowance - store.get_fuel().unwrap_or(0) - store.data().host_fuel;
     result.map_err(|error| match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
         (Some(panic), _) => Failure::new(FailureKind::Trap, panic),
-        (None, Some(Trap::OutOfFuel)) => Failure::new(FailureKind::Fuel, format!("it ran out of its {allowance} units of fuel")),
+        (None, Some(Trap::OutOfFuel)) => {
+            Failure::new(FailureKind::Fuel, format!("it ran out of its {allowance} units of fuel"))
+        }
         (None, _) => Failure::new(FailureKind::Trap, printable(&error.root_cause().to_string())),
     })
 }

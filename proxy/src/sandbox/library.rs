@@ -61,7 +61,12 @@ impl Library {
         Ok(Self { sandbox: Sandbox::new()?, compiler, modules, lists, loaded, failed, checkers })
     }
 
-    pub fn load(&mut self, policy: &Policy, files: FileSource<'_>, keep_going: &dyn Fn() -> bool) -> Result<&Loaded, LoadError> {
+    pub fn load(
+        &mut self,
+        policy: &Policy,
+        files: FileSource<'_>,
+        keep_going: &dyn Fn() -> bool,
+    ) -> Result<&Loaded, LoadError> {
         if !self.loaded.contains_key(&policy.fingerprint) {
             if !keep_going() {
                 return Err(LoadError::Interrupted);
@@ -70,16 +75,27 @@ impl Library {
             let compiled = self.module(policy.module, files, keep_going).map_err(|error| error.about("its module"))?;
             let mut lists = Vec::new();
             for (name, digest) in &policy.lists {
-                lists.push((name.clone(), self.list(digest, files).map_err(|error| error.about(&format!("its list {name:?}")))?));
+                lists.push((
+                    name.clone(),
+                    self.list(digest, files).map_err(|error| error.about(&format!("its list {name:?}")))?,
+                ));
             }
             let serial = LAST_SERIAL.fetch_add(1, Relaxed) + 1;
-            let loaded = self.check(policy.module, Arc::new(Blueprint { serial, compiled, settings: policy.settings.clone(), lists }))?;
+            let loaded = self.check(
+                policy.module,
+                Arc::new(Blueprint { serial, compiled, settings: policy.settings.clone(), lists }),
+            )?;
             self.loaded.insert(policy.fingerprint, loaded);
         }
         Ok(&self.loaded[&policy.fingerprint])
     }
 
-    fn module(&mut self, module: Module, files: FileSource<'_>, keep_going: &dyn Fn() -> bool) -> Result<Arc<Compiled>, LoadError> {
+    fn module(
+        &mut self,
+        module: Module,
+        files: FileSource<'_>,
+        keep_going: &dyn Fn() -> bool,
+    ) -> Result<Arc<Compiled>, LoadError> {
         if let Some(compiled) = self.modules.get(&module) {
             return Ok(compiled.clone());
         } else if let Some(error) = self.failed.get(&module) {
@@ -115,15 +131,19 @@ impl Library {
                     Some((cause, fix)) => Mistake::new(format!("it refuses its settings: {cause}"), fix),
                     None => Mistake::new(format!("it refuses its settings: {why}"), "correct its `settings`"),
                 },
-                StartError::Failed(failure) => {
-                    Mistake::new(format!("it fails to start: {failure}"), "try it with `namegate policy run`, and mend it")
-                }
+                StartError::Failed(failure) => Mistake::new(
+                    format!("it fails to start: {failure}"),
+                    "try it with `namegate policy run`, and mend it",
+                ),
             })
         })?;
         if matches!(module, Module::Builtin(_)) {
             self.checkers.insert(module, instance);
         }
-        Ok(Loaded { program: Program { handle: blueprint, interests: declaration.interests }, pools: declaration.pools })
+        Ok(Loaded {
+            program: Program { handle: blueprint, interests: declaration.interests },
+            pools: declaration.pools,
+        })
     }
 
     /// Ends a pass over a rule set.

@@ -42,10 +42,10 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new() -> anyhow::Result<Self> {
- Self::build().map_err(|error| anyhow::anyhow!("the sandbox cannot start: {error:#}"))
- }
+        Self::build().map_err(|error| anyhow::anyhow!("the sandbox cannot start: {error:#}"))
+    }
 
- fn build() -> wasmtime::Result<Self> {
+    fn build() -> wasmtime::Result<Self> {
         let mut config = Config::new();
         config.consume_fuel(true).max_wasm_stack(STACK_BYTES).wasm_backtrace_max_frames(None);
         // The default reserves 4 GiB of addresses for each instance, and there may be ten thousand.

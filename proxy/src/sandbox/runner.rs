@@ -119,13 +119,24 @@ impl Runner {
             self.instances.pop(&key);
         }
         if let Some(tracing) = &mut self.tracing {
-            let (hook, shadow) = (if response.is_some() { "response" } else { "query" }.into(), policy.spec.mode == Mode::Shadow);
+            let (hook, shadow) =
+                (if response.is_some() { "response" } else { "query" }.into(), policy.spec.mode == Mode::Shadow);
             let (verdict, detail, records) = Default::default();
-            tracing.steps.push(Step { policy: policy.spec.name.to_string(), hook, shadow, verdict, detail, records, fuel, logs });
+            tracing.steps.push(Step {
+                policy: policy.spec.name.to_string(),
+                hook,
+                shadow,
+                verdict,
+                detail,
+                records,
+                fuel,
+                logs,
+            });
             return result;
         }
         if result.is_err() {
-            let by_clock = started.map_or(0, |started| (clock::now() - started).as_nanos() as u64 * FUEL_PER_NANOSECOND);
+            let by_clock =
+                started.map_or(0, |started| (clock::now() - started).as_nanos() as u64 * FUEL_PER_NANOSECOND);
             fuel = by_clock.clamp(*FAILURE_FUEL.start(), *FAILURE_FUEL.end()).max(fuel + start_fuel);
         } else if key.1 != 0 {
             // A start is part of a tenant's own cost, but not of whichever tenant happens to wake a shared instance.
@@ -155,13 +166,14 @@ impl Runner {
         }
         let Running { instance, user } = self.instances.try_get_or_insert_mut(key, || {
             let handle = call.policy().program.as_ref().and_then(|program| program.handle.clone().downcast().ok());
-            let (instance, _) = Instance::start(&handle.expect("its serial was read from it"), start_fuel).map_err(|error| {
-                let why = match error {
-                    StartError::Settings(why) => why,
-                    StartError::Failed(failure) => failure.to_string(),
-                };
-                Failure::new(FailureKind::Start, format!("it failed to start: {why}"))
-            })?;
+            let (instance, _) =
+                Instance::start(&handle.expect("its serial was read from it"), start_fuel).map_err(|error| {
+                    let why = match error {
+                        StartError::Settings(why) => why,
+                        StartError::Failed(failure) => failure.to_string(),
+                    };
+                    Failure::new(FailureKind::Start, format!("it failed to start: {why}"))
+                })?;
             Ok::<_, Failure>(Running { instance, user: 0 })
         })?;
         *user = call.tenant.slot;
@@ -191,7 +203,9 @@ impl Runner {
     }
 
     fn account(&mut self, call: &Call<'_>) -> &mut Account {
-        self.accounts.entry(call.tenant.serial).or_insert_with(|| Account { slot: call.tenant.slot, ..Account::default() })
+        self.accounts
+            .entry(call.tenant.serial)
+            .or_insert_with(|| Account { slot: call.tenant.slot, ..Account::default() })
     }
 
     fn may_log(&mut self, call: &Call<'_>) -> bool {
@@ -248,10 +262,13 @@ impl Policies for Runner {
     fn install(&mut self, snapshot: &Arc<Snapshot>) {
         self.snapshot = Rc::new(snapshot.clone());
         self.capacity = (MAPPINGS.saturating_sub(3 * snapshot.modules) / 4 / self.workers).max(64);
-        let holds = |chain: &[Arc<PolicyPlan>], serial| chain.iter().any(|it| blueprint(it).is_some_and(|it| it.serial == serial));
+        let holds = |chain: &[Arc<PolicyPlan>], serial| {
+            chain.iter().any(|it| blueprint(it).is_some_and(|it| it.serial == serial))
+        };
         let is_used = |(program, owner): (u64, u64), user: u32| {
             let tenant = snapshot.tenants.get(user).filter(|tenant| owner == 0 || tenant.serial == owner);
-            tenant.is_some_and(|tenant| holds(&tenant.chain, program)) || (owner == 0 && holds(&snapshot.platform, program))
+            tenant.is_some_and(|tenant| holds(&tenant.chain, program))
+                || (owner == 0 && holds(&snapshot.platform, program))
         };
         let unused = self.instances.iter().filter(|(key, running)| !is_used(**key, running.user));
         for key in unused.map(|(key, _)| *key).collect::<Vec<_>>() {
@@ -268,7 +285,9 @@ impl Step {
     fn describe(&mut self, result: Result<&Verdict, &Failure>) {
         self.verdict = result.map_or_else(|_| "failure".into(), Verdict::to_string);
         match result {
-            Ok(Verdict::Refuse { reason, .. }) if !reason.is_empty() => self.detail = Some(namegate_core::config::printable(reason)),
+            Ok(Verdict::Refuse { reason, .. }) if !reason.is_empty() => {
+                self.detail = Some(namegate_core::config::printable(reason))
+            }
             Ok(Verdict::Answer(answer)) => self.records = answer.records.iter().map(ToString::to_string).collect(),
             Ok(_) => {}
             Err(failure) => self.detail = Some(failure.to_string()),

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use namegate_core::client::Transport;
-use namegate_core::net::Prefix;
 use namegate_core::config::Number;
+use namegate_core::net::Prefix;
 use schemars::JsonSchema;
 
 /// The settings of one namegate process. Relative paths start at the file that names them.
@@ -168,7 +168,8 @@ impl Settings {
         let is_local = || std::net::UdpSocket::bind((address.ip(), 0)).is_ok();
         self.listen.iter().map(|listen| listen.address).any(|own| {
             let covers_family = own.is_ipv6() || address.is_ipv4();
-            own.port() == address.port() && (own.ip() == address.ip() || (own.ip().is_unspecified() && covers_family && is_local()))
+            own.port() == address.port()
+                && (own.ip() == address.ip() || (own.ip().is_unspecified() && covers_family && is_local()))
         })
     }
 }

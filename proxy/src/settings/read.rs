@@ -12,8 +12,21 @@ use crate::control::read_limited;
 
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
 const KEYS: [&str; 15] = [
-    "state_dir", "rules", "watch", "workers", "listen", "tls", "admin", "metrics", "keys", "limits", "shutdown", "log",
-    "resolver", "dnstap", "$schema",
+    "state_dir",
+    "rules",
+    "watch",
+    "workers",
+    "listen",
+    "tls",
+    "admin",
+    "metrics",
+    "keys",
+    "limits",
+    "shutdown",
+    "log",
+    "resolver",
+    "dnstap",
+    "$schema",
 ];
 
 impl Settings {
@@ -25,7 +38,8 @@ impl Settings {
         })?;
         let text = config::decode(&file, &bytes).map_err(|problem| vec![problem])?;
         let document = Document::parse(&file, &text).map_err(|problem| vec![problem])?;
-        let mut reader = SettingsReader { reader: Reader::new(&document), base: path.parent().unwrap_or(Path::new("")) };
+        let mut reader =
+            SettingsReader { reader: Reader::new(&document), base: path.parent().unwrap_or(Path::new("")) };
         let settings = reader.settings(&document.root);
         let problems = reader.reader.finish();
         settings.filter(|_| problems.is_empty()).ok_or(problems)
@@ -46,17 +60,25 @@ impl<'d> SettingsReader<'d> {
         let workers = top.get("workers").and_then(|node| self.reader.integer(node, 1..=256u16));
         let watch = self.reader.flag(&top, "watch");
         if let (true, Some(node), None) = (watch, top.get("watch"), top.get("rules")) {
-            self.reader.problem(node, "there is no rule file to watch", "add rules = \"rules.toml\", or remove `watch`");
+            self.reader.problem(
+                node,
+                "there is no rule file to watch",
+                "add rules = \"rules.toml\", or remove `watch`",
+            );
         }
         Some(Settings {
             rules: self.path(&top, "rules"),
             watch,
-            workers: workers.map_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)), usize::from),
+            workers: workers
+                .map_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)), usize::from),
             listen: self.listeners(&top),
             tls: self.tls(&top),
             admin: Admin { socket: socket.unwrap_or_else(|| state_dir.join("admin.sock")) },
             metrics: self.metrics(&top),
-            keys: keys.iter().filter_map(|key| Some((key.key.to_string(), self.base.join(self.reader.text(key)?)))).collect(),
+            keys: keys
+                .iter()
+                .filter_map(|key| Some((key.key.to_string(), self.base.join(self.reader.text(key)?))))
+                .collect(),
             limits: self.limits(&top).unwrap_or_default(),
             shutdown: self.shutdown(&top).unwrap_or_default(),
             log: self.log(&top).unwrap_or_default(),
@@ -78,7 +100,9 @@ impl<'d> SettingsReader<'d> {
     }
 
     fn listeners(&mut self, top: &Fields<'d>) -> Vec<Listen> {
-        let Some(node) = self.reader.required(top, "listen", "[{ address = \"127.0.0.1:5353\" }]") else { return Vec::new() };
+        let Some(node) = self.reader.required(top, "listen", "[{ address = \"127.0.0.1:5353\" }]") else {
+            return Vec::new();
+        };
         let items = self.reader.array(node);
         if items.is_some_and(<[_]>::is_empty) {
             self.reader.problem(node, "there is nothing to listen on", "add a [[listen]] table with an address");
@@ -86,10 +110,20 @@ impl<'d> SettingsReader<'d> {
         let mut listeners: Vec<Listen> = Vec::new();
         for item in items.unwrap_or_default() {
             let Some(listen) = self.listener(item, top.get("tls").is_some()) else { continue };
-            let sharing = listeners.iter().chain([&listen]).filter(|it| it.address == listen.address && (it.address.port() != 0 || std::ptr::eq(*it, &listen)));
-            let (datagram, stream): (Vec<Transport>, Vec<_>) = sharing.flat_map(|it| &it.protocols).partition(|it| it.is_datagram());
-            if let Some([first, second, ..]) = [&datagram[..], &stream[..]].into_iter().find(|same_kind| same_kind.len() > 1) {
-                self.reader.problem(item, format!("{first} and {second} cannot share {}", listen.address), "give one another port");
+            let sharing = listeners
+                .iter()
+                .chain([&listen])
+                .filter(|it| it.address == listen.address && (it.address.port() != 0 || std::ptr::eq(*it, &listen)));
+            let (datagram, stream): (Vec<Transport>, Vec<_>) =
+                sharing.flat_map(|it| &it.protocols).partition(|it| it.is_datagram());
+            if let Some([first, second, ..]) =
+                [&datagram[..], &stream[..]].into_iter().find(|same_kind| same_kind.len() > 1)
+            {
+                self.reader.problem(
+                    item,
+                    format!("{first} and {second} cannot share {}", listen.address),
+                    "give one another port",
+                );
             }
             listeners.push(listen);
         }
@@ -107,14 +141,27 @@ impl<'d> SettingsReader<'d> {
             net::tidy(&mut peers);
             peers.into()
         });
-        let address = self.reader.required(&fields, "address", "\"0.0.0.0:53\"").and_then(|node| address(&mut self.reader, node))?;
+        let address = self
+            .reader
+            .required(&fields, "address", "\"0.0.0.0:53\"")
+            .and_then(|node| address(&mut self.reader, node))?;
         let has_doq = protocols.contains(&Transport::Doq);
-        let is_empty = fields.get("protocols").is_some_and(|node| matches!(&node.value, config::Value::Array(items) if items.is_empty()));
+        let is_empty = fields
+            .get("protocols")
+            .is_some_and(|node| matches!(&node.value, config::Value::Array(items) if items.is_empty()));
         for (is_wrong, cause, fix) in [
             (is_empty, "this listener has no protocol", "list some, or remove the key to get udp and tcp"),
-            (!has_tls && protocols.iter().any(|it| it.is_encrypted()), "this listener needs a certificate", "add a [tls] table with `certificate` and `key`"),
+            (
+                !has_tls && protocols.iter().any(|it| it.is_encrypted()),
+                "this listener needs a certificate",
+                "add a [tls] table with `certificate` and `key`",
+            ),
             (has_doq && address.port() == 53, "DoQ must not use port 53 (RFC 9250 §4.1.1)", "use port 853"),
-            (has_doq && proxy_from.is_some(), "DoQ cannot carry a PROXY header", "give DoQ a listener without `proxy_from`"),
+            (
+                has_doq && proxy_from.is_some(),
+                "DoQ cannot carry a PROXY header",
+                "give DoQ a listener without `proxy_from`",
+            ),
         ] {
             if is_wrong {
                 self.reader.problem(fields.get("protocols").unwrap_or(node), cause, fix);
@@ -127,7 +174,9 @@ impl<'d> SettingsReader<'d> {
         let fields = self.section(top, "tls", &["certificate", "key", "more"])?;
         let mut more = Vec::new();
         for item in fields.get("more").and_then(|node| self.reader.array(node)).unwrap_or_default() {
-            more.extend(self.reader.table(item, "a certificate", &["certificate", "key"]).and_then(|it| self.certificate(&it)));
+            more.extend(
+                self.reader.table(item, "a certificate", &["certificate", "key"]).and_then(|it| self.certificate(&it)),
+            );
         }
         Some(Tls { default: self.certificate(&fields)?, more })
     }
@@ -146,8 +195,14 @@ impl<'d> SettingsReader<'d> {
 
     fn limits(&mut self, top: &Fields<'d>) -> Option<Limits> {
         let known = [
-            "connections", "connections_per_tenant", "connections_per_client", "streams", "idle_timeout_ms",
-            "handshake_timeout_ms", "cache_mb", "quic_retry",
+            "connections",
+            "connections_per_tenant",
+            "connections_per_client",
+            "streams",
+            "idle_timeout_ms",
+            "handshake_timeout_ms",
+            "cache_mb",
+            "quic_retry",
         ];
         let (fields, reader) = (self.section(top, "limits", &known)?, &mut self.reader);
         Some(Limits {
@@ -183,7 +238,9 @@ impl<'d> SettingsReader<'d> {
         if fields.get("socket").is_some() == fields.get("file").is_some() {
             self.reader.problem(fields.node, "dnstap needs one place to write to", "set either `socket` or `file`");
         }
-        let tenants = fields.get("tenants").map(|node| self.reader.list(node, |reader, item| reader.text(item).map(String::from)));
+        let tenants = fields
+            .get("tenants")
+            .map(|node| self.reader.list(node, |reader, item| reader.text(item).map(String::from)));
         Some(Dnstap {
             socket: self.path(&fields, "socket"),
             file: self.path(&fields, "file"),

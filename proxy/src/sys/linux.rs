@@ -95,7 +95,9 @@ impl Receiver {
         let headers = self.batch.headers.as_mut_ptr();
         // SAFETY: each header points into `batch` and `buffer`, with their true lengths. Both are on the heap and owned
         // by `self`, so they have not moved since `rearm` aimed the headers.
-        let count = unsafe { libc::recvmmsg(socket.as_raw_fd(), headers, BATCH as _, libc::MSG_DONTWAIT as _, std::ptr::null_mut()) };
+        let count = unsafe {
+            libc::recvmmsg(socket.as_raw_fd(), headers, BATCH as _, libc::MSG_DONTWAIT as _, std::ptr::null_mut())
+        };
         self.received = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
         Ok(self.received)
     }
@@ -107,7 +109,8 @@ impl Receiver {
 
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
         (0..self.received).map(|index| {
-            let (header, Envelope { address, control, .. }) = (&self.batch.headers[index], &self.batch.envelopes[index]);
+            let (header, Envelope { address, control, .. }) =
+                (&self.batch.headers[index], &self.batch.envelopes[index]);
             // SAFETY: all members of these unions are plain integers, and every byte was zeroed or written since.
             let (v4, v6, info_v4, info_v6) = unsafe { (address.v4, address.v6, control.info.v4, control.info.v6) };
             let peer = if c_int::from(v4.sin_family) == libc::AF_INET {
@@ -117,7 +120,9 @@ impl Receiver {
             };
             let destination = match (control.header.cmsg_level, control.header.cmsg_type) {
                 _ if header.msg_hdr.msg_controllen == 0 => None,
-                (libc::IPPROTO_IP, libc::IP_PKTINFO) => Some(Ipv4Addr::from(info_v4.ipi_addr.s_addr.to_ne_bytes()).into()),
+                (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                    Some(Ipv4Addr::from(info_v4.ipi_addr.s_addr.to_ne_bytes()).into())
+                }
                 (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => Some(Ipv6Addr::from(info_v6.ipi6_addr.s6_addr).into()),
                 _ => None,
             };
@@ -148,7 +153,8 @@ impl Sender {
         let headers = self.0.headers.as_mut_ptr();
         // SAFETY: the headers that it is told of were aimed just now at memory that outlives the call, and it only
         // reads `buffer`.
-        let count = unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, datagrams.len() as _, libc::MSG_DONTWAIT as _) };
+        let count =
+            unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, datagrams.len() as _, libc::MSG_DONTWAIT as _) };
         usize::try_from(count).map_err(|_| io::Error::last_os_error())
     }
 }
@@ -164,7 +170,13 @@ impl Address {
             }
             SocketAddr::V6(v6) => {
                 let (sin6_family, sin6_addr) = (libc::AF_INET6 as _, libc::in6_addr { s6_addr: v6.ip().octets() });
-                self.v6 = sockaddr_in6 { sin6_family, sin6_port: port, sin6_flowinfo: 0, sin6_addr, sin6_scope_id: v6.scope_id() };
+                self.v6 = sockaddr_in6 {
+                    sin6_family,
+                    sin6_port: port,
+                    sin6_flowinfo: 0,
+                    sin6_addr,
+                    sin6_scope_id: v6.scope_id(),
+                };
                 size_of::<sockaddr_in6>()
             }
         }
@@ -192,7 +204,9 @@ impl Control {
 
 fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     // SAFETY: the pointer and the length describe `value`, which outlives the call.
-    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _) };
+    let result = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _)
+    };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
@@ -223,7 +237,15 @@ pub fn kernel_drops(socket: BorrowedFd<'_>) -> u64 {
     let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let mut length = size_of_val(&figures) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `figures`.
-    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, figures.as_mut_ptr().cast(), &raw mut length) };
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            figures.as_mut_ptr().cast(),
+            &raw mut length,
+        )
+    };
     figures[libc::SK_MEMINFO_DROPS as usize].into()
 }
 

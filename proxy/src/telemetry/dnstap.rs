@@ -123,7 +123,8 @@ impl Dnstap {
 impl Observer for Dnstap {
     fn observe(&self, event: &Event<'_>) {
         let settings::Dnstap { tenants, sample, .. } = &self.settings;
-        let is_chosen = tenants.is_empty() || event.tenant().is_some_and(|tenant| tenants.iter().any(|name| **name == *tenant.name));
+        let is_chosen = tenants.is_empty()
+            || event.tenant().is_some_and(|tenant| tenants.iter().any(|name| **name == *tenant.name));
         if !is_chosen || fastrand::u32(..sample.0) != 0 {
             return;
         }
@@ -165,10 +166,19 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
     };
     let query = Message { kind: CLIENT_QUERY, query: Some(without_keys(event)), ..common.clone() };
     let (reply_seconds, reply_nanos) = (Some(replied_at.as_secs()), Some(replied_at.subsec_nanos()));
-    let reply = event.reply.map(|reply| Message { kind: CLIENT_RESPONSE, reply: Some(reply.into()), reply_seconds, reply_nanos, ..common });
+    let reply = event.reply.map(|reply| Message {
+        kind: CLIENT_RESPONSE,
+        reply: Some(reply.into()),
+        reply_seconds,
+        reply_nanos,
+        ..common
+    });
     let mut frames = Vec::with_capacity(512);
     for message in [query].into_iter().chain(reply) {
-        let (version, extra) = (concat!("namegate ", env!("CARGO_PKG_VERSION")), event.tenant().map(|tenant| tenant.name.as_bytes().into()));
+        let (version, extra) = (
+            concat!("namegate ", env!("CARGO_PKG_VERSION")),
+            event.tenant().map(|tenant| tenant.name.as_bytes().into()),
+        );
         let entry = Entry { version: Some(version.into()), extra, message: Some(message), kind: 1 };
         frames.extend_from_slice(&(entry.encoded_len() as u32).to_be_bytes());
         entry.encode(&mut frames).expect("a vector has room");
@@ -179,7 +189,9 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
 /// The query as it came, except that a client's copy of a keyed option is blanked: it could hold the real key.
 fn without_keys(event: &Event<'_>) -> Vec<u8> {
     let mut query = event.query.bytes.to_vec();
-    for (_, payload) in edns::options(event.query.options()).filter(|(code, _)| event.snapshot.keyed_codes.contains(code)) {
+    for (_, payload) in
+        edns::options(event.query.options()).filter(|(code, _)| event.snapshot.keyed_codes.contains(code))
+    {
         let at = payload.as_ptr().addr() - event.query.bytes.as_ptr().addr();
         query[at..at + payload.len()].fill(0);
     }
@@ -187,12 +199,18 @@ fn without_keys(event: &Event<'_>) -> Vec<u8> {
 }
 
 fn control_frame(kind: u32) -> Vec<u8> {
-    let field = if kind == STOP { Vec::new() } else { [&1u32.to_be_bytes()[..], &(CONTENT_TYPE.len() as u32).to_be_bytes(), CONTENT_TYPE].concat() };
+    let field = if kind == STOP {
+        Vec::new()
+    } else {
+        [&1u32.to_be_bytes()[..], &(CONTENT_TYPE.len() as u32).to_be_bytes(), CONTENT_TYPE].concat()
+    };
     [&[0; 4][..], &(4 + field.len() as u32).to_be_bytes(), &kind.to_be_bytes(), &field].concat()
 }
 
 fn open(settings: &settings::Dnstap) -> io::Result<Box<dyn Write>> {
-    let Some(path) = &settings.socket else { return open_file(settings.file.as_deref().expect("settings name a socket or a file")) };
+    let Some(path) = &settings.socket else {
+        return open_file(settings.file.as_deref().expect("settings name a socket or a file"));
+    };
     let mut socket = crate::sockets::connect_unix(path)?;
     socket.set_read_timeout(Some(RECONNECT * 5))?;
     socket.write_all(&control_frame(READY))?;
@@ -224,7 +242,9 @@ fn pour(items: &mpsc::Receiver<Item>, out: Box<dyn Write>, counts: &Counts) -> i
         };
         let Some(Item::Frames(frames)) = item else {
             out.write_all(&control_frame(STOP)).and_then(|()| out.flush())?;
-            return Ok(if let Some(Item::Stop(done)) = item { _ = done.send(()) });
+            return Ok(if let Some(Item::Stop(done)) = item {
+                _ = done.send(())
+            });
         };
         counts.queued_bytes.fetch_sub(frames.len() as u64, Relaxed);
         out.write_all(&frames).inspect_err(|_| _ = counts.dropped.fetch_add(1, Relaxed))?;

@@ -69,14 +69,18 @@ impl Tail {
 impl Observer for Tail {
     fn observe(&self, event: &Event<'_>) {
         let TailFilter { tenant, suffix, outcome, reason } = &self.filter;
-        let is_wanted = tenant.as_ref().is_none_or(|wanted| event.tenant().is_some_and(|tenant| *tenant.name == **wanted))
-            && outcome.is_none_or(|wanted| wanted == event.reason.outcome())
-            && reason.is_none_or(|wanted| wanted == event.reason)
-            && suffix.as_ref().is_none_or(|zone| zone.covers(&event.query.name().to_ascii_lowercase()));
+        let is_wanted =
+            tenant.as_ref().is_none_or(|wanted| event.tenant().is_some_and(|tenant| *tenant.name == **wanted))
+                && outcome.is_none_or(|wanted| wanted == event.reason.outcome())
+                && reason.is_none_or(|wanted| wanted == event.reason)
+                && suffix.as_ref().is_none_or(|zone| zone.covers(&event.query.name().to_ascii_lowercase()));
         if !is_wanted {
             return;
         }
-        let Ok(place) = self.lines.try_reserve() else { self.missed.fetch_add(1, Relaxed); return; };
+        let Ok(place) = self.lines.try_reserve() else {
+            self.missed.fetch_add(1, Relaxed);
+            return;
+        };
         place.send(TailLine {
             at: clock::timestamp(),
             tenant: event.tenant().map(|tenant| tenant.name.clone()),
@@ -169,7 +173,8 @@ impl Top {
 
 impl Observer for Top {
     fn observe(&self, event: &Event<'_>) {
-        let (tenant, name) = (event.tenant().map(|tenant| tenant.name.clone()), event.query.name().to_ascii_lowercase());
+        let (tenant, name) =
+            (event.tenant().map(|tenant| tenant.name.clone()), event.query.name().to_ascii_lowercase());
         let mut counts = self.0.lock();
         counts.queries += 1;
         counts.tenants.add(tenant.clone());

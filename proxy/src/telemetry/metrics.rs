@@ -37,7 +37,8 @@ struct Scrape<'a> {
 pub fn render(shared: &Shared) -> String {
     let scrape = Scrape { shared, recorder: PrometheusBuilder::new().build_recorder() };
     let snapshot = shared.snapshot.load_full();
-    let mut transports: Vec<Transport> = shared.settings.listen.iter().flat_map(|listen| listen.protocols.clone()).collect();
+    let mut transports: Vec<Transport> =
+        shared.settings.listen.iter().flat_map(|listen| listen.protocols.clone()).collect();
     transports.sort_unstable();
     transports.dedup();
     scrape.clients(&transports);
@@ -70,7 +71,13 @@ impl Scrape<'_> {
     }
 
     /// One series for each value of a keyword.
-    fn by<K: Keyword>(&self, name: &'static str, help: &'static str, label: &'static str, counters: impl Fn(&Handle) -> &[Counter]) {
+    fn by<K: Keyword>(
+        &self,
+        name: &'static str,
+        help: &'static str,
+        label: &'static str,
+        counters: impl Fn(&Handle) -> &[Counter],
+    ) {
         for (index, value) in K::ALL.iter().enumerate() {
             self.counter(name, help, &[(label, &value.as_str())], self.total(|worker| &counters(worker)[index]));
         }
@@ -79,26 +86,69 @@ impl Scrape<'_> {
     fn clients(&self, transports: &[Transport]) {
         for &transport in transports {
             for &reason in Reason::ALL {
-                let labels: Labels<'_> = &[("transport", &transport), ("outcome", &reason.outcome()), ("reason", &reason)];
+                let labels: Labels<'_> =
+                    &[("transport", &transport), ("outcome", &reason.outcome()), ("reason", &reason)];
                 let count = self.total(|worker| &worker.stats.queries[transport as usize][reason as usize]);
-                self.counter("namegate_queries_total", "Client queries, each counted once, by how they ended.", labels, count);
+                self.counter(
+                    "namegate_queries_total",
+                    "Client queries, each counted once, by how they ended.",
+                    labels,
+                    count,
+                );
             }
             if transport != Transport::Udp {
                 let count = self.total(|worker| &worker.edge.accepted[transport as usize]);
-                self.counter("namegate_client_connections_accepted_total", "Client connections accepted.", &[("transport", &transport)], count);
+                self.counter(
+                    "namegate_client_connections_accepted_total",
+                    "Client connections accepted.",
+                    &[("transport", &transport)],
+                    count,
+                );
             }
         }
-        self.by::<Shed>("namegate_clients_shed_total", "Client connections and datagrams turned away or cut off.", "reason", |it| &it.edge.shed);
+        self.by::<Shed>(
+            "namegate_clients_shed_total",
+            "Client connections and datagrams turned away or cut off.",
+            "reason",
+            |it| &it.edge.shed,
+        );
         let open = self.shared.permits.open_connections();
         self.gauge("namegate_client_connections", "Client connections that are open.", &[], open.into());
-        self.gauge("namegate_queries_in_flight", "Queries that wait for a backend.", &[], self.total(|it| &it.stats.in_flight) as f64);
-        let sockets = self.shared.sockets.get().into_iter().flat_map(|sockets| &sockets.listeners).filter(|it| it.transport.is_datagram());
-        let dropped = sockets.flat_map(|listener| &listener.sockets).map(|socket| sys::kernel_drops(socket.as_fd())).sum();
-        self.counter("namegate_kernel_drops_total", "Datagrams that the kernel dropped because a listener's buffer was full.", &[], dropped);
-        self.counter("namegate_unsent_replies_total", "UDP replies that the kernel refused.", &[], self.total(|it| &it.edge.unsent_datagrams));
+        self.gauge(
+            "namegate_queries_in_flight",
+            "Queries that wait for a backend.",
+            &[],
+            self.total(|it| &it.stats.in_flight) as f64,
+        );
+        let sockets = self
+            .shared
+            .sockets
+            .get()
+            .into_iter()
+            .flat_map(|sockets| &sockets.listeners)
+            .filter(|it| it.transport.is_datagram());
+        let dropped =
+            sockets.flat_map(|listener| &listener.sockets).map(|socket| sys::kernel_drops(socket.as_fd())).sum();
+        self.counter(
+            "namegate_kernel_drops_total",
+            "Datagrams that the kernel dropped because a listener's buffer was full.",
+            &[],
+            dropped,
+        );
+        self.counter(
+            "namegate_unsent_replies_total",
+            "UDP replies that the kernel refused.",
+            &[],
+            self.total(|it| &it.edge.unsent_datagrams),
+        );
         if let Some(dnstap) = &self.shared.dnstap {
             for (result, count) in [("written", &dnstap.counts.written), ("dropped", &dnstap.counts.dropped)] {
-                self.counter("namegate_dnstap_queries_total", "Queries chosen for dnstap.", &[("result", &result)], count.load(Relaxed));
+                self.counter(
+                    "namegate_dnstap_queries_total",
+                    "Queries chosen for dnstap.",
+                    &[("result", &result)],
+                    count.load(Relaxed),
+                );
             }
         }
     }
@@ -113,47 +163,121 @@ impl Scrape<'_> {
             self.gauge("namegate_rules_info", "The digest of the rules in service.", &[("digest", &digest)], 1.0);
         }
         if let Some(since_1970) = summary.applied_at.and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok()) {
-            self.gauge("namegate_rules_applied_timestamp_seconds", "When this process last applied a change.", &[], since_1970.as_secs_f64());
+            self.gauge(
+                "namegate_rules_applied_timestamp_seconds",
+                "When this process last applied a change.",
+                &[],
+                since_1970.as_secs_f64(),
+            );
         }
         for &outcome in ApplyOutcome::ALL {
-            self.counter("namegate_applies_total", "Applies, retries included.", &[("outcome", &outcome)], summary.outcomes[outcome as usize]);
+            self.counter(
+                "namegate_applies_total",
+                "Applies, retries included.",
+                &[("outcome", &outcome)],
+                summary.outcomes[outcome as usize],
+            );
         }
         let has_failed = summary.last_apply.is_some_and(|last| !last.outcome.is_success());
-        self.gauge("namegate_last_apply_failed", "Whether the last apply ended as neither applied nor unchanged.", &[], has_failed.into());
-        self.gauge("namegate_state_saved", "Whether the disk holds all that serves, gates included.", &[], summary.is_saved.into());
+        self.gauge(
+            "namegate_last_apply_failed",
+            "Whether the last apply ended as neither applied nor unchanged.",
+            &[],
+            has_failed.into(),
+        );
+        self.gauge(
+            "namegate_state_saved",
+            "Whether the disk holds all that serves, gates included.",
+            &[],
+            summary.is_saved.into(),
+        );
         self.gauge("namegate_tenants", "Tenants in service.", &[], snapshot.rules.tenants.len() as f64);
         let by_apply = snapshot.gates.values().filter(|gated| !gated.withdrawn.is_empty()).count();
-        for (by, count) in [("apply", by_apply), ("hand", snapshot.gates.values().filter(|gated| gated.by_hand).count())] {
+        for (by, count) in
+            [("apply", by_apply), ("hand", snapshot.gates.values().filter(|gated| gated.by_hand).count())]
+        {
             self.gauge("namegate_gated_tenants", "Tenants with a gate, by what set it.", &[("by", &by)], count as f64);
         }
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
         if let Some(pages) = statm.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok()) {
-            self.gauge("namegate_resident_memory_bytes", "The process's resident memory.", &[], (pages * rustix::param::page_size()) as f64);
+            self.gauge(
+                "namegate_resident_memory_bytes",
+                "The process's resident memory.",
+                &[],
+                (pages * rustix::param::page_size()) as f64,
+            );
         }
     }
 
     fn backends(&self, snapshot: &Snapshot) {
-        self.counter("namegate_backend_queries_total", "Queries sent to backends, retries and pool probes included.", &[], self.total(|it| &it.stats.backend_queries));
+        self.counter(
+            "namegate_backend_queries_total",
+            "Queries sent to backends, retries and pool probes included.",
+            &[],
+            self.total(|it| &it.stats.backend_queries),
+        );
         let discarded = self.total(|it| &it.stats.discarded_replies);
-        self.counter("namegate_backend_discarded_replies_total", "Replies that were malformed or matched no query.", &[], discarded);
-        self.by::<Retry>("namegate_backend_retries_total", "Queries sent again, or held back by the retry budget.", "reason", |it| &it.stats.retries);
-        self.counter("namegate_backend_connections_opened_total", "Backend connections opened.", &[], self.total(|it| &it.stats.opened));
-        self.by::<Close>("namegate_backend_connections_closed_total", "Backend connections closed.", "reason", |it| &it.stats.closed);
+        self.counter(
+            "namegate_backend_discarded_replies_total",
+            "Replies that were malformed or matched no query.",
+            &[],
+            discarded,
+        );
+        self.by::<Retry>(
+            "namegate_backend_retries_total",
+            "Queries sent again, or held back by the retry budget.",
+            "reason",
+            |it| &it.stats.retries,
+        );
+        self.counter(
+            "namegate_backend_connections_opened_total",
+            "Backend connections opened.",
+            &[],
+            self.total(|it| &it.stats.opened),
+        );
+        self.by::<Close>("namegate_backend_connections_closed_total", "Backend connections closed.", "reason", |it| {
+            &it.stats.closed
+        });
         let down = snapshot.servers.iter().filter(|plan| plan.server.liveness().is_down()).count();
-        self.gauge("namegate_backends_down", "Backends that fail their health check, whether or not they have series of their own.", &[], down as f64);
+        self.gauge(
+            "namegate_backends_down",
+            "Backends that fail their health check, whether or not they have series of their own.",
+            &[],
+            down as f64,
+        );
         for server in snapshot.servers.iter().take(MAX_BACKENDS).map(|plan| &plan.server) {
             let labels: Labels<'_> = &[("backend", &server.key.address), ("transport", &server.key.transport)];
-            self.gauge("namegate_backend_up", "Whether a backend passes its health check.", labels, (server.liveness() == Liveness::Alive).into());
-            self.gauge("namegate_backend_connections", "Connections open to a backend.", labels, server.open_connections().into());
+            self.gauge(
+                "namegate_backend_up",
+                "Whether a backend passes its health check.",
+                labels,
+                (server.liveness() == Liveness::Alive).into(),
+            );
+            self.gauge(
+                "namegate_backend_connections",
+                "Connections open to a backend.",
+                labels,
+                server.open_connections().into(),
+            );
         }
         for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
             let is_ready = matches!(self.shared.health.pool(name).0, PoolState::Verified | PoolState::Unverified);
-            self.gauge("namegate_pool_ready", "Whether a pool is verified, or alive with nothing to verify.", &[("pool", name)], is_ready.into());
+            self.gauge(
+                "namegate_pool_ready",
+                "Whether a pool is verified, or alive with nothing to verify.",
+                &[("pool", name)],
+                is_ready.into(),
+            );
         }
     }
 
     fn tenants(&self, snapshot: &Snapshot) {
-        self.by::<CacheEvent>("namegate_cache_lookups_total", "What the cache did for queries to caching pools.", "result", |it| &it.stats.cache);
+        self.by::<CacheEvent>(
+            "namegate_cache_lookups_total",
+            "What the cache did for queries to caching pools.",
+            "result",
+            |it| &it.stats.cache,
+        );
         let sizes = snapshot.tenants.iter().map(|tenant| tenant.state.cache.size());
         let (entries, bytes) = sizes.fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
         self.gauge("namegate_cache_entries", "Entries in the cache.", &[], entries as f64);
@@ -161,27 +285,58 @@ impl Scrape<'_> {
         for tenant in snapshot.tenants.iter().filter(|tenant| tenant.spec.metrics).take(MAX_TENANTS) {
             for (outcome, count) in Outcome::ALL.iter().zip(&tenant.state.queries) {
                 let help = "Queries of the tenants that set `metrics = true`.";
-                self.counter("namegate_tenant_queries_total", help, &[("tenant", &tenant.name), ("outcome", outcome)], count.load(Relaxed));
+                self.counter(
+                    "namegate_tenant_queries_total",
+                    help,
+                    &[("tenant", &tenant.name), ("outcome", outcome)],
+                    count.load(Relaxed),
+                );
             }
         }
     }
 
     fn policies(&self, snapshot: &Snapshot) {
-        self.gauge("namegate_policy_instances", "Running policy instances.", &[], self.total(|it| &it.edge.policy_instances) as f64);
+        self.gauge(
+            "namegate_policy_instances",
+            "Running policy instances.",
+            &[],
+            self.total(|it| &it.edge.policy_instances) as f64,
+        );
         let own = snapshot.tenants.iter().flat_map(|tenant| &tenant.chain).filter(|policy| policy.owner.is_some());
         let mut room = MAX_POLICY_SERIES;
         for policy in snapshot.platform.iter().chain(own) {
             let mut series = |name, help, label, value: &dyn ToString, count: u64| {
                 if count > 0 && room > 0 {
                     room -= 1;
-                    self.counter(name, help, &[("tenant", &policy.owner.as_deref().unwrap_or("")), ("policy", &policy.spec.name), (label, value)], count);
+                    self.counter(
+                        name,
+                        help,
+                        &[
+                            ("tenant", &policy.owner.as_deref().unwrap_or("")),
+                            ("policy", &policy.spec.name),
+                            (label, value),
+                        ],
+                        count,
+                    );
                 }
             };
             for (kind, count) in FailureKind::ALL.iter().zip(&policy.tallies.failures) {
-                series("namegate_policy_failures_total", "Calls of a policy that failed or were withheld.", "kind", kind, count.load(Relaxed));
+                series(
+                    "namegate_policy_failures_total",
+                    "Calls of a policy that failed or were withheld.",
+                    "kind",
+                    kind,
+                    count.load(Relaxed),
+                );
             }
             for (verdict, count) in VerdictKind::ALL.iter().zip(&policy.tallies.shadow_verdicts) {
-                series("namegate_policy_shadow_verdicts_total", "What a policy in shadow mode would have done.", "verdict", verdict, count.load(Relaxed));
+                series(
+                    "namegate_policy_shadow_verdicts_total",
+                    "What a policy in shadow mode would have done.",
+                    "verdict",
+                    verdict,
+                    count.load(Relaxed),
+                );
             }
             for (event, count) in policy.tallies.own() {
                 series("namegate_policy_events_total", "What a policy counts for itself.", "event", &event, count);
@@ -197,7 +352,8 @@ impl Scrape<'_> {
         write_type_line(&mut text, NAME, None, None, "histogram");
         for &transport in transports {
             let labels = LabelSet::from_key_and_global(&key(NAME, &[("transport", &transport)]), &Default::default());
-            let bounds = LATENCY_BUCKETS_MICROS.iter().map(|micros| (*micros as f64 / 1e6).to_string()).chain(["+Inf".into()]);
+            let bounds =
+                LATENCY_BUCKETS_MICROS.iter().map(|micros| (*micros as f64 / 1e6).to_string()).chain(["+Inf".into()]);
             let mut count = 0;
             for (index, bound) in bounds.enumerate() {
                 count += self.total(|worker| &worker.stats.latency[transport as usize].buckets[index]);

@@ -41,7 +41,9 @@ impl Tap {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0.observers.rcu(|all| all.iter().filter(|other| !Arc::ptr_eq(other, &self.1)).cloned().collect::<Vec<_>>());
+        self.0
+            .observers
+            .rcu(|all| all.iter().filter(|other| !Arc::ptr_eq(other, &self.1)).cloned().collect::<Vec<_>>());
         self.0.count.fetch_sub(1, Relaxed);
     }
 }

@@ -52,7 +52,8 @@ impl Entrance {
         match self.door.transport {
             Transport::Udp => udp::open(worker, self.socket.into(), self.door),
             Transport::Doq => doq::open(worker, self.socket.into(), self.door),
-            _ => TcpListener::from_std(self.socket.into()).map(|it| _ = spawn_local(accept(worker.clone(), it, Rc::new(self.door)))),
+            _ => TcpListener::from_std(self.socket.into())
+                .map(|it| _ = spawn_local(accept(worker.clone(), it, Rc::new(self.door)))),
         }
     }
 }
@@ -65,7 +66,9 @@ impl Door {
     /// The client that a PROXY header speaks for. This host may send LOCAL without being trusted, but only to probe.
     pub fn behind_header(&self, peer: Client, header: &[u8]) -> Option<Client> {
         match proxy::parse(header)? {
-            Origin::Client { source, destination } => self.trusts(&peer).then(|| Client::new(peer.transport, source, destination)),
+            Origin::Client { source, destination } => {
+                self.trusts(&peer).then(|| Client::new(peer.transport, source, destination))
+            }
             Origin::Local if self.trusts(&peer) => Some(peer),
             Origin::Local => peer.is_this_host().then_some(Client { probe_only: true, ..peer }),
         }
@@ -82,7 +85,9 @@ async fn accept(worker: Rc<Worker>, listener: TcpListener, door: Rc<Door>) {
         };
         match accepted {
             Ok((stream, peer)) => match worker.shared.permits.acquire() {
-                Some(permit) => _ = spawn_local(connection(worker.clone(), door.clone(), stream, peer, permit, signal.clone())),
+                Some(permit) => {
+                    _ = spawn_local(connection(worker.clone(), door.clone(), stream, peer, permit, signal.clone()))
+                }
                 None => worker.shed(Shed::Limit),
             },
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -94,7 +99,14 @@ async fn accept(worker: Rc<Worker>, listener: TcpListener, door: Rc<Door>) {
     }
 }
 
-async fn connection(worker: Rc<Worker>, door: Rc<Door>, stream: TcpStream, peer: SocketAddr, permit: Permit, signal: watch::Receiver<bool>) {
+async fn connection(
+    worker: Rc<Worker>,
+    door: Rc<Door>,
+    stream: TcpStream,
+    peer: SocketAddr,
+    permit: Permit,
+    signal: watch::Receiver<bool>,
+) {
     if let Err(why) = serve(&worker, &door, stream, peer, permit, signal).await {
         worker.shed(why);
     }
@@ -112,7 +124,8 @@ async fn serve(
     let mut client = Client::new(door.transport, peer, tcp.local_addr().map_err(|_| Shed::Handshake)?);
     if door.proxy_from.is_some() {
         let may_send_header = door.trusts(&client) || client.is_this_host();
-        let header = if may_send_header { timeout_at(deadline, read_proxy_header(&mut tcp)).await.ok().flatten() } else { None };
+        let header =
+            if may_send_header { timeout_at(deadline, read_proxy_header(&mut tcp)).await.ok().flatten() } else { None };
         client = header.and_then(|header| door.behind_header(client, &header)).ok_or(Shed::ProxyHeader)?;
     }
     let _permit = permit.assign(&worker.shared.snapshot.load(), &client).ok_or(Shed::Limit)?;
@@ -120,9 +133,16 @@ async fn serve(
     let Some(config) = door.tls.clone() else { return stream::serve(worker, tcp, client, signal).await };
     // Boxed, so that plain connections do not pay for the size of a TLS session.
     Box::pin(async {
-        let tls = timeout_at(deadline, TlsAcceptor::from(config).accept(tcp)).await.ok().and_then(Result::ok).ok_or(Shed::Handshake)?;
-        if door.transport == Transport::Doh { doh::serve(worker, tls, client, signal).await } else { stream::serve(worker, tls, client, signal).await }
+        let tls = timeout_at(deadline, TlsAcceptor::from(config).accept(tcp))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(Shed::Handshake)?;
+        if door.transport == Transport::Doh {
+            doh::serve(worker, tls, client, signal).await
+        } else {
+            stream::serve(worker, tls, client, signal).await
+        }
     })
     .await
 }
-

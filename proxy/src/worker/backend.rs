@@ -70,13 +70,19 @@ impl Link {
         let mut work = std::pin::pin!(work);
         poll_fn(|context| {
             self.signal.bell.listen(context.waker());
-            if self.signal.closed.get().is_some() { Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())) } else { work.as_mut().poll(context) }
+            if self.signal.closed.get().is_some() {
+                Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()))
+            } else {
+                work.as_mut().poll(context)
+            }
         })
         .await
     }
 
     async fn connect(&self, dial: &Dial) -> io::Result<TcpStream> {
-        let stream = self.unless_closed(async { timeout(CONNECT_TIMEOUT, TcpStream::connect(dial.server.key.address)).await? }).await?;
+        let stream = self
+            .unless_closed(async { timeout(CONNECT_TIMEOUT, TcpStream::connect(dial.server.key.address)).await? })
+            .await?;
         stream.set_nodelay(true).map(|()| stream)
     }
 
@@ -151,12 +157,18 @@ impl Link {
         let exchange = poll_fn(|context| {
             self.send_datagrams(socket.get_ref())?;
             let take = |receiver: &sys::Receiver| {
-                self.worker.feed(|engine, now| receiver.datagrams().for_each(|reply| engine.on_reply(self.id, reply.bytes, now)));
+                self.worker.feed(|engine, now| {
+                    receiver.datagrams().for_each(|reply| engine.on_reply(self.id, reply.bytes, now))
+                });
             };
             poll_datagrams(&socket, context, take).map(Err)
         });
-        let unreachable = async { socket.ready(Interest::ERROR).await.and(Err(io::ErrorKind::ConnectionRefused.into())) };
-        self.unless_closed(async { tokio::select! { biased; result = exchange => result, result = unreachable => result } }).await
+        let unreachable =
+            async { socket.ready(Interest::ERROR).await.and(Err(io::ErrorKind::ConnectionRefused.into())) };
+        self.unless_closed(async {
+            tokio::select! { biased; result = exchange => result, result = unreachable => result }
+        })
+        .await
     }
 
     fn send_datagrams(&self, socket: &UdpSocket) -> io::Result<()> {

@@ -46,7 +46,12 @@ struct Session {
     queried_at: Cell<Instant>,
 }
 
-pub(super) async fn serve(worker: &Rc<Worker>, tls: TlsStream<TcpStream>, client: Client, mut signal: watch::Receiver<bool>) -> Result<(), Shed> {
+pub(super) async fn serve(
+    worker: &Rc<Worker>,
+    tls: TlsStream<TcpStream>,
+    client: Client,
+    mut signal: watch::Receiver<bool>,
+) -> Result<(), Shed> {
     let limits = &worker.shared.settings.limits;
     let session = Rc::new(Session { worker: worker.clone(), client, queried_at: Cell::new(Instant::now()) });
     let service = service_fn(|request| session.clone().respond(request));
@@ -55,7 +60,9 @@ pub(super) async fn serve(worker: &Rc<Worker>, tls: TlsStream<TcpStream>, client
             sleep_until(session.queried_at.get() + millis(limits.idle_timeout_ms)).await;
         }
     };
-    let closing = async { tokio::select! { () = idle => {}, () = drained(&mut signal) => {} } };
+    let closing = async {
+        tokio::select! { () = idle => {}, () = drained(&mut signal) => {} }
+    };
     // The two connection types share these methods by name only.
     macro_rules! run {
         ($connection:expr) => {{
@@ -72,13 +79,27 @@ pub(super) async fn serve(worker: &Rc<Worker>, tls: TlsStream<TcpStream>, client
     }
     let result = if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
         let mut builder = http2::Builder::new(ThisWorker);
-        builder.max_concurrent_streams(limits.streams.0).max_header_list_size(MAX_HEAD_BYTES as u32).auto_date_header(false);
-        run!(builder.initial_connection_window_size(256 << 10).initial_stream_window_size(16 << 10).serve_connection(TokioIo::new(tls), service))
+        builder
+            .max_concurrent_streams(limits.streams.0)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .auto_date_header(false);
+        run!(
+            builder
+                .initial_connection_window_size(256 << 10)
+                .initial_stream_window_size(16 << 10)
+                .serve_connection(TokioIo::new(tls), service)
+        )
     } else {
-        run!(http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).auto_date_header(false).serve_connection(TokioIo::new(tls), service))
+        run!(
+            http1::Builder::new()
+                .max_buf_size(MAX_HEAD_BYTES)
+                .auto_date_header(false)
+                .serve_connection(TokioIo::new(tls), service)
+        )
     };
     // A client that just goes away broke no rule.
-    let is_io = |error: &hyper::Error| std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>());
+    let is_io =
+        |error: &hyper::Error| std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>());
     result.or_else(|error| if is_io(&error) || error.is_incomplete_message() { Ok(()) } else { Err(Shed::Protocol) })
 }
 
@@ -126,7 +147,10 @@ impl Session {
             Method::POST if media_type.is_some_and(|it| it.trim().eq_ignore_ascii_case(DNS_MESSAGE)) => {
                 let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
                 let body = timeout(limit, Limited::new(request.into_body(), MAX_QUERY).collect()).await;
-                Ok(body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes())
+                Ok(body
+                    .map_err(|_| StatusCode::REQUEST_TIMEOUT)?
+                    .map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?
+                    .to_bytes())
             }
             Method::POST => Err(StatusCode::UNSUPPORTED_MEDIA_TYPE),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),
@@ -140,7 +164,11 @@ fn lifetime(reply: &[u8]) -> u32 {
     let [answers, authorities, _] = view.counts().map(usize::from);
     let lifetimes = view.records().take(answers + authorities).enumerate().filter_map(|(index, record)| {
         let ttl = get_u32(reply, record.fields + 4);
-        if index < answers { Some(ttl) } else { (record.rtype == rtype::SOA).then(|| ttl.min(get_u32(reply, record.end - 4))) }
+        if index < answers {
+            Some(ttl)
+        } else {
+            (record.rtype == rtype::SOA).then(|| ttl.min(get_u32(reply, record.end - 4)))
+        }
     });
     lifetimes.min().unwrap_or(0)
 }

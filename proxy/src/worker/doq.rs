@@ -47,7 +47,8 @@ pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Re
     transport.receive_window(RECEIVE_WINDOW.into()).send_window(SEND_WINDOW).datagram_receive_buffer_size(None);
     transport.max_idle_timeout(Some(VarInt::from_u32(limits.idle_timeout_ms.0).into()));
     let tls = door.tls.clone().expect("settings with DoQ have a certificate");
-    let mut config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).map_err(io::Error::other)?));
+    let mut config =
+        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).map_err(io::Error::other)?));
     config.transport_config(Arc::new(transport)).max_incoming(4096);
     let endpoint = Endpoint::new(Default::default(), Some(config), socket, Arc::new(quinn::TokioRuntime))?;
     spawn_local(deal(worker.clone(), endpoint, door));
@@ -67,7 +68,9 @@ async fn deal(worker: Rc<Worker>, endpoint: Endpoint, door: Door) {
             }
             let asked = SocketAddr::new(incoming.local_ip().unwrap_or(door.address.ip()), door.address.port());
             let client = Client::new(Transport::Doq, incoming.remote_address(), asked);
-            let Some(permit) = shared.permits.acquire().and_then(|permit| permit.assign(&shared.snapshot.load(), &client)) else {
+            let Some(permit) =
+                shared.permits.acquire().and_then(|permit| permit.assign(&shared.snapshot.load(), &client))
+            else {
                 worker.shed(Shed::Limit);
                 incoming.refuse();
                 continue;
@@ -93,7 +96,10 @@ struct Session {
     queried_at: Cell<Instant>,
 }
 
-pub(super) async fn serve_connection(worker: Rc<Worker>, Arrival { incoming, asked, permit: _permit, handshakes }: Arrival) {
+pub(super) async fn serve_connection(
+    worker: Rc<Worker>,
+    Arrival { incoming, asked, permit: _permit, handshakes }: Arrival,
+) {
     let limits = worker.shared.settings.limits.clone();
     let mut signal = worker.draining.subscribe();
     let handshake = timeout(millis(limits.handshake_timeout_ms), incoming.into_future()).await;
@@ -111,7 +117,11 @@ pub(super) async fn serve_connection(worker: Rc<Worker>, Arrival { incoming, ask
     // QUIC's own idle timer is reset by any packet, so it alone would let a client that only pings stay for ever.
     let idle = async {
         while is_busy() || session.queried_at.get().elapsed() < millis(limits.idle_timeout_ms) {
-            sleep_until((session.queried_at.get() + millis(limits.idle_timeout_ms)).max(Instant::now() + Duration::from_millis(100))).await;
+            sleep_until(
+                (session.queried_at.get() + millis(limits.idle_timeout_ms))
+                    .max(Instant::now() + Duration::from_millis(100)),
+            )
+            .await;
         }
     };
     tokio::select! {
@@ -159,7 +169,8 @@ impl Session {
         let query = check(&frame).map_err(violation)?;
         self.queried_at.set(Instant::now());
         // The client may have migrated, so its address is read for each query.
-        let mut pending = self.worker.ask(query, &Client::new(Transport::Doq, self.connection.remote_address(), self.asked));
+        let mut pending =
+            self.worker.ask(query, &Client::new(Transport::Doq, self.connection.remote_address(), self.asked));
         let reply = match timeout(Duration::from_millis(20), &mut pending).await {
             Ok(reply) => reply,
             // Watching for cancellation has a cost, which only slow queries are worth.
@@ -182,7 +193,10 @@ impl Session {
 
 /// RFC 9250 §4.3.3.
 fn check(frame: &[u8]) -> Result<&[u8], &'static str> {
-    let query = frame.get(2..).filter(|query| query.len() == usize::from(get_u16(frame, 0))).ok_or("not exactly one message on a stream")?;
+    let query = frame
+        .get(2..)
+        .filter(|query| query.len() == usize::from(get_u16(frame, 0)))
+        .ok_or("not exactly one message on a stream")?;
     if query.len() < HEADER || get_u16(query, 2) & flag::QR != 0 {
         Err("not a query")
     } else if get_u16(query, 0) != 0 {

@@ -36,7 +36,12 @@ pub enum Command {
     /// Serve the shared snapshot, then say so.
     Install(std::sync::mpsc::Sender<()>),
     Ping(oneshot::Sender<()>),
-    Probe { tenant: Label, pool: Label, query: Vec<u8>, reply: oneshot::Sender<Option<Vec<u8>>> },
+    Probe {
+        tenant: Label,
+        pool: Label,
+        query: Vec<u8>,
+        reply: oneshot::Sender<Option<Vec<u8>>>,
+    },
     /// Start the DoQ endpoints. A successor does that only once its predecessor has stopped reading their sockets.
     OpenQuic,
     Quic(Box<doq::Arrival>),
@@ -143,7 +148,12 @@ async fn drained(signal: &mut watch::Receiver<bool>) {
 }
 
 /// Starts worker `index`. It serves the shared snapshot from its first query on.
-pub fn spawn(shared: Arc<Shared>, index: usize, listeners: &[Listener], commands: mpsc::UnboundedReceiver<Command>) -> anyhow::Result<()> {
+pub fn spawn(
+    shared: Arc<Shared>,
+    index: usize,
+    listeners: &[Listener],
+    commands: mpsc::UnboundedReceiver<Command>,
+) -> anyhow::Result<()> {
     let workers = shared.workers.len();
     let mut entrances = Vec::new();
     for (position, listener) in listeners.iter().enumerate() {
@@ -186,7 +196,8 @@ async fn run(
     });
     worker.install();
     spawn_local(worker.clone().keep_time());
-    let (mut quic, others): (Vec<_>, Vec<_>) = entrances.into_iter().partition(|it| it.door.transport == Transport::Doq);
+    let (mut quic, others): (Vec<_>, Vec<_>) =
+        entrances.into_iter().partition(|it| it.door.transport == Transport::Doq);
     let _ = started.send(others.into_iter().try_for_each(|entrance| entrance.open(&worker)));
 
     while let Some(command) = commands.recv().await {

@@ -72,8 +72,18 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
 ) -> Result<(), Shed> {
     let idle_limit = millis(worker.shared.settings.limits.idle_timeout_ms);
     let (outbox, input, active_at) = (Rc::default(), Deframer::default(), Instant::now());
-    let mut session =
-        Session { worker, stream, client, outbox, input, is_reading: true, is_flushed: true, active_at, idle_limit, stop_reading_at: None };
+    let mut session = Session {
+        worker,
+        stream,
+        client,
+        outbox,
+        input,
+        is_reading: true,
+        is_flushed: true,
+        active_at,
+        idle_limit,
+        stop_reading_at: None,
+    };
     let mut timer = pin!(sleep(idle_limit));
     let result = tokio::select! {
         biased;

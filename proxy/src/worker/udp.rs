@@ -22,7 +22,13 @@ const BATCHES_PER_TURN: usize = 2;
 
 pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Result<()> {
     let socket = Rc::new(sys::register(socket, Interest::READABLE)?);
-    let replies = Replies { socket: socket.clone(), sender: Sender::default(), bytes: Vec::new(), queue: Vec::new(), bell: Bell::default() };
+    let replies = Replies {
+        socket: socket.clone(),
+        sender: Sender::default(),
+        bytes: Vec::new(),
+        queue: Vec::new(),
+        bell: Bell::default(),
+    };
     let all = &mut worker.engine.borrow_mut().io.datagrams;
     all.push(replies);
     spawn_local(send(worker.clone(), all.len() - 1));
@@ -61,7 +67,8 @@ async fn receive(worker: Rc<Worker>, socket: Rc<AsyncFd<UdpSocket>>, index: u16,
 }
 
 fn identify<'a>(door: &Door, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
-    let asked = datagram.destination.map_or(door.address, |destination| SocketAddr::new(destination, door.address.port()));
+    let asked =
+        datagram.destination.map_or(door.address, |destination| SocketAddr::new(destination, door.address.port()));
     let direct = Client::new(Transport::Udp, datagram.peer, asked);
     if door.proxy_from.is_none() {
         return Some((datagram.bytes, direct));
@@ -125,11 +132,14 @@ impl Replies {
 
     /// Replaces a reply that the interface cannot carry whole with its truncated form.
     fn truncate(&mut self, index: usize) -> Option<()> {
-        let reply = View::parse(&self.bytes[self.queue[index].bytes.clone()]).ok().filter(|it| it.flags() & flag::TC == 0)?;
-        let (asker, mut short, mut cookie) = (Asker { query: reply, transport: Transport::Udp }, Vec::new(), Vec::new());
+        let reply =
+            View::parse(&self.bytes[self.queue[index].bytes.clone()]).ok().filter(|it| it.flags() & flag::TC == 0)?;
+        let (asker, mut short, mut cookie) =
+            (Asker { query: reply, transport: Transport::Udp }, Vec::new(), Vec::new());
         asker.start(&mut short, 0);
         set_u16(&mut short, 2, reply.flags() | flag::TC);
-        edns::find(reply.options(), edns::COOKIE).inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
+        edns::find(reply.options(), edns::COOKIE)
+            .inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
         asker.seal(&mut short, reply.rcode(), &cookie, None);
         self.queue[index].bytes = self.bytes.len()..self.bytes.len() + short.len();
         self.bytes.extend_from_slice(&short);

@@ -73,4 +73,3 @@ impl<const DEFAULT: u32> Default for Number<DEFAULT> {
         Self(DEFAULT)
     }
 }
-

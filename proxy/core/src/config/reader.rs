@@ -117,7 +117,11 @@ impl<'d> Reader<'d> {
     }
 
     /// The items that `read` understands.
-    pub fn list<T>(&mut self, node: &'d Node<'d>, mut read: impl FnMut(&mut Self, &'d Node<'d>) -> Option<T>) -> Vec<T> {
+    pub fn list<T>(
+        &mut self,
+        node: &'d Node<'d>,
+        mut read: impl FnMut(&mut Self, &'d Node<'d>) -> Option<T>,
+    ) -> Vec<T> {
         let items = self.array(node).unwrap_or_default();
         let mut values = Vec::with_capacity(items.len());
         values.extend(items.iter().filter_map(|item| read(self, item)));
@@ -138,7 +142,11 @@ impl<'d> Reader<'d> {
         }
     }
 
-    pub fn integer<T: Copy + Into<i128> + TryFrom<i128>>(&mut self, node: &Node<'_>, range: RangeInclusive<T>) -> Option<T> {
+    pub fn integer<T: Copy + Into<i128> + TryFrom<i128>>(
+        &mut self,
+        node: &Node<'_>,
+        range: RangeInclusive<T>,
+    ) -> Option<T> {
         let (low, high) = ((*range.start()).into(), (*range.end()).into());
         let number = match node.value {
             Value::Integer(number) => number,

@@ -87,8 +87,15 @@ impl<I: Io, P: Policies> Engine<I, P> {
             Balance::Failover => best[0],
             Balance::LeastOutstanding => {
                 pool.turn = pool.turn.wrapping_add(1);
-                let load = |member: usize| (u64::from(self.servers[pool.servers[member]].live) << 16) / u64::from(weight(member));
-                best.iter().copied().cycle().skip(pool.turn % best.len()).take(best.len()).min_by_key(|member| load(*member))?
+                let load = |member: usize| {
+                    (u64::from(self.servers[pool.servers[member]].live) << 16) / u64::from(weight(member))
+                };
+                best.iter()
+                    .copied()
+                    .cycle()
+                    .skip(pool.turn % best.len())
+                    .take(best.len())
+                    .min_by_key(|member| load(*member))?
             }
             Balance::RoundRobin => {
                 best.iter().for_each(|member| pool.credits[*member] += i64::from(weight(*member)));

@@ -97,7 +97,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             }
             Lookup::Failed(reason) => self.answer_locally(ask, waiter, reason.into(), now),
             // The awaited answer could not be kept. Waiting for the next would serve these queries one at a time.
-            Lookup::Wait(lease) if awaited.is_some_and(|awaited| awaited != lease) => self.launch(ask, waiter, None, now),
+            Lookup::Wait(lease) if awaited.is_some_and(|awaited| awaited != lease) => {
+                self.launch(ask, waiter, None, now)
+            }
             Lookup::Wait(lease) => {
                 let check_at = now + ((now - ask.started) / 8).max(SHORTEST_PARKING);
                 self.launch(ask, waiter, Some(CacheRole::Parked { lease, check_at }), now);
@@ -110,7 +112,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
     pub(super) fn review_parked(&mut self, now: Time) {
         self.parked_due = Time::NEVER;
         for id in std::mem::take(&mut self.parked) {
-            let Some(CacheRole::Parked { lease, check_at }) = self.flights.get(id).and_then(|flight| flight.cache) else {
+            let Some(CacheRole::Parked { lease, check_at }) = self.flights.get(id).and_then(|flight| flight.cache)
+            else {
                 continue;
             };
             if now < check_at {
@@ -137,7 +140,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let snapshot = self.snapshot.clone();
         let Some(place) = role.and_then(|_| Place::of(&snapshot, ask, now)) else { return Some(waiter) };
         if rcode::is_answer(reply.rcode()) {
-            let scope = edns::find(reply.options(), edns::SUBNET).and_then(|payload| payload.get(3)).map_or(0, |scope| *scope);
+            let scope =
+                edns::find(reply.options(), edns::SUBNET).and_then(|payload| payload.get(3)).map_or(0, |scope| *scope);
             place.settle(role, || Stored::new(&self.reply, scope, now).map_or(Fetched::Uncacheable, Fetched::Answer));
             return Some(waiter);
         }
@@ -161,7 +165,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let snapshot = self.snapshot.clone();
         let Some(place) = role.and_then(|_| Place::of(&snapshot, ask, now)) else { return Some(waiter) };
         place.settle(role, || Fetched::Failed(reason));
-        let Some(found) = place.cache.last_resort(&place.key, &place.request, &mut self.reply) else { return Some(waiter) };
+        let Some(found) = place.cache.last_resort(&place.key, &place.request, &mut self.reply) else {
+            return Some(waiter);
+        };
         self.answer_from_cache(ask, waiter, &place, found, now);
         None
     }
@@ -187,7 +193,14 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
     }
 
-    fn answer_from_cache(&mut self, ask: &Ask<'_>, waiter: Waiter<I::Token>, place: &Place<'_>, found: Lookup, now: Time) {
+    fn answer_from_cache(
+        &mut self,
+        ask: &Ask<'_>,
+        waiter: Waiter<I::Token>,
+        place: &Place<'_>,
+        found: Lookup,
+        now: Time,
+    ) {
         let Lookup::Found { stale, subnet_scope, .. } = found else { unreachable!("only a hit is answered from") };
         self.reply_options.clear();
         if let Some(subnet) = place.edits.subnet.filter(|_| place.edits.relays_subnet) {

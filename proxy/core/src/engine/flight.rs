@@ -86,7 +86,13 @@ impl<T> Flight<T> {
     }
 
     pub fn ask(&self) -> Ask<'_> {
-        Ask { query: self.query(), client: &self.client, started: self.started, trail: self.trail, pool: Some(self.pool) }
+        Ask {
+            query: self.query(),
+            client: &self.client,
+            started: self.started,
+            trail: self.trail,
+            pool: Some(self.pool),
+        }
     }
 
     pub fn take_waiter(&mut self) -> Waiter<T> {
@@ -115,7 +121,8 @@ pub fn outbound<'a>(snapshot: &'a Snapshot, pool: &'a PoolPlan, query: View<'a>,
         Ecs::Set if sent().is_some_and(|subnet| subnet.opts_out()) => (sent(), true),
         Ecs::Set => (Some(Subnet::of(client.source.ip())), false),
     };
-    let keyed = pool.spec.edns.as_ref().zip(pool.key.as_deref()).map(|(option, key)| (option.code, key, client.asked.ip()));
+    let keyed =
+        pool.spec.edns.as_ref().zip(pool.key.as_deref()).map(|(option, key)| (option.code, key, client.asked.ip()));
     Outbound { query, keyed_codes: &snapshot.keyed_codes, keyed, subnet, relays_subnet, shared: pool.spec.cache }
 }
 
@@ -150,7 +157,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
             sequence: 0,
             unreachable: 0,
             // A signed query keeps its own EDNS size, so its reply may be any size.
- needs_stream: ask.client.transport != Transport::Udp || ask.query.layout.signed,
+            needs_stream: ask.client.transport != Transport::Udp || ask.query.layout.signed,
         };
         flight.schedule(now);
         self.flights_due = self.flights_due.min(flight.due);

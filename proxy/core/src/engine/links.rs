@@ -157,7 +157,8 @@ impl Link {
     }
 
     fn is_flowing(&self, server: &ServerState, now: Time) -> bool {
-        self.live < if server.reorders { CONCURRENT_QUERIES } else { 1 } || !(self.was_slow || now - self.active_at > SLOW)
+        self.live < if server.reorders { CONCURRENT_QUERIES } else { 1 }
+            || !(self.was_slow || now - self.active_at > SLOW)
     }
 }
 
@@ -252,7 +253,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
             self.stats.opened.add(1);
         }
         self.housekeeping_due = self.housekeeping_due.min(now + HOUSEKEEPING_INTERVAL);
-        let header = lane.key.header.map(|(source, destination)| proxy::header(source, destination)).unwrap_or_default();
+        let header =
+            lane.key.header.map(|(source, destination)| proxy::header(source, destination)).unwrap_or_default();
         self.io.open(id, Dial { server: server.plan.server.clone(), datagram: lane.key.datagram, header });
         id
     }
@@ -336,7 +338,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             // A truncated datagram may stop anywhere, so only its question is checked.
             let salvage = |malformed: crate::wire::Malformed| is_truncated.then(|| malformed.salvage(message));
             reply = View::parse(message).map_or_else(salvage, Some).filter(|reply| {
-                answers(reply, &edits.query) && edits.accepts(reply) && (is_truncated || bare_form(reply, flight.ask().asker(), &mut self.reply))
+                answers(reply, &edits.query)
+                    && edits.accepts(reply)
+                    && (is_truncated || bare_form(reply, flight.ask().asker(), &mut self.reply))
             });
             if reply.is_none() {
                 return self.stats.discarded_replies.add(1);

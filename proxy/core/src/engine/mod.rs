@@ -171,7 +171,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
         match pipeline::validate(bytes) {
             Ok(query) if respond::is_readiness_probe(&query, client) => self.answer_readiness_probe(&ask(query), token),
             Ok(query) => self.admit(ask(query), token, true, now),
-            Err(Invalid::Refused(query, reason)) => self.answer_locally(&ask(query), Waiter::Client(token), reason.into(), now),
+            Err(Invalid::Refused(query, reason)) => {
+                self.answer_locally(&ask(query), Waiter::Client(token), reason.into(), now)
+            }
             Err(Invalid::NotAQuery) => {
                 self.io.reply(token, None);
                 self.stats.count_query(client.transport, Reason::NotAQuery, Duration::ZERO);
@@ -185,7 +187,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
     pub fn probe(&mut self, tenant: &str, pool: &str, query: &[u8], token: I::Token, now: Time) {
         let snapshot = self.snapshot.clone();
         let pool = snapshot.pools.named(pool).filter(|pool| pool.waiting_for.is_none());
-        let tenant = snapshot.tenants.named(tenant).and_then(|tenant| Some((tenant.slot, tenant.spec.addresses.first()?)));
+        let tenant =
+            snapshot.tenants.named(tenant).and_then(|tenant| Some((tenant.slot, tenant.spec.addresses.first()?)));
         let (Some(pool), Some((tenant, address)), Ok(query)) = (pool, tenant, View::parse(query)) else {
             self.io.reply(token, None);
             return;
@@ -193,7 +196,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let address = SocketAddr::new(address.first(), 53);
         let client = Client::new(Transport::Udp, address, address);
         let trail = Trail { tenant: Some(tenant), ..Trail::default() };
-        self.launch(&Ask { query, client: &client, started: now, trail, pool: Some(pool.slot) }, Waiter::Probe(token), None, now);
+        self.launch(
+            &Ask { query, client: &client, started: now, trail, pool: Some(pool.slot) },
+            Waiter::Probe(token),
+            None,
+            now,
+        );
     }
 
     fn admit(&mut self, mut ask: Ask<'_>, token: I::Token, is_new: bool, now: Time) {

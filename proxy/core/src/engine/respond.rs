@@ -50,7 +50,10 @@ pub(super) fn is_readiness_probe(query: &View<'_>, client: &Client) -> bool {
 
 impl<I: Io, P: Policies> Engine<I, P> {
     pub(super) fn answer_readiness_probe(&mut self, ask: &Ask<'_>, token: I::Token) {
-        let strings = self.snapshot.digest.map(|digest| [format!("version={}", self.snapshot.version), format!("digest={digest}")]);
+        let strings = self
+            .snapshot
+            .digest
+            .map(|digest| [format!("version={}", self.snapshot.version), format!("digest={digest}")]);
         let records = strings.iter().map(|strings| Record {
             section: Section::Answer,
             name: crate::name::to_text(READY_NAME),
@@ -59,7 +62,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
             ttl: 0,
             data: strings.iter().flat_map(|text| [text.len() as u8].into_iter().chain(text.bytes())).collect(),
         });
-        let answer = Answer { rcode: if strings.is_some() { rcode::NOERROR } else { rcode::REFUSED }, records: records.collect() };
+        let answer = Answer {
+            rcode: if strings.is_some() { rcode::NOERROR } else { rcode::REFUSED },
+            records: records.collect(),
+        };
         let mut reply = answer.encode(&ask.asker()).expect("the proxy's own record is well-formed");
         ask.asker().seal(&mut reply, answer.rcode, &[], None);
         self.io.reply(token, Some(&reply));
@@ -77,10 +83,13 @@ impl<I: Io, P: Policies> Engine<I, P> {
         match local.message {
             Some(message) => self.reply = message,
             None if outcome == Outcome::Truncated => ask.asker().start(&mut self.reply, flag::RA | flag::TC),
-            None if outcome == Outcome::Refused && !rcode::is_answer(local.rcode) => ask.asker().start(&mut self.reply, 0),
+            None if outcome == Outcome::Refused && !rcode::is_answer(local.rcode) => {
+                ask.asker().start(&mut self.reply, 0)
+            }
             None => ask.asker().start(&mut self.reply, flag::RA),
         }
-        let ede = local.reason.extended_error().map(|(code, text)| Ede { code, text: local.text.as_deref().unwrap_or(text) });
+        let ede =
+            local.reason.extended_error().map(|(code, text)| Ede { code, text: local.text.as_deref().unwrap_or(text) });
         ask.asker().seal(&mut self.reply, local.rcode, &[], ede);
         self.finish(ask, waiter, local.reason, local.rcode, now);
     }
@@ -113,7 +122,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
         if let (true, Waiter::Client(_), Some(pool)) = (has_hook, &waiter, ask.pool) {
             let pipeline = Pipeline { snapshot: &self.snapshot, query: ask.query, client: ask.client, now };
             match pipeline.review(&mut self.policies, pool, &self.reply, code, &mut ask.trail) {
-                Some(Local { message: Some(message), rcode, .. }) => (self.reply, code, verbatim) = (message, rcode, None),
+                Some(Local { message: Some(message), rcode, .. }) => {
+                    (self.reply, code, verbatim) = (message, rcode, None)
+                }
                 Some(local) => return self.answer_locally(&ask, waiter, local, now),
                 None => {}
             }
@@ -142,9 +153,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let is_delivered = match waiter {
             Waiter::Client(token) => self.io.reply(token, reply),
             Waiter::Probe(token) => {
- self.io.reply(token, reply);
- return;
-}
+                self.io.reply(token, reply);
+                return;
+            }
             Waiter::Nobody => return,
         };
         let (reason, reply) = if is_delivered { (reason, reply) } else { (Reason::ClientGone, None) };
@@ -156,7 +167,17 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
         if self.io.is_observed() {
             let Ask { query, client, trail, pool, .. } = *ask;
-            self.io.observe(&Event { snapshot: &self.snapshot, client, query, reply, reason, rcode, trail, pool, took });
+            self.io.observe(&Event {
+                snapshot: &self.snapshot,
+                client,
+                query,
+                reply,
+                reason,
+                rcode,
+                trail,
+                pool,
+                took,
+            });
         }
     }
 }

@@ -36,16 +36,22 @@ impl<T> Flight<T> {
         let span = self.deadline - self.started;
         let at_percent = |percent| self.started + Duration::from_nanos(span.as_nanos() as u64 / 100 * percent);
         let stale_at = if self.cache.is_some() { self.started + STALE_AFTER } else { Time::NEVER };
-        let stages =
-            [(at_percent(25), Stage::Spread), (at_percent(45), Stage::Hedge), (at_percent(72), Stage::Hedge), (stale_at, Stage::Stale)];
-        (self.due, self.stage) = stages.into_iter().filter(|(at, _)| *at > now).fold((self.deadline, Stage::Deadline), Ord::min);
+        let stages = [
+            (at_percent(25), Stage::Spread),
+            (at_percent(45), Stage::Hedge),
+            (at_percent(72), Stage::Hedge),
+            (stale_at, Stage::Stale),
+        ];
+        (self.due, self.stage) =
+            stages.into_iter().filter(|(at, _)| *at > now).fold((self.deadline, Stage::Deadline), Ord::min);
     }
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
     /// One pass over all flights takes the place of a timer for each. While backends answer, it runs twice a second.
     pub(super) fn review_flights(&mut self, now: Time) {
-        let due: Vec<FlightId> = self.flights.iter().filter(|(_, flight)| flight.due <= now).map(|(id, _)| id).collect();
+        let due: Vec<FlightId> =
+            self.flights.iter().filter(|(_, flight)| flight.due <= now).map(|(id, _)| id).collect();
         for id in due {
             let Some(flight) = self.flights.get_mut(id) else { continue };
             let (stage, due) = (flight.stage, flight.due);
@@ -82,14 +88,18 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let flight = &self.flights[id];
         let queued_at = flight.queued.and_then(|lane| self.lanes.get(lane)).map(|lane| lane.key.server);
         let last_link = flight.attempts.last().map(|link| &self.links[*link]);
-        let (last_server, last_class) = last_link.map_or((queued_at, Class::Shared), |link| (Some(link.server), link.class));
+        let (last_server, last_class) =
+            last_link.map_or((queued_at, Class::Shared), |link| (Some(link.server), link.class));
         // A query that may be making backends close stays away from fresh ones.
         let class = if last_class == Class::Quarantined { Class::Solo } else { Class::Shared };
         let was_sent = !flight.attempts.is_empty();
         if flight.sends >= MAX_SENDS {
             return;
         }
-        let Some(server) = self.pick(id, last_server, now).filter(|server| was_sent || Some(*server) != queued_at) else { return };
+        let Some(server) = self.pick(id, last_server, now).filter(|server| was_sent || Some(*server) != queued_at)
+        else {
+            return;
+        };
         let is_free = !was_sent || (is_link_silent && self.servers[server].is_answering(now));
         if self.may_retry(id, Retry::Silent, is_free, now) {
             self.place(id, server, class, now);

@@ -37,7 +37,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
         for mut flight in landed {
             match flight.take_waiter() {
-                Waiter::Client(token) => self.admit(Ask { trail: Trail::default(), pool: None, ..flight.ask() }, token, false, now),
+                Waiter::Client(token) => {
+                    self.admit(Ask { trail: Trail::default(), pool: None, ..flight.ask() }, token, false, now)
+                }
                 Waiter::Probe(token) => _ = self.io.reply(token, None),
                 Waiter::Nobody => {}
             }
@@ -46,17 +48,20 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 
     fn adopt_servers(&mut self, last: &Snapshot, next: &Snapshot, now: Time) {
-        let mut gone: HashMap<u64, ServerId> = self.servers.iter().map(|(id, state)| (state.plan.server.serial, id)).collect();
+        let mut gone: HashMap<u64, ServerId> =
+            self.servers.iter().map(|(id, state)| (state.plan.server.serial, id)).collect();
         let mut ids = HashMap::with_capacity(next.servers.len());
         for plan in &next.servers {
-            let id = gone.remove(&plan.server.serial).unwrap_or_else(|| self.servers.insert(ServerState::new(plan.clone())));
+            let id =
+                gone.remove(&plan.server.serial).unwrap_or_else(|| self.servers.insert(ServerState::new(plan.clone())));
             self.servers[id].plan = plan.clone();
             self.keep_to_share(id, now);
             ids.insert(plan.server.serial, id);
         }
         self.pools.resize_with(next.pools.span(), Default::default);
         for pool in next.pools.iter().filter(|pool| !last.pools.agrees(&next.pools, pool.slot)) {
-            self.pools[pool.slot as usize].set_servers(pool.members.iter().map(|member| ids[&member.server.serial]).collect());
+            self.pools[pool.slot as usize]
+                .set_servers(pool.members.iter().map(|member| ids[&member.server.serial]).collect());
         }
 
         // Every flight on these has landed, since its tenant or its pool changed.

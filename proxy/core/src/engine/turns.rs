@@ -144,7 +144,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
             let link = &self.links[*id];
             link.is_stalled || (has_none && holdings[&self.lanes[link.lane].key.tenant.1] > 1)
         };
-        let victim = self.links_of(server).filter(gives_way).min_by_key(|id| (!self.links[*id].is_stalled, self.links[*id].live));
+        let victim = self
+            .links_of(server)
+            .filter(gives_way)
+            .min_by_key(|id| (!self.links[*id].is_stalled, self.links[*id].live));
         let Some(victim) = victim else { return false };
         self.evict(victim);
         self.claim_free(server, now)

@@ -20,7 +20,14 @@ fn next_serial() -> u64 {
 
 impl Snapshot {
     /// The snapshot that serves `rules`, without gates. Building it changes nothing that serves now.
-    pub fn next(&self, version: u64, digest: Digest, rules: Arc<RuleSet>, resources: &Resources, cache_bytes: usize) -> Self {
+    pub fn next(
+        &self,
+        version: u64,
+        digest: Digest,
+        rules: Arc<RuleSet>,
+        resources: &Resources,
+        cache_bytes: usize,
+    ) -> Self {
         let known_servers = self.servers.iter().map(|plan| (plan.server.key.clone(), plan.server.clone())).collect();
         let mut builder = Builder { resources, known_servers };
         let pools = self.pools.next(&rules.pools, |name, slot, spec, old| builder.pool(name, slot, spec, old));
@@ -98,7 +105,9 @@ impl Builder<'_> {
             _ => members.is_empty().then(|| format!("the address of {}", spec.backends[0].endpoint())),
         };
         let serials = |members: &[Member]| members.iter().map(|member| member.server.serial).collect::<Vec<_>>();
-        if let Some(old) = old.filter(|old| old.spec == *spec && old.key == key && serials(&old.members) == serials(&members)) {
+        if let Some(old) =
+            old.filter(|old| old.spec == *spec && old.key == key && serials(&old.members) == serials(&members))
+        {
             return old.clone();
         }
         // Backends come and go without emptying the cache, but a pool that points somewhere new starts afresh.
@@ -136,7 +145,8 @@ impl Builder<'_> {
     }
 
     fn policy(&self, spec: &Arc<Policy>, owner: Option<&Label>, old_chain: &[Arc<PolicyPlan>]) -> Arc<PolicyPlan> {
-        let is_same = |old: &&Arc<PolicyPlan>| old.owner.as_ref() == owner && old.spec == *spec && old.program.is_some();
+        let is_same =
+            |old: &&Arc<PolicyPlan>| old.owner.as_ref() == owner && old.spec == *spec && old.program.is_some();
         old_chain.iter().find(is_same).cloned().unwrap_or_else(|| {
             let program = self.resources.programs.get(&spec.fingerprint).cloned();
             Arc::new(PolicyPlan { spec: spec.clone(), owner: owner.cloned(), program, tallies: Default::default() })
@@ -156,7 +166,8 @@ impl Builder<'_> {
         let own = spec.policies.iter().map(|policy| self.policy(policy, Some(name), old.map_or(&[], |old| &old.chain)));
         let chain: Box<[_]> = selected.chain(own).collect();
         let has_same_chain = |old: &TenantPlan| old.chain.iter().map(Arc::as_ptr).eq(chain.iter().map(Arc::as_ptr));
-        if let Some(old) = old.filter(|old| (Arc::ptr_eq(&old.spec, spec) || old.spec == *spec) && has_same_chain(old)) {
+        if let Some(old) = old.filter(|old| (Arc::ptr_eq(&old.spec, spec) || old.spec == *spec) && has_same_chain(old))
+        {
             return old.clone();
         }
         let slot_of = |pool: &Label| pools.by_name[pool];
@@ -189,7 +200,8 @@ fn server_plans(pools: &Slots<PoolPlan>) -> Vec<ServerPlan> {
     let mut plans: BTreeMap<u64, ServerPlan> = BTreeMap::new();
     for pool in pools.iter() {
         for Member { server, .. } in &pool.members {
-            let unset = ServerPlan { server: server.clone(), max_connections: u32::MAX, rise: u32::MAX, fall: u32::MAX };
+            let unset =
+                ServerPlan { server: server.clone(), max_connections: u32::MAX, rise: u32::MAX, fall: u32::MAX };
             let plan = plans.entry(server.serial).or_insert(unset);
             plan.max_connections = plan.max_connections.min(pool.spec.max_connections.0);
             plan.rise = plan.rise.min(pool.spec.health.rise.0);

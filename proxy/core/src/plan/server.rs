@@ -63,7 +63,13 @@ pub struct ServerPlan {
 
 impl Server {
     pub(super) fn new(key: ServerKey, serial: u64, trust: Option<Handle>) -> Self {
-        Self { key, serial, trust, liveness: AtomicU8::new(Liveness::Unknown as u8), connections: Connections::default() }
+        Self {
+            key,
+            serial,
+            trust,
+            liveness: AtomicU8::new(Liveness::Unknown as u8),
+            connections: Connections::default(),
+        }
     }
 
     pub fn liveness(&self) -> Liveness {

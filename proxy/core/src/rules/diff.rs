@@ -82,7 +82,10 @@ fn lost_access(name: &str, before: &Tenant, after: Option<&Tenant>, doubts: &Dou
     }
     let minus = |old: &[Prefix], new: &[Prefix], unsure: bool| {
         let kept: BTreeSet<&Prefix> = new.iter().collect();
-        old.iter().filter(|prefix| !unsure && !kept.contains(prefix)).flat_map(|prefix| prefix.minus(new)).collect::<Vec<_>>()
+        old.iter()
+            .filter(|prefix| !unsure && !kept.contains(prefix))
+            .flat_map(|prefix| prefix.minus(new))
+            .collect::<Vec<_>>()
     };
     let mut lost: Vec<Access> = Vec::new();
     lost.extend(minus(&before.addresses, &after.addresses, unsure.addresses).into_iter().map(Access::Address));
@@ -176,7 +179,8 @@ fn changed_tenant(before: &Tenant, after: &Tenant) -> Vec<String> {
             None => lines.push(format!("route {zone} added: {route}")),
         }
     }
-    let dropped_actions = before.routes.iter().filter(|(zone, route)| route.pool().is_none() && after.route(zone).is_none());
+    let dropped_actions =
+        before.routes.iter().filter(|(zone, route)| route.pool().is_none() && after.route(zone).is_none());
     lines.extend(dropped_actions.map(|(zone, route)| format!("route {zone} removed: {route}")));
     lines.extend(changed_policies(&before.policies, &after.policies));
     lines
@@ -202,8 +206,10 @@ fn changed_policies(before: &[Arc<Policy>], after: &[Arc<Policy>]) -> Vec<String
 
 fn changed_fields<T: Serialize>(before: &T, after: &T, skipped: &[&str]) -> Vec<String> {
     let [before, after] = [before, after].map(|value| serde_json::to_value(value).unwrap_or_default());
-    let keys: BTreeSet<&String> = [&before, &after].into_iter().filter_map(Value::as_object).flat_map(|o| o.keys()).collect();
-    let show = |value: &Value| if value.is_null() { "default".into() } else { crate::config::printable(&value.to_string()) };
+    let keys: BTreeSet<&String> =
+        [&before, &after].into_iter().filter_map(Value::as_object).flat_map(|o| o.keys()).collect();
+    let show =
+        |value: &Value| if value.is_null() { "default".into() } else { crate::config::printable(&value.to_string()) };
     let changed = keys.into_iter().filter(|key| !skipped.contains(&key.as_str()) && before[*key] != after[*key]);
     changed.map(|key| format!("{key}: {} -> {}", show(&before[key]), show(&after[key]))).collect()
 }

@@ -444,8 +444,16 @@ impl RuleSet {
 
 pub fn default_clients() -> Arc<[Prefix]> {
     // Sorted, as every set of prefixes is.
-    const RANGES: [&str; 8] =
-        ["10.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16", "::1", "fc00::/7", "fe80::/10"];
+    const RANGES: [&str; 8] = [
+        "10.0.0.0/8",
+        "127.0.0.0/8",
+        "169.254.0.0/16",
+        "172.16.0.0/12",
+        "192.168.0.0/16",
+        "::1",
+        "fc00::/7",
+        "fe80::/10",
+    ];
     static CLIENTS: LazyLock<Arc<[Prefix]>> =
         LazyLock::new(|| RANGES.iter().map(|range| range.parse().expect("a valid prefix")).collect());
     CLIENTS.clone()

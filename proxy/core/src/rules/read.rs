@@ -67,15 +67,19 @@ impl Draft {
     pub fn read(file: &str, text: &str, files: &mut dyn Files) -> Result<Self, Vec<Problem>> {
         let document = parse(file, text)?;
         let mut reader = RulesReader::new(&document, files);
-        let Some(top) = reader.table(&document.root, "the rule set", &["version", "pools", "policies", "tenants", "end", "$schema"])
-        else {
+        let Some(top) = reader.table(
+            &document.root,
+            "the rule set",
+            &["version", "pools", "policies", "tenants", "end", "$schema"],
+        ) else {
             return Err(reader.reader.finish());
         };
         let is_whole = reader.check_end(&top);
         let tenants = reader.required(&top, "tenants", "{}, or a [tenants.NAME] table");
         let tenants = tenants.and_then(|node| reader.entries(node));
 
-        let mut draft = Draft { version: top.get("version").and_then(|n| reader.integer(n, 0..=MAX_VERSION)), ..Draft::default() };
+        let mut draft =
+            Draft { version: top.get("version").and_then(|n| reader.integer(n, 0..=MAX_VERSION)), ..Draft::default() };
         let pools = top.get("pools").and_then(|node| reader.entries(node)).unwrap_or_default();
         reader.pools = pools.iter().map(|node| Label::from(&*node.key)).collect();
         for node in pools {
@@ -108,7 +112,9 @@ impl Draft {
             reader.add_tenant(&mut draft, name, &document.root);
         }
         // What is retained must read back without a mistake, so a pool forgets a health tenant that has left.
-        for pool in draft.rules.pools.values_mut().filter(|pool| text.is_none() && pool.health.tenant.as_deref() == Some(name)) {
+        for pool in
+            draft.rules.pools.values_mut().filter(|pool| text.is_none() && pool.health.tenant.as_deref() == Some(name))
+        {
             let health = &mut Arc::make_mut(pool).health;
             (health.tenant, health.name) = (None, None);
         }
@@ -197,7 +203,8 @@ impl<'d, 'f> RulesReader<'d, 'f> {
 
     /// Tenants that come from the active set, not from this text, have no line in it.
     fn address_line(&self, rules: &RuleSet, tenant: &str) -> u32 {
-        let is_here = self.document.root.get("tenants").is_some() || self.document.file.ends_with(&format!(" {tenant}"));
+        let is_here =
+            self.document.root.get("tenants").is_some() || self.document.file.ends_with(&format!(" {tenant}"));
         if is_here { rules.tenants[tenant].line.0 } else { 0 }
     }
 

@@ -1,12 +1,25 @@
 //! Reads one pool.
 
-use super::model::{Backend, BackendTls, BackendTransport, Balance, Endpoint, Health, Identity, KeyedOption, Line, Pool};
+use super::model::{
+    Backend, BackendTls, BackendTransport, Balance, Endpoint, Health, Identity, KeyedOption, Line, Pool,
+};
 use super::read::RulesReader;
 use crate::config::{Fields, Node, Value};
 
 const KEYS: [&str; 13] = [
-    "backends", "transport", "identity", "balance", "timeout_ms", "max_connections", "cache", "stale_seconds",
-    "required", "ecs", "edns", "tls", "health",
+    "backends",
+    "transport",
+    "identity",
+    "balance",
+    "timeout_ms",
+    "max_connections",
+    "cache",
+    "stale_seconds",
+    "required",
+    "ecs",
+    "edns",
+    "tls",
+    "health",
 ];
 /// A query remembers which backends failed it in one 64-bit word.
 pub const MAX_BACKENDS: usize = 64;

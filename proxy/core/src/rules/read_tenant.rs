@@ -139,6 +139,7 @@ fn parse_zone(text: &str) -> Result<Name, Mistake> {
 
 /// In TOML, `acme.internal = "private"` is a table `acme` with a key `internal`. Gives the zone that was meant.
 fn unquoted_zone(node: &Node<'_>) -> Option<String> {
-    let inner = node.entries().first().filter(|inner| strsim::osa_distance(&inner.key, "action") > 2 && inner.key != "pool")?;
+    let inner =
+        node.entries().first().filter(|inner| strsim::osa_distance(&inner.key, "action") > 2 && inner.key != "pool")?;
     Some(format!("{}.{}", node.key, unquoted_zone(inner).unwrap_or_else(|| inner.key.to_string())))
 }

@@ -18,7 +18,13 @@ pub type FileSource<'a> = &'a dyn Fn(&Digest) -> Option<Arc<[u8]>>;
 /// The compiler and the workers, as the controller sees them.
 pub trait Runtime {
     /// Gathers what `rules` needs. `file` names the rule set in problems.
-    fn prepare(&mut self, file: &str, rules: &RuleSet, files: FileSource<'_>, effort: Effort) -> Result<Prepared, Unfinished>;
+    fn prepare(
+        &mut self,
+        file: &str,
+        rules: &RuleSet,
+        files: FileSource<'_>,
+        effort: Effort,
+    ) -> Result<Prepared, Unfinished>;
 
     /// Returns once every worker serves `snapshot`.
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String>;
@@ -93,10 +99,20 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         if let Some(retained) = retained {
             versions = retained.versions;
             ledger.lift(&retained.rules, versions.granted);
-            (snapshot.version, snapshot.digest, snapshot.rules) = (versions.version, Some(retained.digest), retained.rules.into());
+            (snapshot.version, snapshot.digest, snapshot.rules) =
+                (versions.version, Some(retained.digest), retained.rules.into());
         }
         let gates_unsaved = ledger != as_written;
-        Ok(Self { runtime, store, cache_bytes, snapshot: snapshot.into(), versions, ledger, gates_unsaved, rules_unsaved: false })
+        Ok(Self {
+            runtime,
+            store,
+            cache_bytes,
+            snapshot: snapshot.into(),
+            versions,
+            ledger,
+            gates_unsaved,
+            rules_unsaved: false,
+        })
     }
 
     pub fn snapshot(&self) -> &Arc<Snapshot> {
@@ -126,7 +142,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let next = self.snapshot.next(self.versions.version, digest, rules, &resources, self.cache_bytes);
         self.snapshot = gated(next, &self.ledger);
         let unserved = self.runtime.publish(self.snapshot.clone()).err();
-        problems.extend(unserved.map(|why| Problem::new(super::RULES, 0, why, "see whether the process is starved of CPU")));
+        problems.extend(
+            unserved.map(|why| Problem::new(super::RULES, 0, why, "see whether the process is starved of CPU")),
+        );
         problems
     }
 
@@ -163,7 +181,12 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         Report { changes, more_changes, warnings, ..report }
     }
 
-    fn check_order(&self, draft: &Draft, digest: Option<Digest>, options: Options) -> Result<(), (ApplyOutcome, Problem)> {
+    fn check_order(
+        &self,
+        draft: &Draft,
+        digest: Option<Digest>,
+        options: Options,
+    ) -> Result<(), (ApplyOutcome, Problem)> {
         let refuse = |outcome, cause: String, fix: &str| Err((outcome, Problem::new(&draft.file, 0, cause, fix)));
         let (active, gated) = (self.versions.version, self.ledger.highest_version());
         if let Some(expected) = options.if_version.filter(|expected| *expected != active) {
@@ -174,15 +197,24 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             let cause = "the active digest is not the one in If-Match".into();
             return refuse(ApplyOutcome::Conflict, cause, "read the rules again, and redo the change on them");
         }
-        let newer = format!("use a version above {}, or `apply --reset-version --if-version {active}`", active.max(gated));
+        let newer =
+            format!("use a version above {}, or `apply --reset-version --if-version {active}`", active.max(gated));
         match draft.version {
-            _ if options.reset_version && options.if_version.is_none() => {
-                refuse(ApplyOutcome::Rejected, "a version reset needs the active version".into(), &format!("add --if-version {active}"))
-            }
+            _ if options.reset_version && options.if_version.is_none() => refuse(
+                ApplyOutcome::Rejected,
+                "a version reset needs the active version".into(),
+                &format!("add --if-version {active}"),
+            ),
             _ if options.reset_version => Ok(()),
-            Some(version) if version < active => refuse(ApplyOutcome::Stale, format!("version {version} is below the active {active}"), &newer),
-            Some(version) if version < gated => refuse(ApplyOutcome::Stale, format!("version {version} is below the gated {gated}"), &newer),
-            Some(version) if version == active && self.snapshot.digest.is_some_and(|serving| Some(serving) != digest) => {
+            Some(version) if version < active => {
+                refuse(ApplyOutcome::Stale, format!("version {version} is below the active {active}"), &newer)
+            }
+            Some(version) if version < gated => {
+                refuse(ApplyOutcome::Stale, format!("version {version} is below the gated {gated}"), &newer)
+            }
+            Some(version)
+                if version == active && self.snapshot.digest.is_some_and(|serving| Some(serving) != digest) =>
+            {
                 refuse(ApplyOutcome::Conflict, format!("version {version} is active, with other content"), &newer)
             }
             _ => Ok(()),
@@ -207,7 +239,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, Effort::Full);
         }
         let mut prepared = prepared.unwrap_or_else(|Unfinished| {
-            let problem = Problem::new(&draft.file, 0, "compiling was slow, and made way for a later change", "apply it again");
+            let problem =
+                Problem::new(&draft.file, 0, "compiling was slow, and made way for a later change", "apply it again");
             let problems = Vec::from_iter(draft.problems.is_empty().then_some(problem));
             Prepared { passing: problems.len(), problems, ..Prepared::default() }
         });
@@ -215,7 +248,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         prepared.problems.sort_by_key(|problem| (problem.file != draft.file, problem.line));
         match prepared.problems.len() {
             0 => Ok(prepared),
-            count => Err(Failure { may_pass: count == prepared.passing + draft.missing_files, problems: prepared.problems }),
+            count => {
+                Err(Failure { may_pass: count == prepared.passing + draft.missing_files, problems: prepared.problems })
+            }
         }
     }
 
@@ -228,7 +263,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         files: FileSource<'_>,
         options: Options,
     ) -> Result<Report, Failure> {
-        let failure = |cause: String, fix: &str, may_pass| Failure { problems: vec![Problem::new(&draft.file, 0, cause, fix)], may_pass };
+        let failure = |cause: String, fix: &str, may_pass| Failure {
+            problems: vec![Problem::new(&draft.file, 0, cause, fix)],
+            may_pass,
+        };
         if json.len() > MAX_RULES_BYTES {
             return Err(failure("written out in full, the rule set is over 64 MiB".into(), "shorten it", false));
         }
@@ -239,20 +277,37 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             ledger.reset_versions(versions.version);
         }
         ledger.lift(&draft.rules, versions.granted);
-        let rules = if is_unchanged { self.snapshot.rules.clone() } else { Arc::new(share_tenants(draft.rules, &self.snapshot.rules)) };
+        let rules = if is_unchanged {
+            self.snapshot.rules.clone()
+        } else {
+            Arc::new(share_tenants(draft.rules, &self.snapshot.rules))
+        };
         let next = gated(self.snapshot.next(versions.version, digest, rules, resources, self.cache_bytes), &ledger);
         let outcome = if is_unchanged { ApplyOutcome::Unchanged } else { ApplyOutcome::Applied };
         if options.dry_run {
-            return Ok(Report { version: next.version, digest: next.digest, gated: next.gated_names(), ..self.report(outcome, Vec::new(), options) });
+            return Ok(Report {
+                version: next.version,
+                digest: next.digest,
+                gated: next.gated_names(),
+                ..self.report(outcome, Vec::new(), options)
+            });
         }
 
-        let unsaved = |error| failure(format!("the state directory refused it: {error}"), "free some space there, or repair the disk", true);
+        let unsaved = |error| {
+            failure(
+                format!("the state directory refused it: {error}"),
+                "free some space there, or repair the disk",
+                true,
+            )
+        };
         let must_write = !is_unchanged || versions != self.versions || self.rules_unsaved;
         if must_write {
             self.stage(&next.rules, versions, json, files).and_then(|()| self.store.swap_rules()).map_err(unsaved)?;
         }
         let served = self.store.sync_names().map_err(unsaved).and_then(|()| {
-            self.runtime.publish(next.clone()).map_err(|why| failure(why, "see whether the process is starved of CPU", true))
+            self.runtime
+                .publish(next.clone())
+                .map_err(|why| failure(why, "see whether the process is starved of CPU", true))
         });
         if served.is_err() && must_write {
             self.take_back_rules();
@@ -279,7 +334,13 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
     }
 
-    fn stage(&mut self, rules: &RuleSet, versions: Versions, json: &[u8], files: FileSource<'_>) -> std::io::Result<()> {
+    fn stage(
+        &mut self,
+        rules: &RuleSet,
+        versions: Versions,
+        json: &[u8],
+        files: FileSource<'_>,
+    ) -> std::io::Result<()> {
         // Stale gates on disk could otherwise come back to life, and an unrecorded `tried` could undo this apply.
         if self.gates_unsaved {
             self.store.save_gates(&self.ledger)?;
@@ -288,7 +349,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         self.store.reserve_gate_space(&self.ledger, rules)?;
         for digest in rules.files() {
             if !self.store.has_file(&digest) {
-                let bytes = files(&digest).ok_or_else(|| std::io::Error::other(format!("{digest} was not uploaded")))?;
+                let bytes =
+                    files(&digest).ok_or_else(|| std::io::Error::other(format!("{digest} was not uploaded")))?;
                 self.store.save_file(digest, &bytes)?;
             }
         }
@@ -309,7 +371,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
         let mut problems = failure.problems;
         let unserved = self.adopt(if_failed).err();
-        problems.extend(unserved.map(|why| Problem::new("workers", 0, why, "see whether the process is starved of CPU")));
+        problems
+            .extend(unserved.map(|why| Problem::new("workers", 0, why, "see whether the process is starved of CPU")));
         if !self.rules_unsaved {
             self.store.sweep(&self.snapshot.rules.files());
         }
@@ -333,7 +396,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
         if self.rules_unsaved {
             let written = match self.snapshot.digest {
-                Some(_) => self.store.stage_rules(self.versions, &self.snapshot.rules.canonical_json()).and_then(|()| self.store.swap_rules()),
+                Some(_) => self
+                    .store
+                    .stage_rules(self.versions, &self.snapshot.rules.canonical_json())
+                    .and_then(|()| self.store.swap_rules()),
                 None => self.store.remove_rules(),
             };
             self.rules_unsaved = written.and_then(|()| self.store.sync_names()).is_err();

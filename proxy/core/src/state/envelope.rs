@@ -30,7 +30,9 @@ pub fn unseal<'a>(kind: &str, file: &'a [u8]) -> Result<&'a [u8], String> {
         (Some(format), _) if format > FORMAT as usize => {
             format!("has format {format}, from a newer namegate; this one reads format {FORMAT}")
         }
-        (_, Some(length)) if length > payload.len() => format!("is cut short: it holds {} of {length} bytes", payload.len()),
+        (_, Some(length)) if length > payload.len() => {
+            format!("is cut short: it holds {} of {length} bytes", payload.len())
+        }
         _ => "was altered: it does not match its checksum".into(),
     })
 }

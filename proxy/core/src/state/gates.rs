@@ -44,7 +44,9 @@ impl Withdrawal {
 impl Ledger {
     pub fn add(&mut self, Gate { withdrawal, version }: Gate) {
         match version {
-            Some(version) => _ = self.withdrawn.entry(withdrawal).and_modify(|known| *known = version.max(*known)).or_insert(version),
+            Some(version) => {
+                _ = self.withdrawn.entry(withdrawal).and_modify(|known| *known = version.max(*known)).or_insert(version)
+            }
             None => _ = self.by_hand.insert(withdrawal),
         }
     }
@@ -89,7 +91,8 @@ impl Ledger {
     pub fn for_snapshot(&self, snapshot: &Snapshot) -> HashMap<u32, Gated> {
         let mut all: HashMap<u32, Gated> = HashMap::new();
         for Gate { withdrawal, version } in self.gates() {
-            let Some(tenant) = snapshot.tenants.named(&withdrawal.tenant).filter(|it| withdrawal.concerns(&it.spec)) else {
+            let Some(tenant) = snapshot.tenants.named(&withdrawal.tenant).filter(|it| withdrawal.concerns(&it.spec))
+            else {
                 continue;
             };
             let gated = all.entry(tenant.slot).or_default();

@@ -90,7 +90,8 @@ impl<D: Disk> Store<D> {
         let Some(file) = self.read(RULES)? else { return Ok(None) };
         let payload = unseal("rules", &file).map_err(|cause| damage(RULES, cause))?;
         let unusable = |why: &str| damage(RULES, format!("holds rules that this namegate cannot use: {why}"));
-        let (versions, json) = str::from_utf8(payload).ok().and_then(|text| text.split_once('\n')).ok_or_else(|| unusable("no text"))?;
+        let (versions, json) =
+            str::from_utf8(payload).ok().and_then(|text| text.split_once('\n')).ok_or_else(|| unusable("no text"))?;
         let versions = serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
         let draft = Draft::read(RULES, json, &mut NoFiles).map_err(|problems| unusable(&problems[0].cause))?;
         if let Some(problem) = draft.problems.first() {

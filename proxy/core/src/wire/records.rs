@@ -111,7 +111,8 @@ impl FromStr for Record {
             rest = after.trim_start();
             word
         };
-        let owner: Name = next_word().parse().map_err(|mistake: Mistake| bad(&format!("its name {}", mistake.cause)))?;
+        let owner: Name =
+            next_word().parse().map_err(|mistake: Mistake| bad(&format!("its name {}", mistake.cause)))?;
         let (mut word, mut ttl) = (next_word(), 60);
         while word.eq_ignore_ascii_case("IN") || word.parse().map(|seconds| ttl = seconds).is_ok() {
             word = next_word();

@@ -17,9 +17,13 @@ use crate::sandbox::{CONTRACT, Sandbox};
 const TARGET: &str = "wasm32-unknown-unknown";
 
 pub fn new_project(directory: &Path, output: Output) -> Outcome {
-    let folder = std::path::absolute(directory)?.file_name().map(|name| name.to_string_lossy().to_lowercase()).unwrap_or_default();
+    let folder = std::path::absolute(directory)?
+        .file_name()
+        .map(|name| name.to_string_lossy().to_lowercase())
+        .unwrap_or_default();
     let name = folder.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-    let manifest = include_str!("../../../assets/new-policy/manifest.toml").replace("POLICY_NAME", &format!("policy-{name}"));
+    let manifest =
+        include_str!("../../../assets/new-policy/manifest.toml").replace("POLICY_NAME", &format!("policy-{name}"));
     let all = [
         ("Cargo.toml", &*manifest),
         ("src/lib.rs", include_str!("../../../assets/new-policy/lib.rs")),
@@ -36,26 +40,46 @@ pub fn new_project(directory: &Path, output: Output) -> Outcome {
     let written = files::write_new(directory, &all)?;
     output.show(&json!({ "written": written }), || {
         let directory = directory.display();
-        vec![format!("The policy is {directory}/src/lib.rs, and its cases are {directory}/cases.toml. Next:\n"), format!("  cd {directory}\n  namegate policy build\n  namegate policy test")]
+        vec![
+            format!("The policy is {directory}/src/lib.rs, and its cases are {directory}/cases.toml. Next:\n"),
+            format!("  cd {directory}\n  namegate policy build\n  namegate policy test"),
+        ]
     });
     Ok(Exit::Done)
 }
 
 pub fn build(source: &Path, target: Option<PathBuf>, output: Output) -> Outcome {
-    let (core_path, home) = if source.is_dir() { (cargo_build(source)?, source) } else { (source.into(), source.parent().unwrap_or(source)) };
+    let (core_path, home) = if source.is_dir() {
+        (cargo_build(source)?, source)
+    } else {
+        (source.into(), source.parent().unwrap_or(source))
+    };
     let (shown, target) = (core_path.display().to_string(), target.unwrap_or_else(|| home.join(rig::DEFAULT_MODULE)));
-    if std::fs::canonicalize(&target).is_ok_and(|target| std::fs::canonicalize(&core_path).is_ok_and(|core| core == target)) {
-        return Err(Failure::bad_input(format!("the component would overwrite {shown}"), "name another file with --output"));
+    if std::fs::canonicalize(&target)
+        .is_ok_and(|target| std::fs::canonicalize(&core_path).is_ok_and(|core| core == target))
+    {
+        return Err(Failure::bad_input(
+            format!("the component would overwrite {shown}"),
+            "name another file with --output",
+        ));
     }
     let component = componentise(rig::module_bytes(&shown)?).map_err(|error| {
         let why = format!("{error:#}");
-        let fix = if why.contains("wasi") { "a policy has no WASI: build for wasm32-unknown-unknown" } else { "export what wit/policy.wit asks for; in Rust, call `export_policy!`" };
+        let fix = if why.contains("wasi") {
+            "a policy has no WASI: build for wasm32-unknown-unknown"
+        } else {
+            "export what wit/policy.wit asks for; in Rust, call `export_policy!`"
+        };
         Failure::bad_input(format!("{shown} cannot be made a policy: {why}"), fix)
     })?;
-    Compiler::new(None).compile(&Sandbox::new()?, &component, &|| true).map_err(|error| rig::unloadable(&shown, error))?;
+    Compiler::new(None)
+        .compile(&Sandbox::new()?, &component, &|| true)
+        .map_err(|error| rig::unloadable(&shown, error))?;
     // A proxy that watches the file never sees half of it.
     let beside = target.with_extension("wasm.new");
-    std::fs::write(&beside, &component).and_then(|()| std::fs::rename(&beside, &target)).with_context(|| format!("{} cannot be written", target.display()))?;
+    std::fs::write(&beside, &component)
+        .and_then(|()| std::fs::rename(&beside, &target))
+        .with_context(|| format!("{} cannot be written", target.display()))?;
     let digest = Digest::of(&component);
     output.show(&json!({ "module": target, "bytes": component.len(), "digest": digest }), || {
         vec![format!("built {} ({} KiB, {digest})", target.display(), component.len().div_ceil(1024))]
@@ -79,34 +103,52 @@ fn componentise(mut module: Vec<u8>) -> anyhow::Result<Vec<u8>> {
 /// Gives the path of the core module.
 fn cargo_build(project: &Path) -> Result<PathBuf, Failure> {
     if !project.join("Cargo.toml").exists() {
-        return Err(Failure::bad_input(format!("{} has no Cargo.toml", project.display()), "start a project with `namegate policy new DIR`"));
+        return Err(Failure::bad_input(
+            format!("{} has no Cargo.toml", project.display()),
+            "start a project with `namegate policy new DIR`",
+        ));
     }
     ensure_target(project)?;
     let mut cargo = Command::new("cargo");
     cargo.args(["build", "--release", "--target", TARGET, "--message-format=json-render-diagnostics", "--config"]);
-    cargo.arg(format!("target.{TARGET}.rustflags={}", json!(path_remaps()))).current_dir(project).stderr(Stdio::inherit());
+    cargo
+        .arg(format!("target.{TARGET}.rustflags={}", json!(path_remaps())))
+        .current_dir(project)
+        .stderr(Stdio::inherit());
     let built = cargo.output().context("cargo cannot be run")?;
     if !built.status.success() {
         return Err(anyhow!("the build failed; cargo's errors are above").into());
     }
     let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten();
-    let files = messages.flat_map(|mut message| serde_json::from_value::<Vec<PathBuf>>(message["filenames"].take()).unwrap_or_default());
+    let files = messages.flat_map(|mut message| {
+        serde_json::from_value::<Vec<PathBuf>>(message["filenames"].take()).unwrap_or_default()
+    });
     let module = files.filter(|file| file.extension().is_some_and(|extension| extension == "wasm")).last();
-    module.ok_or_else(|| Failure::bad_input("the build made no .wasm file", "set crate-type = [\"cdylib\"] under [lib]"))
+    module
+        .ok_or_else(|| Failure::bad_input("the build made no .wasm file", "set crate-type = [\"cdylib\"] under [lib]"))
 }
 
 fn ensure_target(project: &Path) -> Result<(), Failure> {
-    let run = |program: &str, arguments: &[&str]| Command::new(program).args(arguments).current_dir(project).stderr(Stdio::inherit()).output();
-    let library = run("rustc", &["--print", "target-libdir", "--target", TARGET]).map_err(|_| anyhow!("Rust is not installed\n  fix: see https://rustup.rs"))?;
+    let run = |program: &str, arguments: &[&str]| {
+        Command::new(program).args(arguments).current_dir(project).stderr(Stdio::inherit()).output()
+    };
+    let library = run("rustc", &["--print", "target-libdir", "--target", TARGET])
+        .map_err(|_| anyhow!("Rust is not installed\n  fix: see https://rustup.rs"))?;
     let is_there = Path::new(String::from_utf8_lossy(&library.stdout).trim()).is_dir()
         || run("rustup", &["target", "add", TARGET]).is_ok_and(|added| added.status.success());
-    if is_there { Ok(()) } else { Err(anyhow!("this Rust cannot build for {TARGET}\n  fix: rustup target add {TARGET}").into()) }
+    if is_there {
+        Ok(())
+    } else {
+        Err(anyhow!("this Rust cannot build for {TARGET}\n  fix: rustup target add {TARGET}").into())
+    }
 }
 
 /// Panic messages hold source paths, which must not tell whoever gets the module where its author keeps things.
 fn path_remaps() -> Vec<String> {
-    let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
-    let registries = cargo_home.iter().flat_map(|home| std::fs::read_dir(home.join("registry/src"))).flatten().flatten();
+    let cargo_home =
+        std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+    let registries =
+        cargo_home.iter().flat_map(|home| std::fs::read_dir(home.join("registry/src"))).flatten().flatten();
     let places = cargo_home.clone().into_iter().chain(registries.map(|registry| registry.path()));
     places.map(|place| format!("--remap-path-prefix={}=crates", place.display())).collect()
 }

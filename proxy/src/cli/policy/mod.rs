@@ -32,7 +32,9 @@ pub enum PolicyCommand {
         directory: PathBuf,
     },
     /// Build a project, or a core module from any language, into a component
-    #[command(after_help = "Examples:\n  namegate policy build\n  namegate policy build core.wasm --output policy.wasm")]
+    #[command(
+        after_help = "Examples:\n  namegate policy build\n  namegate policy build core.wasm --output policy.wasm"
+    )]
     Build {
         /// A Cargo project, or a core .wasm module
         #[arg(default_value = ".")]
@@ -147,7 +149,10 @@ fn ask(trial: Trial, reply: Option<Answer>, output: Output) -> Outcome {
 fn bench(trial: Trial, output: Output) -> Outcome {
     const CALLS: u32 = 1000;
     let (mut rig, question) = trial.set_up()?;
-    let step = [rig.ask(&question, None)?, rig.ask(&question, None)?].concat().pop().ok_or_else(|| anyhow::anyhow!("the policy was not asked"))?;
+    let step = [rig.ask(&question, None)?, rig.ask(&question, None)?]
+        .concat()
+        .pop()
+        .ok_or_else(|| anyhow::anyhow!("the policy was not asked"))?;
     if step.verdict == "failure" {
         return Err(anyhow::anyhow!("the policy fails on this query: {}", step.detail.unwrap_or_default()).into());
     }
@@ -160,19 +165,32 @@ fn bench(trial: Trial, output: Output) -> Outcome {
         for _ in 0..CALLS {
             // The policy's clock runs fast, so that its budget for each second never holds it back.
             now = now + Duration::from_millis(10);
-            let _ = Pipeline { snapshot, query, client: &question.client, now }.decide(&mut runner, false, &mut Trail::default());
+            let _ = Pipeline { snapshot, query, client: &question.client, now }.decide(
+                &mut runner,
+                false,
+                &mut Trail::default(),
+            );
         }
         rounds.push(round.elapsed().as_nanos() as f64 / f64::from(CALLS));
     }
     rounds.sort_by(f64::total_cmp);
     let nanos = rounds[rounds.len() / 2];
-    let most_per_second = step.fuel.checked_sub(Budget::FREE_FUEL).and_then(|charged| Budget::FUEL_PER_SECOND.checked_div(charged));
+    let most_per_second =
+        step.fuel.checked_sub(Budget::FREE_FUEL).and_then(|charged| Budget::FUEL_PER_SECOND.checked_div(charged));
     let result = json!({ "verdict": step.verdict, "nanoseconds": nanos, "fuel": step.fuel, "fuel_limit": QUERY_FUEL, "queries_per_second_limit": most_per_second });
     output.show(&result, || {
-        let budget = most_per_second.map_or("never limits it".into(), |most| format!("allows {most} such queries a second for a tenant on each worker"));
+        let budget = most_per_second.map_or("never limits it".into(), |most| {
+            format!("allows {most} such queries a second for a tenant on each worker")
+        });
         vec![
             row("verdict", &step.verdict),
-            row("time", format_args!("{nanos:.0} ns a query, routing included (median of {} of {CALLS} calls)", counted(rounds.len(), "round"))),
+            row(
+                "time",
+                format_args!(
+                    "{nanos:.0} ns a query, routing included (median of {} of {CALLS} calls)",
+                    counted(rounds.len(), "round")
+                ),
+            ),
             row("fuel", format_args!("{} of {QUERY_FUEL}", step.fuel)),
             row("budget", budget),
         ]
@@ -182,10 +200,16 @@ fn bench(trial: Trial, output: Output) -> Outcome {
 
 fn inspect(module: &str, output: Output) -> Outcome {
     let (wasm, sandbox) = (rig::module_bytes(module)?, Sandbox::new()?);
-    let component = Compiler::new(None).component(&sandbox, &wasm, &|| true).map_err(|error| rig::unloadable(module, error))?;
-    compile::link(&sandbox, &component).map_err(|mistake| Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix))?;
+    let component =
+        Compiler::new(None).component(&sandbox, &wasm, &|| true).map_err(|error| rig::unloadable(module, error))?;
+    compile::link(&sandbox, &component)
+        .map_err(|mistake| Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix))?;
     let (imports, exports) = compile::interfaces(&component);
-    let hooks: Vec<&str> = exports.iter().filter_map(|name| name.strip_prefix("namegate:policy/")?.split_once("-hook@")).map(|it| it.0).collect();
+    let hooks: Vec<&str> = exports
+        .iter()
+        .filter_map(|name| name.strip_prefix("namegate:policy/")?.split_once("-hook@"))
+        .map(|it| it.0)
+        .collect();
     let contract = exports.iter().find_map(|name| name.strip_prefix("namegate:policy/query-hook@")).unwrap_or_default();
     let digest = Digest::of(&wasm);
     output.show(&json!({ "digest": digest, "bytes": wasm.len(), "contract": contract, "hooks": hooks, "imports": imports, "exports": exports }), || {

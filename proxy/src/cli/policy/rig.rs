@@ -37,7 +37,15 @@ impl Default for Scene {
     fn default() -> Self {
         let (lists, labels) = Default::default();
         let (module, tenant) = (DEFAULT_MODULE.into(), "acme".into());
-        Self { origin: Default::default(), module, settings: json!({}), lists, labels, pools: vec!["default".into()], tenant }
+        Self {
+            origin: Default::default(),
+            module,
+            settings: json!({}),
+            lists,
+            labels,
+            pools: vec!["default".into()],
+            tenant,
+        }
     }
 }
 
@@ -61,10 +69,17 @@ impl Rig {
             // The rule set is the kit's own invention, so errors point at what the author wrote instead.
             let place = if *line == 0 { module.clone() } else { file.display().to_string() };
             let reword = |Problem { cause, fix, .. }| {
-                let cause = cause.strip_prefix("policy \"under-test\"").and_then(|rest| rest.split_once(": ")).map_or(&*cause, |it| it.1);
+                let cause = cause
+                    .strip_prefix("policy \"under-test\"")
+                    .and_then(|rest| rest.split_once(": "))
+                    .map_or(&*cause, |it| it.1);
                 let fix = match () {
-                    () if cause.contains("which is not defined") => "grant it with `pools = [...]` in the cases, or with --pool",
-                    () if cause.starts_with(&format!("{DEFAULT_MODULE:?} cannot be read")) => "run `namegate policy build` first, or give --module",
+                    () if cause.contains("which is not defined") => {
+                        "grant it with `pools = [...]` in the cases, or with --pool"
+                    }
+                    () if cause.starts_with(&format!("{DEFAULT_MODULE:?} cannot be read")) => {
+                        "run `namegate policy build` first, or give --module"
+                    }
                     () => &fix,
                 };
                 Problem::new(&place, *line, cause, fix)
@@ -80,29 +95,43 @@ impl Rig {
 
     /// The query hook's step, then the response hook's if it was shown the reply.
     pub fn ask(&mut self, question: &Question, reply: Option<&Answer>) -> Result<Vec<Step>, Failure> {
-        Ok(self.explainer.explain(question, reply).map_err(|why| Failure::bad_input(why, "correct the reply"))?.policies)
+        Ok(self
+            .explainer
+            .explain(question, reply)
+            .map_err(|why| Failure::bad_input(why, "correct the reply"))?
+            .policies)
     }
 }
 
 pub fn parse_settings(text: &str) -> Result<Value, Failure> {
     let parse = |text: &str| Document::parse("--settings", text).map(|document| document.root.to_json());
     let inline = || parse(&format!("settings = {text}")).map(|mut table| table["settings"].take());
-    parse(text).or_else(|problem| if text.trim_start().starts_with('{') { inline() } else { Err(problem) }).map_err(|problem| Failure::Problems(vec![problem]))
+    parse(text)
+        .or_else(|problem| if text.trim_start().starts_with('{') { inline() } else { Err(problem) })
+        .map_err(|problem| Failure::Problems(vec![problem]))
 }
 
 pub fn module_bytes(module: &str) -> Result<Vec<u8>, Failure> {
     match module.strip_prefix("builtin:") {
-        Some(name) => name.parse().map(|name| builtin_bytes(name).into()).map_err(|mistake: namegate_core::config::Mistake| {
-            Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
+        Some(name) => {
+            name.parse().map(|name| builtin_bytes(name).into()).map_err(|mistake: namegate_core::config::Mistake| {
+                Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
+            })
+        }
+        None => read_limited(Path::new(module), MAX_FILE_BYTES).map_err(|error| {
+            Failure::bad_input(
+                format!("{module} cannot be read: {error}"),
+                "check the path, or run `namegate policy build`",
+            )
         }),
-        None => read_limited(Path::new(module), MAX_FILE_BYTES)
-            .map_err(|error| Failure::bad_input(format!("{module} cannot be read: {error}"), "check the path, or run `namegate policy build`")),
     }
 }
 
 pub fn unloadable(module: &str, error: LoadError) -> Failure {
     match error {
-        LoadError::Bad(mistake) | LoadError::Passing(mistake) => Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix),
+        LoadError::Bad(mistake) | LoadError::Passing(mistake) => {
+            Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
+        }
         LoadError::Interrupted => anyhow::anyhow!("compiling was interrupted").into(),
     }
 }

@@ -1,0 +1,23 @@
+//! What clients, operators and policy authors get from the real binary.
+
+mod admin;
+mod applies;
+mod backends;
+mod cache;
+mod cli;
+mod encrypted;
+mod failover;
+mod fairness;
+mod hostile_policies;
+mod lifecycle;
+mod manual;
+mod monitoring;
+mod peers;
+mod policies;
+mod policy_kit;
+mod proxy_in;
+mod retained;
+mod soak;
+mod streams;
+mod transports;
+mod wire;

@@ -1,0 +1,103 @@
+//! Every transport goes through one pipeline, so one table holds them all to the same behaviour.
+
+use namegate_core::wire::flag;
+use namegate_tests::*;
+
+#[test]
+fn every_transport_gives_the_same_tenant_acl_gate_limit_and_policy() {
+    let (main, other) = (Backend::start("main"), Backend::start("other"));
+    let steer = json!({ "rules": [
+        { "suffix": "steered.test", "pool": "other" },
+        { "suffix": "blocked.test", "action": "nxdomain" },
+        { "suffix": "dropped.test", "action": "drop" },
+        { "suffix": "forced.test", "action": "truncate" },
+    ] });
+    let rules = patched(
+        &two_tenants(&main),
+        json!({
+            "pools": { "other": { "backends": [other.address] } },
+            "policies": [{ "name": "steer", "module": "builtin:router", "settings": steer }],
+            "tenants": {
+                "acme": { "pools": ["other"], "routes": { "gone.test": { "action": "nxdomain" } } },
+                "six": { "addresses": ["::1"], "routes": { ".": "main" } },
+                "range": { "addresses": ["127.0.2.0/24"], "routes": { "only.test": "main" } },
+                "fenced": { "addresses": ["127.0.1.3"], "clients": ["127.0.9.0/24"], "routes": { ".": "main" } },
+                "gated": { "addresses": ["127.0.1.4"], "routes": { ".": "main" } },
+                "limited": { "addresses": ["127.0.1.5"], "limits": { "qps": 1 }, "routes": { ".": "main" } },
+            },
+        }),
+    );
+    let proxy = Proxy::start(&rules);
+    proxy.cli("gate gated").ok();
+
+    let table = [
+        (ACME, "a.test", "main 127.0.1.1 127.0.1.1", None),
+        (GLOBEX, "a.test", "main 127.0.1.2 127.0.1.2", None),
+        ("::1", "a.test", "main ::1 ::1", None),
+        ("127.0.2.77", "a.only.test", "main 127.0.2.77 127.0.2.77", None),
+        ("127.0.2.77", "a.test", "REFUSED", Some(20)),
+        (NOBODY, "a.test", "REFUSED", Some(18)),
+        ("127.0.1.3", "a.test", "REFUSED", Some(18)),
+        ("127.0.1.4", "a.test", "SERVFAIL", Some(14)),
+        (ACME, "a.gone.test", "NXDOMAIN", Some(15)),
+        (ACME, "a.steered.test", "other 127.0.1.1 127.0.1.1", None),
+        (GLOBEX, "a.steered.test", "SERVFAIL", Some(0)),
+        (ACME, "a.blocked.test", "NXDOMAIN", Some(15)),
+    ];
+    for transport in TRANSPORTS {
+        for (address, name, text, ede) in table {
+            let reply = proxy.client(transport, address).ask(name);
+            assert_eq!((&*reply.text(), reply.why().1), (text, ede), "{name} at {address} over {transport}");
+        }
+        assert_eq!(proxy.client_from("127.0.9.9", transport, "127.0.1.3").ask("a.test").tenant(), "127.0.1.3");
+        assert!(proxy.client(transport, ACME).gets_no_reply(&Query::from("dropped.test").bytes()), "{transport}");
+        assert_eq!(proxy.client(transport, ACME).ask("forced.test").has(flag::TC), transport == Transport::Udp);
+
+        let mut limited = proxy.client(transport, "127.0.1.5");
+        let refused = (0..10).filter(|_| limited.ask("a.test").why() == (REFUSED, Some(0))).count();
+        assert!(refused > 0, "{transport}");
+        assert_eq!(
+            proxy.metric("queries_total", &transport.to_string()),
+            table.len() as u64 + 13,
+            "each is counted once"
+        );
+    }
+}
+
+#[test]
+fn a_withdrawal_holds_on_connections_that_were_open() {
+    let backend = Backend::start("main");
+    let rules = two_tenants(&backend);
+    let proxy = Proxy::start(&rules);
+    let mut clients = TRANSPORTS.map(|transport| proxy.client(transport, ACME));
+    clients.iter_mut().for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
+
+    proxy.apply(&patched(&rules, json!({ "tenants": { "acme": { "clients": ["10.0.0.0/8"] } } })), "applied");
+    clients.iter_mut().for_each(|client| assert_eq!(client.ask("a.test").why(), (REFUSED, Some(18))));
+}
+
+#[test]
+fn replies_leave_from_the_address_asked_on_every_kind_of_socket() {
+    let backend = Backend::start("main");
+    for address in ["0.0.0.0:0", "[::]:0"] {
+        let proxy = Proxy::start_with(&format!("listen = [{{ address = '{address}' }}]"), &two_tenants(&backend));
+        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        for tenant in [ACME, GLOBEX, NOBODY] {
+            let asked = proxy.target(Transport::Udp, tenant).address;
+            socket.send_to(&Query::from("a.test").bytes(), asked).unwrap();
+            assert_eq!(socket.recv_from(&mut [0; 512]).unwrap().1, asked);
+        }
+    }
+    let proxy = Proxy::start_with("listen = [{ address = '127.0.1.2:0' }]", &two_tenants(&backend));
+    assert_eq!(proxy.ask(GLOBEX, "a.test").tenant(), GLOBEX);
+}
+
+#[test]
+fn the_readiness_name_is_answered_to_this_host_and_not_counted() {
+    let backend = Backend::start("main");
+    let proxy = Proxy::start(&patched(&two_tenants(&backend), json!({ "version": 7 })));
+    for transport in TRANSPORTS {
+        assert_eq!(proxy.client(transport, NOBODY).ask(Query::from("Ready.Namegate").class(3)).text(), "version=7");
+    }
+    assert_eq!(proxy.metric("queries_total", ""), 0);
+}

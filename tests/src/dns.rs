@@ -1,0 +1,202 @@
+//! Queries that may be as odd as a test needs, replies read by hickory, and blocking clients.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use hickory_proto::op::Message;
+use hickory_proto::rr::RData;
+use namegate::client::{Connection, Target};
+use namegate_core::wire::{View, edns, flag, get_u16, parse_type, write_frame};
+
+use crate::{PATIENCE, block_on};
+
+#[derive(Clone)]
+pub struct Query {
+    pub id: u16,
+    pub flags: u16,
+    question: Vec<u8>,
+    /// The advertised size and the flags of its OPT, if it has one.
+    pub opt: Option<(u16, u16)>,
+    options: Vec<u8>,
+    /// Whole additional records, after the OPT.
+    after: Vec<Vec<u8>>,
+}
+
+/// `NAME [TYPE]`, in the letter case that it is written in. The type is TXT by default.
+impl<T: AsRef<str>> From<T> for Query {
+    fn from(text: T) -> Self {
+        let (name, qtype) = text.as_ref().split_once(' ').unwrap_or((text.as_ref(), "TXT"));
+        let labels = name.split('.').filter(|label| !label.is_empty());
+        let mut question: Vec<u8> =
+            labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect();
+        question.extend([&[0][..], &parse_type(qtype).unwrap().to_be_bytes(), &[0, 1]].concat());
+        Self { id: 0, flags: flag::RD, question, opt: Some((1232, 0)), options: Vec::new(), after: Vec::new() }
+    }
+}
+
+impl Query {
+    pub fn id(self, id: u16) -> Self {
+        Self { id, ..self }
+    }
+
+    pub fn flags(self, flags: u16) -> Self {
+        Self { flags, ..self }
+    }
+
+    pub fn opt(self, opt: Option<(u16, u16)>) -> Self {
+        Self { opt, ..self }
+    }
+
+    pub fn class(mut self, class: u8) -> Self {
+        *self.question.last_mut().unwrap() = class;
+        self
+    }
+
+    pub fn option(mut self, code: u16, payload: &[u8]) -> Self {
+        edns::write_option(&mut self.options, code, &[payload]);
+        self
+    }
+
+    pub fn record(mut self, record: &[u8]) -> Self {
+        self.after.push(record.into());
+        self
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let additional = self.after.len() as u16 + u16::from(self.opt.is_some());
+        let mut bytes: Vec<u8> =
+            [self.id, self.flags, 1, 0, 0, additional].into_iter().flat_map(u16::to_be_bytes).collect();
+        bytes.extend(&self.question);
+        if let Some((size, flags)) = self.opt {
+            edns::write_opt(&mut bytes, size, 0, flags, |out| out.extend(&self.options));
+        }
+        [bytes, self.after.concat()].concat()
+    }
+
+    pub fn frame(&self) -> Vec<u8> {
+        let mut frame = Vec::new();
+        write_frame(&mut frame, &self.bytes());
+        frame
+    }
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub bytes: Vec<u8>,
+    pub message: Message,
+}
+
+impl Reply {
+    #[track_caller]
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self { message: Message::from_vec(&bytes).expect("hickory reads the reply"), bytes }
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View::parse(&self.bytes).unwrap()
+    }
+
+    pub fn rcode(&self) -> u16 {
+        self.message.metadata.response_code.into()
+    }
+
+    pub fn has(&self, flag: u16) -> bool {
+        self.view().flags() & flag != 0
+    }
+
+    pub fn option(&self, code: u16) -> Option<&[u8]> {
+        edns::find(self.view().options(), code)
+    }
+
+    /// Its response code and its Extended DNS Error.
+    pub fn why(&self) -> (u16, Option<u16>) {
+        (self.rcode(), self.option(edns::EXTENDED_ERROR).map(|payload| get_u16(payload, 0)))
+    }
+
+    /// The data of its first answer, or else its response code.
+    pub fn text(&self) -> String {
+        match self.message.answers.first().map(|record| &record.data) {
+            Some(RData::TXT(text)) => String::from_utf8_lossy(&text.txt_data[0]).into_owned(),
+            Some(other) => other.to_string(),
+            None => namegate_core::wire::rcode_text(self.rcode()),
+        }
+    }
+
+    /// Which mock backend answered.
+    pub fn backend(&self) -> String {
+        self.text().split(' ').next().unwrap().into()
+    }
+
+    /// Which tenant the mock backend was told of, or else the response code.
+    pub fn tenant(&self) -> String {
+        self.text().rsplit(' ').next().unwrap().into()
+    }
+
+    pub fn ttl(&self) -> u32 {
+        self.message.answers.iter().chain(&self.message.authorities).next().expect("a record").ttl
+    }
+}
+
+/// One connection, over any transport.
+pub struct Client(pub Connection);
+
+impl Client {
+    #[track_caller]
+    pub fn connect(target: &Target) -> Self {
+        Self::try_connect(target).expect("it connects")
+    }
+
+    pub fn try_connect(target: &Target) -> Option<Self> {
+        block_on(async { tokio::time::timeout(PATIENCE / 3, target.connect()).await.ok()?.ok().map(Self) })
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, query: impl Into<Query>) -> Reply {
+        self.send(&query.into().bytes(), PATIENCE / 3).expect("a reply")
+    }
+
+    pub fn send(&mut self, bytes: &[u8], wait: Duration) -> Option<Reply> {
+        block_on(async { tokio::time::timeout(wait, self.0.ask(bytes)).await.ok()?.ok() }).map(Reply::new)
+    }
+
+    pub fn gets_no_reply(&mut self, bytes: &[u8]) -> bool {
+        self.send(bytes, Duration::from_millis(300)).is_none()
+    }
+}
+
+/// A TCP connection whose bytes the test controls.
+pub struct Stream(pub TcpStream);
+
+impl Stream {
+    pub fn connect(target: &Target) -> Self {
+        let stream = TcpStream::connect(target.address).unwrap();
+        stream.set_nodelay(true).and(stream.set_read_timeout(Some(PATIENCE))).unwrap();
+        Self(stream)
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> &mut Self {
+        let _ = self.0.write_all(bytes);
+        self
+    }
+
+    /// Gives nothing once the other side has closed.
+    pub fn reply(&mut self) -> Option<Reply> {
+        let mut length = [0; 2];
+        if let Err(error) = self.0.read_exact(&mut length) {
+            assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "it neither replied nor closed");
+            return None;
+        }
+        let mut bytes = vec![0; u16::from_be_bytes(length).into()];
+        self.0.read_exact(&mut bytes).ok().map(|()| Reply::new(bytes))
+    }
+
+    /// Waits for the other side to close, whatever it sends first.
+    #[track_caller]
+    pub fn ends(&mut self) -> Vec<u8> {
+        let mut rest = Vec::new();
+        let error = self.0.read_to_end(&mut rest).err();
+        assert_ne!(error.map(|error| error.kind()), Some(std::io::ErrorKind::WouldBlock), "it stayed open");
+        rest
+    }
+}
