@@ -1,0 +1,162 @@
+//! The steps of a query without any socket, in instructions and in nanoseconds.
+//!
+//! Instructions are counted by single-stepping a child process, which needs no hardware counters and gives the same
+//! figure on a noisy machine.
+
+use std::hint::black_box;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{anyhow, ensure};
+use clap::ValueEnum;
+use namegate::control::{Offline, Source};
+use namegate::sandbox::Runner;
+use namegate::sandbox::compile::Compiler;
+use namegate_core::client::{Client, Transport};
+use namegate_core::engine::{Dial, Engine, Event, Io, LinkId, Seat};
+use namegate_core::pipeline::{Pipeline, Trail, validate};
+use namegate_core::policy::Policies;
+use namegate_core::wire::frames;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
+use serde_json::json;
+
+use super::Suite;
+use crate::servers::backend::answer;
+use crate::{rig, sys};
+
+const TRACED_QUERIES: usize = 50;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Step {
+    Parse,
+    Route,
+    Policy,
+    Blocklist,
+    CacheHit,
+}
+
+pub fn run(Suite { rig, results, is_first_round, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+    for (step, id, title) in [
+        (Step::Parse, "parse", "parse"),
+        (Step::Route, "route", "parse, find the tenant, admit, route"),
+        (Step::Policy, "policy", "the same, and the routing policy"),
+        (Step::Blocklist, "blocklist", "the same, with a million-name blocklist as the policy"),
+        (Step::CacheHit, "cache-hit", "a whole cache hit, with no policy"),
+    ] {
+        let mut ask = prepare(step, &rig.namegate)?;
+        let mut rounds: Vec<f64> = (0..201).map(|_| time(&mut ask, 1000)).collect();
+        rounds.sort_by(f64::total_cmp);
+        let instructions = is_first_round.then(|| count_instructions(id, &rig.namegate)).transpose()?;
+        let mut row = results.row("Steps of a query", &format!("step-{id}"), title.into());
+        row.add("ns", rounds[rounds.len() / 2]);
+        instructions.map(|count| row.add("instructions", count));
+    }
+    Ok(())
+}
+
+fn time(ask: &mut dyn FnMut(), queries: usize) -> f64 {
+    let started = Instant::now();
+    (0..queries).for_each(|_| ask());
+    started.elapsed().as_nanos() as f64 / queries as f64
+}
+
+/// The child's side: it stops before and after the part that counts.
+pub fn run_traced(step: Step, namegate: &Path) -> anyhow::Result<()> {
+    let mut ask = prepare(step, namegate)?;
+    time(&mut ask, 2000);
+    sys::be_traced()?;
+    kill_process(getpid(), Signal::STOP)?;
+    (0..TRACED_QUERIES).for_each(|_| ask());
+    Ok(kill_process(getpid(), Signal::STOP)?)
+}
+
+fn count_instructions(step: &str, namegate: &Path) -> anyhow::Result<f64> {
+    let mut child = Command::new(std::env::current_exe()?).args(["helper", "steps", step]).arg(namegate).spawn()?;
+    let (pid, mut count) = (Pid::from_child(&child), 0);
+    let stopped_by = |signal: Signal| {
+        let status = waitpid(Some(pid), WaitOptions::empty())?;
+        anyhow::Ok(status.and_then(|(_, status)| status.stopping_signal()) == Some(signal.as_raw()))
+    };
+    ensure!(stopped_by(Signal::STOP)?, "the child could not be traced");
+    while sys::step(child.id()).is_ok() && stopped_by(Signal::TRAP)? {
+        count += 1;
+    }
+    child.kill().and(child.wait())?;
+    Ok(f64::from(count) / TRACED_QUERIES as f64)
+}
+
+/// Gives a function that takes the next query through `step`.
+fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
+    let directory = tempfile::tempdir()?;
+    let mut rules = rig::rules(([127, 0, 0, 1], 53).into(), 1, json!({ "cache": true }));
+    rules["tenants"]["t0"]["routes"] = json!({ "bench.test": "main", ".": "main" });
+    if step == Step::Blocklist {
+        std::fs::write(directory.path().join("ads.txt"), super::policies::million_names())?;
+        rules["policies"] = json!([{ "name": "block", "module": "builtin:blocklist", "lists": { "ads": "ads.txt" } }]);
+    } else if step != Step::Policy {
+        rules["policies"] = json!([]);
+    }
+    let source = Source::from_text(&directory.path().join("rules.json"), rules.to_string());
+    let loaded = Offline::new(Compiler { program: namegate.into(), cache: None }, None)?.load(source);
+    let snapshot = loaded.map_err(|problems| anyhow!("{}", problems[0]))?.snapshot;
+
+    let asked = SocketAddr::from((rig::tenant_address(0), 53));
+    let (client, now) = (Client::new(Transport::Udp, asked, asked), namegate::clock::now());
+    let mut engine =
+        Engine::new(Sink::default(), Runner::new(1), Seat { index: 0, workers: 1 }, Default::default(), [0; 32]);
+    engine.install(snapshot.clone(), now);
+    let queries = rig::queries("www");
+    for query in &queries {
+        engine.on_query(query, &client, (), now);
+        engine.settle(now);
+        let link = engine.io.link.ok_or_else(|| anyhow!("the query went to no backend"))?;
+        let (sent, mut reply) = (engine.output(link).map(std::mem::take).unwrap_or_default(), Vec::new());
+        frames(&sent).for_each(|query| _ = answer(query, rig::tenant_address(0), &mut reply));
+        engine.on_reply(link, &reply, now);
+    }
+    ensure!(engine.in_flight() == 0, "the cache was not filled");
+
+    let (mut runner, mut next) = (Runner::new(1), 0);
+    runner.install(&snapshot);
+    Ok(Box::new(move || {
+        next = (next + 1) % queries.len();
+        let bytes = black_box(&queries[next]);
+        if step == Step::CacheHit {
+            engine.on_query(bytes, &client, (), now);
+            return assert_eq!(engine.in_flight(), 0);
+        }
+        let Ok(query) = black_box(validate(bytes)) else { unreachable!("these queries are sound") };
+        let pipeline = Pipeline { snapshot: &snapshot, query, client: &client, now };
+        assert!(step == Step::Parse || pipeline.decide(&mut runner, true, &mut Trail::default()).is_ok());
+    }))
+}
+
+/// Sockets that take everything.
+#[derive(Default)]
+struct Sink {
+    link: Option<LinkId>,
+}
+
+impl Io for Sink {
+    type Token = ();
+
+    fn reply(&mut self, (): (), message: Option<&[u8]>) -> bool {
+        black_box(message).is_some()
+    }
+
+    fn wake(&mut self, link: LinkId) {
+        self.link = Some(link);
+    }
+
+    fn open(&mut self, _: LinkId, _: Dial) {}
+
+    fn close(&mut self, _: LinkId, _: bool) {}
+
+    fn is_observed(&self) -> bool {
+        false
+    }
+
+    fn observe(&mut self, _: &Event<'_>) {}
+}

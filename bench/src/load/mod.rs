@@ -1,0 +1,154 @@
+//! The load generator. It runs on one thread, and checks every answer.
+
+mod arguments;
+mod lane;
+mod transports;
+
+use std::cell::{Cell, RefCell};
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use hdrhistogram::Histogram;
+use namegate_core::client::Transport;
+use tokio::io::AsyncReadExt;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+pub use self::arguments::{Arguments, read_queries};
+use self::lane::Lane;
+
+/// Faster rates send several queries at each tick.
+const SHORTEST_TICK: Duration = Duration::from_micros(50);
+
+#[derive(Clone)]
+pub struct Plan {
+    pub transport: Transport,
+    /// UDP queries take turns among them. A connection keeps to one.
+    pub servers: Vec<Server>,
+    pub queries: Vec<Vec<u8>>,
+    /// The addresses to ask from. The system chooses if there are none.
+    pub sources: Vec<IpAddr>,
+    /// Or UDP sockets.
+    pub connections: usize,
+    pub pace: Pace,
+    pub duration: Duration,
+    /// After this, a query counts as lost.
+    pub timeout: Duration,
+    /// Each query gets a socket or a connection of its own.
+    pub is_fresh: bool,
+    /// UDP queries leave in trains that the kernel cuts up, which is how one core can offer more than a proxy takes.
+    /// It needs one server, and queries of one size.
+    pub is_segmented: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Server {
+    pub address: SocketAddr,
+    /// The address that this tenant's answers must hold.
+    pub answer: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Pace {
+    /// Each answer releases the next query, which finds the peak rate.
+    Closed { in_flight: usize },
+    /// Queries fall due on a schedule, and are timed from then. A stall therefore counts against all that it delays.
+    Open { rate: f64 },
+}
+
+#[derive(Clone)]
+pub struct Tally {
+    pub sent: u64,
+    pub right: u64,
+    /// Another question's, or another tenant's.
+    pub wrong: u64,
+    /// Truncated, or with a code other than NOERROR and NXDOMAIN.
+    pub errors: u64,
+    pub lost: u64,
+    /// Of right answers, in nanoseconds.
+    pub latency: Histogram<u64>,
+    /// From the first query to the last answer.
+    pub seconds: f64,
+}
+
+impl Tally {
+    pub fn rate(&self) -> f64 {
+        self.right as f64 / self.seconds
+    }
+
+    pub fn micros(&self, quantile: f64) -> f64 {
+        self.latency.value_at_quantile(quantile) as f64 / 1000.0
+    }
+}
+
+/// What the lanes of one plan share.
+struct Run {
+    plan: Plan,
+    tally: RefCell<Tally>,
+    is_sending: Cell<bool>,
+    answered_at: Cell<Instant>,
+}
+
+/// Runs the plans at the same time.
+pub fn run_together(plans: &[&Plan]) -> anyhow::Result<Vec<Tally>> {
+    crate::block_on(async {
+        let tasks: Vec<_> = plans.iter().map(|plan| spawn_local(drive((*plan).clone()))).collect();
+        let mut tallies = Vec::new();
+        for task in tasks {
+            tallies.push(task.await??);
+        }
+        Ok(tallies)
+    })
+}
+
+impl Plan {
+    pub fn run(&self) -> anyhow::Result<Tally> {
+        Ok(run_together(&[self])?.remove(0))
+    }
+}
+
+async fn drive(plan: Plan) -> anyhow::Result<Tally> {
+    let latency = Histogram::new_with_bounds(1, 3600 * 1_000_000_000, 3)?;
+    let tally = Tally { sent: 0, right: 0, wrong: 0, errors: 0, lost: 0, latency, seconds: 0.0 }.into();
+    let run = Rc::new(Run { plan, tally, is_sending: true.into(), answered_at: Instant::now().into() });
+    let lanes: Rc<[_]> = (0..run.plan.connections).map(|index| Rc::new(Lane::new(run.clone(), index))).collect();
+    for lane in lanes.iter() {
+        let opened = timeout(Duration::from_secs(10), transports::open(lane.clone())).await;
+        opened.map_err(Into::into).flatten().with_context(|| format!("cannot reach {}", lane.target().address))?;
+    }
+
+    let started = Instant::now();
+    match run.plan.pace {
+        Pace::Closed { in_flight } => lanes.iter().cycle().take(in_flight).for_each(|lane| lane.fall_due(started)),
+        Pace::Open { rate } => drop(spawn_local(keep_schedule(run.clone(), lanes.clone(), rate))),
+    }
+    loop {
+        let left = run.plan.duration.saturating_sub(started.elapsed());
+        run.is_sending.set(!left.is_zero());
+        sleep(left.clamp(Duration::from_millis(2), Duration::from_millis(100))).await;
+        lanes.iter().for_each(|lane| lane.expire());
+        if !run.is_sending.get() && lanes.iter().all(|lane| lane.is_idle()) {
+            let seconds = (run.answered_at.get() - started).max(run.plan.duration).as_secs_f64();
+            return Ok(Tally { seconds, ..run.tally.borrow().clone() });
+        }
+    }
+}
+
+/// tokio's timers tick once a millisecond, which would show in every latency.
+async fn keep_schedule(run: Rc<Run>, lanes: Rc<[Rc<Lane>]>, rate: f64) -> anyhow::Result<()> {
+    let started = Instant::now();
+    let timer = crate::sys::ticker(Duration::from_secs_f64(1.0 / rate).max(SHORTEST_TICK))?;
+    let mut ticks = tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(timer)?;
+    let mut schedule = (1u64..).map(|count| started + Duration::from_secs_f64(count as f64 / rate)).peekable();
+    let mut turns = lanes.iter().cycle();
+    while ticks.read(&mut [0; 16]).await.is_ok() && run.is_sending.get() {
+        let now = Instant::now();
+        while let Some((due, lane)) = schedule.next_if(|due| *due <= now).and_then(|due| Some((due, turns.next()?))) {
+            lane.fall_due(due);
+        }
+        tokio::task::yield_now().await;
+    }
+    Ok(())
+}

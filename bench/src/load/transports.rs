@@ -1,0 +1,168 @@
+//! Moves a lane's queries and replies over each transport.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use namegate::client::{Connection, Stream, unbound_address};
+use namegate::sys::{self, BATCH, Outgoing, Receiver, Sender};
+use namegate_core::client::Transport;
+use namegate_core::wire::Deframer;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::task::spawn_local;
+
+use super::lane::Lane;
+
+/// Connects, and leaves a task to serve the lane.
+pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
+    let (plan, target) = (lane.plan(), lane.target());
+    match plan.transport {
+        _ if plan.is_fresh => drop(spawn_local(one_by_one(lane, None))),
+        Transport::Udp => {
+            let local = target.source.map_or(unbound_address(target.address), |source| SocketAddr::new(source, 0));
+            let socket = socket2::Socket::from(UdpSocket::bind(local)?);
+            sys::tune_listener(&socket, local.is_ipv6());
+            socket.set_nonblocking(true)?;
+            if plan.is_segmented {
+                crate::sys::segment_datagrams(&socket, plan.queries[0].len() as i32)?;
+            }
+            spawn_local(datagrams(lane, sys::register(socket.into(), Interest::READABLE)?));
+        }
+        Transport::Tcp | Transport::Dot => {
+            let mut stream = target.stream().await?;
+            spawn_local(async move {
+                loop {
+                    let _ = pipeline(&lane, stream).await;
+                    stream = reconnect(|| target.stream()).await;
+                }
+            });
+        }
+        Transport::Doq | Transport::Doh => drop(spawn_local(one_by_one(lane, Some(target.connect().await?)))),
+    }
+    Ok(())
+}
+
+async fn reconnect<T, F: Future<Output = anyhow::Result<T>>>(connect: impl Fn() -> F) -> T {
+    loop {
+        match connect().await {
+            Ok(connection) => return connection,
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+fn write_query(out: &mut Vec<u8>, id: u16, query: &[u8]) {
+    out.extend_from_slice(&id.to_be_bytes());
+    out.extend_from_slice(&query[2..]);
+}
+
+async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
+    thread_local!(static BATCHES: std::cell::RefCell<(Receiver, Sender)> = Default::default());
+    let (mut bytes, mut queue) = (Vec::new(), Vec::<Outgoing>::new());
+    loop {
+        let ready = tokio::select! {
+            biased;
+            ready = socket.readable() => ready.ok(),
+            () = lane.bell.notified() => None,
+        };
+        BATCHES.with_borrow_mut(|(receiver, sender)| {
+            if let Some(mut ready) = ready {
+                if receiver.receive(socket.get_ref()).is_err() || !receiver.may_have_more() {
+                    ready.clear_ready();
+                }
+                let now = Instant::now();
+                receiver.datagrams().for_each(|reply| lane.on_reply(reply.bytes, Some(reply.peer), now));
+            }
+            lane.issue(|id, query, server| {
+                let start = bytes.len();
+                write_query(&mut bytes, id, query);
+                match queue.last_mut().filter(|last| lane.plan().is_segmented && last.bytes.len() < BATCH * query.len())
+                {
+                    Some(train) => train.bytes.end = bytes.len(),
+                    None => queue.push(Outgoing { bytes: start..bytes.len(), peer: Some(server), source: None }),
+                }
+            });
+            let mut sent = 0;
+            while sent < queue.len() {
+                // What the kernel refuses is counted as lost when its time is up.
+                sent += sender.send(socket.get_ref(), &bytes, &queue[sent..]).unwrap_or(1);
+            }
+        });
+        bytes.clear();
+        queue.clear();
+    }
+}
+
+async fn pipeline(lane: &Lane, stream: Box<dyn Stream>) -> std::io::Result<()> {
+    let (mut reader, mut writer) = tokio::io::split(stream);
+    let reading = async {
+        let (mut buffer, mut input) = (vec![0; 64 << 10], Deframer::default());
+        while let length @ 1.. = reader.read(&mut buffer).await? {
+            let now = Instant::now();
+            input.feed(&buffer[..length], |reply| {
+                lane.on_reply(reply, None, now);
+                true
+            });
+        }
+        Ok(())
+    };
+    let writing = async {
+        let mut frames = Vec::new();
+        loop {
+            lane.issue(|id, query, _| {
+                frames.extend_from_slice(&(query.len() as u16).to_be_bytes());
+                write_query(&mut frames, id, query);
+            });
+            writer.write_all(&frames).await?;
+            writer.flush().await?;
+            frames.clear();
+            lane.bell.notified().await;
+        }
+    };
+    tokio::select! { biased; result = reading => result, result = writing => result }
+}
+
+/// A task for each query, on the shared connection or else on one of its own.
+async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
+    let target = lane.target();
+    loop {
+        lane.bell.notified().await;
+        let is_closed = match &shared {
+            Some(Connection::Quic(connection)) => connection.close_reason().is_some(),
+            Some(Connection::Http(sender)) => sender.is_closed(),
+            _ => false,
+        };
+        if is_closed {
+            shared = Some(reconnect(|| target.connect()).await);
+        }
+        lane.issue(|id, query, address| {
+            let handle = match &shared {
+                Some(Connection::Quic(connection)) => Some(Connection::Quic(connection.clone())),
+                Some(Connection::Http(sender)) => Some(Connection::Http(sender.clone())),
+                _ => None,
+            };
+            let (lane, query) = (lane.clone(), query.to_vec());
+            spawn_local(async move {
+                let exchange = async {
+                    match handle {
+                        Some(mut handle) => handle.ask(&query).await,
+                        None => {
+                            let target = namegate::client::Target { address, ..lane.target() };
+                            Box::pin(target.connect()).await?.ask(&query).await
+                        }
+                    }
+                };
+                if let Ok(Ok(mut reply)) = tokio::time::timeout(lane.plan().timeout, exchange).await {
+                    // These queries all have ID 0. A reply with another is cut short, and so counts as wrong.
+                    if reply.starts_with(&[0, 0]) {
+                        reply[..2].copy_from_slice(&id.to_be_bytes())
+                    } else {
+                        reply.clear()
+                    }
+                    lane.on_reply(&reply, None, Instant::now());
+                }
+            });
+        });
+    }
+}
