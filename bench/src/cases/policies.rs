@@ -46,7 +46,7 @@ pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Resul
     let took = apply(rig, &subject, &rules)?;
     let mut row = results.row("Policies at scale", "blocklist", "a list of a million names, two workers".into());
     row.add("apply ms", took).add("MiB", settled()? - before);
-    drop(subject);
+    drop((row, subject));
 
     let tenants = if options.quick { 1000 } else { 10_000 };
     let rules = rig::rules(backend.address, tenants, json!({ "identity": "edns" }));
