@@ -10,7 +10,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -136,22 +136,19 @@ impl Session {
     }
 
     async fn read_query(&self, request: Request<Incoming>) -> Result<Bytes, StatusCode> {
-        let media_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-        match *request.method() {
-            _ if request.uri().path() != DOH_PATH => Err(StatusCode::NOT_FOUND),
+        let (head, body) = request.into_parts();
+// It is read even if it will be refused, since some clients take an early answer for a broken stream.
+let body = if body.is_end_stream() { Bytes::new() } else {
+let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
+let body = timeout(limit, Limited::new(body, MAX_QUERY).collect()).await;
+body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes() };
+let media_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next()); match head.method { _ if head.uri.path() != DOH_PATH => Err(StatusCode::NOT_FOUND),
             Method::GET => {
-                let mut parameters = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+                let mut parameters = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
                 let (_, text) = parameters.find(|(key, _)| key == "dns").ok_or(StatusCode::BAD_REQUEST)?;
                 URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')).map(Bytes::from).map_err(|_| StatusCode::BAD_REQUEST)
             }
-            Method::POST if media_type.is_some_and(|it| it.trim().eq_ignore_ascii_case(DNS_MESSAGE)) => {
-                let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
-                let body = timeout(limit, Limited::new(request.into_body(), MAX_QUERY).collect()).await;
-                Ok(body
-                    .map_err(|_| StatusCode::REQUEST_TIMEOUT)?
-                    .map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?
-                    .to_bytes())
-            }
+            Method::POST if media_type.is_some_and(|it| it.trim().eq_ignore_ascii_case(DNS_MESSAGE)) => Ok(body),
             Method::POST => Err(StatusCode::UNSUPPORTED_MEDIA_TYPE),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),
         }

@@ -1,0 +1,96 @@
+# docs/operations.md says what to do for each alert. The scrape job must be named "namegate".
+groups:
+  - name: namegate
+    rules:
+      - record: instance_outcome:namegate_queries:rate5m
+        expr: sum by (job, instance, outcome) (rate(namegate_queries_total[5m]))
+      - record: instance:namegate_failures:ratio5m
+        expr: sum by (job, instance) (instance_outcome:namegate_queries:rate5m{outcome="failed"})
+          / sum by (job, instance) (instance_outcome:namegate_queries:rate5m)
+      - record: instance:namegate_query_duration_seconds:p99
+        expr: histogram_quantile(0.99, sum by (job, instance, le) (rate(namegate_query_duration_seconds_bucket[5m])))
+
+      - alert: NamegateDown
+        expr: up{job="namegate"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} cannot be scraped" }
+
+      - alert: NamegateNotServing
+        expr: namegate_serving == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} is not serving" }
+
+      - alert: NamegateGated
+        expr: namegate_gated_tenants{by="apply"} > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} has gated tenants after a failed apply" }
+
+      - alert: NamegateStateNotSaved
+        expr: namegate_state_saved == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} holds gates that are not on disk" }
+
+      - alert: NamegateRulesStale
+        expr: namegate_rules_version < on (job) group_left max by (job) (namegate_rules_version)
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} serves an older version than other nodes" }
+
+      - alert: NamegateDigestDiffers
+        expr: namegate_rules_info
+          unless on (job, digest) topk by (job) (1, count by (job, digest) (namegate_rules_info))
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} serves other rules than most nodes" }
+
+      - alert: NamegateApplyFailed
+        expr: namegate_last_apply_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} did not take its last rule set" }
+
+      - alert: NamegatePoolNotReady
+        expr: namegate_pool_ready == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} cannot verify a pool" }
+
+      - alert: NamegateBackendDown
+        expr: namegate_backends_down > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has backends that fail their health check" }
+
+      - alert: NamegateQueriesFailing
+        expr: instance:namegate_failures:ratio5m > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} fails over 1% of queries" }
+
+      - alert: NamegateSlow
+        expr: instance:namegate_query_duration_seconds:p99 > 0.5
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} takes over 0.5 s for 1% of queries" }
+
+      - alert: NamegateDropping
+        expr: rate(namegate_kernel_drops_total[5m]) + rate(namegate_unsent_replies_total[5m]) > 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} drops datagrams" }
+
+      - alert: NamegateShedding
+        expr: rate(namegate_clients_shed_total{reason=~"limit|descriptors"}[5m]) > 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} turns connections away" }
+
+      - alert: NamegatePolicyFailing
+        expr: sum by (job, instance, tenant, policy) (rate(namegate_policy_failures_total[5m])) > 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has a policy that keeps failing" }
