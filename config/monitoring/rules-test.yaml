@@ -1,7 +1,8 @@
 # promtool test rules rules-test.yaml
 rule_files: [rules.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'up{job="namegate",instance="a"}', values: 0x30 }
       - { series: 'up{job="namegate",instance="b"}', values: 1x30 }
     alert_rule_test:
@@ -12,7 +13,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: critical }
             exp_annotations: { summary: a cannot be scraped }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_serving{job="namegate",instance="a"}', values: 0x30 }
       - { series: 'namegate_serving{job="namegate",instance="b"}', values: 1x30 }
     alert_rule_test:
@@ -23,7 +25,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: critical }
             exp_annotations: { summary: a is not serving }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_gated_tenants{job="namegate",instance="a",by="apply"}', values: 1x30 }
       - { series: 'namegate_gated_tenants{job="namegate",instance="b",by="hand"}', values: 1x30 }
     alert_rule_test:
@@ -34,7 +37,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: critical, by: apply }
             exp_annotations: { summary: a has gated tenants after a failed apply }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_state_saved{job="namegate",instance="a"}', values: 0x30 }
       - { series: 'namegate_state_saved{job="namegate",instance="b"}', values: 1x30 }
     alert_rule_test:
@@ -45,7 +49,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: critical }
             exp_annotations: { summary: a holds gates that are not on disk }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_rules_version{job="namegate",instance="a"}', values: 6x30 }
       - { series: 'namegate_rules_version{job="namegate",instance="b"}', values: 7x30 }
     alert_rule_test:
@@ -56,7 +61,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning }
             exp_annotations: { summary: a serves an older version than other nodes }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_rules_info{job="namegate",instance="a",digest="x"}', values: 1x30 }
       - { series: 'namegate_rules_info{job="namegate",instance="b",digest="y"}', values: 1x30 }
       - { series: 'namegate_rules_info{job="namegate",instance="c",digest="y"}', values: 1x30 }
@@ -68,7 +74,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning, digest: x }
             exp_annotations: { summary: a serves other rules than most nodes }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_last_apply_failed{job="namegate",instance="a"}', values: 1x30 }
       - { series: 'namegate_last_apply_failed{job="namegate",instance="b"}', values: 0x30 }
     alert_rule_test:
@@ -79,7 +86,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning }
             exp_annotations: { summary: a did not take its last rule set }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="p"}', values: 0x30 }
       - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="q"}', values: 1x30 }
     alert_rule_test:
@@ -90,7 +98,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: critical, pool: p }
             exp_annotations: { summary: a cannot verify a pool }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_backends_down{job="namegate",instance="a"}', values: 1x30 }
       - { series: 'namegate_backends_down{job="namegate",instance="b"}', values: 0x30 }
     alert_rule_test:
@@ -101,7 +110,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning }
             exp_annotations: { summary: a has backends that fail their health check }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_queries_total{job="namegate",instance="a",outcome="failed"}', values: 0+60x30 }
       - { series: 'namegate_queries_total{job="namegate",instance="a",outcome="answered"}', values: 0+600x30 }
       - { series: 'namegate_queries_total{job="namegate",instance="b",outcome="failed"}', values: 0+1x30 }
@@ -114,7 +124,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: critical }
             exp_annotations: { summary: a fails over 1% of queries }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_query_duration_seconds_bucket{job="namegate",instance="a",le="0.5"}', values: 0+90x30 }
       - { series: 'namegate_query_duration_seconds_bucket{job="namegate",instance="a",le="1"}', values: 0+100x30 }
       - { series: 'namegate_query_duration_seconds_bucket{job="namegate",instance="a",le="+Inf"}', values: 0+100x30 }
@@ -126,7 +137,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning }
             exp_annotations: { summary: a takes over 0.5 s for 1% of queries }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_kernel_drops_total{job="namegate",instance="a"}', values: 0+600x30 }
       - { series: 'namegate_unsent_replies_total{job="namegate",instance="a"}', values: 0x30 }
     alert_rule_test:
@@ -137,7 +149,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning }
             exp_annotations: { summary: a drops datagrams }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_clients_shed_total{job="namegate",instance="a",reason="limit"}', values: 0+600x30 }
       - { series: 'namegate_clients_shed_total{job="namegate",instance="a",reason="handshake"}', values: 0+600x30 }
     alert_rule_test:
@@ -148,7 +161,8 @@ tests:
           - exp_labels: { job: namegate, instance: a, severity: warning, reason: limit }
             exp_annotations: { summary: a turns connections away }
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'namegate_policy_failures_total{job="namegate",instance="a",tenant="t",policy="p",kind="fuel"}', values: 0+60x30 }
     alert_rule_test:
       - { alertname: NamegatePolicyFailing, eval_time: 0m }

@@ -3,6 +3,7 @@
 mod backend;
 mod dns;
 mod load;
+mod namespace;
 mod process;
 mod proxy;
 
@@ -15,8 +16,10 @@ pub use dns::{Client, Query, Reply, Stream};
 pub use load::Load;
 pub use namegate_core::client::Transport;
 pub use namegate_core::wire::rcode::*;
+pub use namespace::Namespace;
 pub use process::{Process, Ran, free_port, run};
-pub use proxy::{Proxy, binary, namegate};
+pub use proxy::{Proxy, binary, namegate, path_with_binary};
+pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 
 pub const ACME: &str = "127.0.1.1";
@@ -62,6 +65,11 @@ pub fn read(path: impl AsRef<Path>) -> String {
 /// A variable that `tests/run` sets.
 pub fn provided(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run the tests with tests/run"))
+}
+
+/// A policy named `name`, made from policies/misbehaving.
+pub fn misbehaving(name: &str) -> Value {
+    json!({ "name": name, "module": provided("NAMEGATE_MISBEHAVING") })
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {

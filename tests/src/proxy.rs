@@ -25,6 +25,11 @@ pub fn binary() -> PathBuf {
     std::env::var_os("NAMEGATE_BINARY").map_or_else(beside_tests, PathBuf::from)
 }
 
+/// A `PATH` that finds the binary under test, and a Rust that builds for WebAssembly.
+pub fn path_with_binary() -> String {
+    format!("{}:{}", binary().parent().unwrap().display(), crate::provided("NAMEGATE_WASM_PATH"))
+}
+
 pub fn namegate(directory: &Path, arguments: &[&str]) -> Ran {
     run(Command::new(binary()).args(arguments).current_dir(directory))
 }

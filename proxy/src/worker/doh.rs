@@ -137,12 +137,17 @@ impl Session {
 
     async fn read_query(&self, request: Request<Incoming>) -> Result<Bytes, StatusCode> {
         let (head, body) = request.into_parts();
-// It is read even if it will be refused, since some clients take an early answer for a broken stream.
-let body = if body.is_end_stream() { Bytes::new() } else {
-let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
-let body = timeout(limit, Limited::new(body, MAX_QUERY).collect()).await;
-body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes() };
-let media_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next()); match head.method { _ if head.uri.path() != DOH_PATH => Err(StatusCode::NOT_FOUND),
+        // It is read even if it will be refused, since some clients take an early answer for a broken stream.
+        let body = if body.is_end_stream() {
+            Bytes::new()
+        } else {
+            let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
+            let body = timeout(limit, Limited::new(body, MAX_QUERY).collect()).await;
+            body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes()
+        };
+        let media_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+        match head.method {
+            _ if head.uri.path() != DOH_PATH => Err(StatusCode::NOT_FOUND),
             Method::GET => {
                 let mut parameters = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
                 let (_, text) = parameters.find(|(key, _)| key == "dns").ok_or(StatusCode::BAD_REQUEST)?;

@@ -49,8 +49,8 @@ pub(super) struct ServerState {
     pub next_turn: usize,
     /// Until then this worker opens no link, to let another worker have one.
     pub yields_until: Time,
-/// With fewer connections than workers: since when this one has had one, or one after another.
-pub has_turn_since: Option<Time>,
+    /// With fewer connections than workers: since when this one has had one, or one after another.
+    pub has_turn_since: Option<Time>,
     /// Queries that wait for its reply.
     pub live: u32,
     pub replied_at: Time,
@@ -68,7 +68,8 @@ impl ServerState {
             holdings: HashMap::new(),
             turns: Default::default(),
             next_turn: 0,
-            yields_until: Time::default(), has_turn_since: None,
+            yields_until: Time::default(),
+            has_turn_since: None,
             live: 0,
             replied_at: Time::default(),
             suspect_until: Time::default(),

@@ -126,21 +126,27 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 
     fn claim_free(&mut self, server: ServerId, now: Time) -> bool {
-let (share, is_scarce) = (self.share(server).max(1), self.is_scarce(server));
-if self.servers[server].links.len() >= share || self.yields(server, now) { return false; }
-let state = &mut self.servers[server];
-let is_claimed = state.plan.server.claim_connection(state.plan.max_connections);
-state.has_turn_since = (is_scarce && is_claimed).then(|| state.has_turn_since.unwrap_or(now));
-if is_scarce && !is_claimed { state.plan.server.ask_for_connection(); } is_claimed }
+        let (share, is_scarce) = (self.share(server).max(1), self.is_scarce(server));
+        if self.servers[server].links.len() >= share || self.yields(server, now) {
+            return false;
+        }
+        let state = &mut self.servers[server];
+        let is_claimed = state.plan.server.claim_connection(state.plan.max_connections);
+        state.has_turn_since = (is_scarce && is_claimed).then(|| state.has_turn_since.unwrap_or(now));
+        if is_scarce && !is_claimed {
+            state.plan.server.ask_for_connection();
+        }
+        is_claimed
+    }
 
-/// Whether this worker stands back, because it has had its turn at a scarce connection and another has asked.
-fn yields(&mut self, server: ServerId, now: Time) -> bool {
-let state = &mut self.servers[server];
-if state.has_turn_since.is_some_and(|since| now - since >= TURN) && state.plan.server.take_request() {
-(state.has_turn_since, state.yields_until) = (None, now + LOOK_AGAIN * 3);
-}
-now < state.yields_until
-}
+    /// Whether this worker stands back, because it has had its turn at a scarce connection and another has asked.
+    fn yields(&mut self, server: ServerId, now: Time) -> bool {
+        let state = &mut self.servers[server];
+        if state.has_turn_since.is_some_and(|since| now - since >= TURN) && state.plan.server.take_request() {
+            (state.has_turn_since, state.yields_until) = (None, now + LOOK_AGAIN * 3);
+        }
+        now < state.yields_until
+    }
 
     /// Takes a busy link's connection: one that has stalled or, for a tenant that has none, another tenant's extra.
     fn claim_by_force(&mut self, server: ServerId, has_none: bool, now: Time) -> bool {
@@ -197,8 +203,8 @@ now < state.yields_until
     fn share_scarce_link(&mut self, server: ServerId, link: LinkId, now: Time) {
         self.turns_due = now + LOOK_AGAIN;
         // After the cap was lowered, a link may be held without a turn having begun.
-self.servers[server].has_turn_since.get_or_insert(now);
-if self.yields(server, now) {
+        self.servers[server].has_turn_since.get_or_insert(now);
+        if self.yields(server, now) {
             self.servers[server].yields_until = now + LOOK_AGAIN * 3;
             self.retire(link);
         } else if self.links[link].live == 0 && now - self.links[link].active_at >= LOOK_AGAIN {

@@ -13,7 +13,8 @@ use crate::name::{self, Name};
 
 const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
 /// Types that policy authors may name and hickory does not know.
-const MORE_TYPES: [(&str, u16); 6] = [("LOC", 29), ("DNAME", 39), ("ZONEMD", 63), ("SPF", 99), ("IXFR", 251), ("URI", 256)];
+const MORE_TYPES: [(&str, u16); 6] =
+    [("LOC", 29), ("DNAME", 39), ("ZONEMD", 63), ("SPF", 99), ("IXFR", 251), ("URI", 256)];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Section {
