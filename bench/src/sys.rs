@@ -22,13 +22,6 @@ pub fn ticker(period: Duration) -> io::Result<OwnedFd> {
     }
 }
 
-/// Makes the kernel cut each send into datagrams of `size` bytes.
-pub fn segment_datagrams(socket: &impl AsRawFd, size: libc::c_int) -> io::Result<()> {
-    let (value, length) = ((&raw const size).cast(), size_of_val(&size) as _);
-    // SAFETY: the pointer and the length describe `size`, which outlives the call.
-    checked(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, value, length) }).map(drop)
-}
-
 /// Lets the parent call [`step`] on this process, once it has stopped.
 pub fn be_traced() -> io::Result<()> {
     // SAFETY: this request reads and writes no memory.

@@ -113,9 +113,11 @@ fn systemd_is_told_of_each_step() {
     proxy.launch(&mut command);
     hears("READY=1");
     proxy.process().signal(Signal::HUP);
-    ["RELOADING=1", "READY=1"].map(hears);
+    hears("RELOADING=1");
+    hears("READY=1");
     proxy.launch(&mut command);
-    [&*format!("MAINPID={}", proxy.process().id()), "READY=1"].map(hears);
+    hears(&format!("MAINPID={}", proxy.process().id()));
+    hears("READY=1");
     proxy.process().signal(Signal::TERM);
     hears("STOPPING=1");
 }

@@ -76,8 +76,7 @@ fn haproxy_in_front_and_dnstap_behind() {
     proxy.process().signal(Signal::TERM);
     assert_eq!(proxy.process().wait(), 0);
 
-    let root = provided("NAMEGATE_TRIXIE");
-    let entries = network.run(&format!("mount --bind . {root}/mnt; chroot {root} dnstap-read -p /mnt/queries.tap"));
+    let entries = network.run("dnstap-read -p queries.tap");
     assert_has(&entries, &[" CQ 127.0.7.7:", " CR 127.0.7.7:", "127.0.1.2:5300 TCP", "db.internal/IN/A", "10.2.0.5"]);
     assert!(!entries.contains("10.1.0.5"), "only the chosen tenant is logged");
 }

@@ -101,3 +101,53 @@ fn the_readiness_name_is_answered_to_this_host_and_not_counted() {
     }
     assert_eq!(proxy.metric("queries_total", ""), 0);
 }
+
+#[test]
+fn replies_that_leave_together_arrive_apart_and_from_their_own_addresses() {
+    let backend = Backend::start("main");
+    let cached = json!({ "pools": { "main": { "cache": true, "identity": "edns", "transport": "udp", "edns": { "code": 65431, "key": "k" } } } });
+    let proxy = Proxy::prepare("keys = { k = 'edns.key' }", &patched(&two_tenants(&backend), cached));
+    proxy.write("edns.key", "-");
+    let mut proxy = proxy.started();
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let query = |id: u16| {
+        (
+            [ACME, GLOBEX][usize::from(id / 7 % 2)],
+            format!("{}.test.", "a".repeat([9, 9, 9, 3, 3, 20][usize::from(id % 6)])),
+        )
+    };
+    for _ in ["misses", "hits"] {
+        // While it is stopped they pile up, and so it reads them as one batch.
+        proxy.process().signal(Signal::STOP);
+        for (id, (tenant, name)) in (0..100).map(|id| (id, query(id))) {
+            socket.send_to(&Query::from(name).id(id).bytes(), proxy.target(Transport::Udp, tenant).address).unwrap();
+        }
+        proxy.process().signal(Signal::CONT);
+        let mut unanswered: std::collections::BTreeSet<u16> = (0..100).collect();
+        while !unanswered.is_empty() {
+            let mut bytes = [0; 4096];
+            let (length, from) = socket.recv_from(&mut bytes).unwrap();
+            let reply = Reply::new(bytes[..length].into());
+            let (tenant, name) = query(unanswered.take(&reply.view().id()).unwrap());
+            assert_eq!(
+                [from.ip().to_string(), reply.tenant(), reply.message.queries[0].name.to_string()],
+                [tenant.into(), format!("-{tenant}"), name]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_reply_that_the_interface_cannot_carry_is_truncated() {
+    let records: Vec<String> = (0..50).map(|n| format!("big.test A 10.0.0.{n}")).collect();
+    let policy = json!({ "name": "local", "module": "builtin:records", "settings": { "records": records } });
+    let mut proxy = Proxy::prepare(
+        "listen = [{ address = '0.0.0.0:53' }]",
+        &json!({ "tenants": { "acme": { "addresses": [ACME], "policies": [policy] } } }),
+    );
+    let network = Namespace::new(&proxy.path(""), "ip link set lo mtu 600; echo big.test A >queries");
+    proxy.launch(&mut network.command("exec namegate run"));
+    assert_has(&network.run(&format!("dig @{ACME} big.test")), &["Truncated, retrying in TCP", "ANSWER: 50"]);
+    assert_has(&network.run(&format!("dnsperf -e -s {ACME} -d queries -n 500")), &["NOERROR 500 "]);
+}

@@ -33,6 +33,8 @@ struct Case {
     workers: usize,
     /// How many addresses the queries come from.
     clients: u8,
+    /// Or connections.
+    sockets: usize,
     is_fresh: bool,
     uses_unbound: bool,
 }
@@ -47,6 +49,7 @@ fn cases() -> Vec<Case> {
         tenants: 1,
         workers: 1,
         clients: 1,
+        sockets: 32,
         is_fresh: false,
         uses_unbound: false,
     };
@@ -54,12 +57,17 @@ fn cases() -> Vec<Case> {
     let told = |identity: &str| Namegate(json!({ "identity": identity }));
     let roomy = || Namegate(json!({ "max_connections": 2000 }));
     let many = |tenants, case| Case { tenants, ..case };
+    // With one query in flight for each socket, no two replies can leave as a train.
+    let spread = |case| Case { sockets: 512, ..case };
     let fresh = |case| Case { is_fresh: true, ..case };
     vec![
         case("udp", "UDP to PROXY TCP", Udp, plain()),
         case("udp-dnsdist", "UDP to PROXY TCP", Udp, Dnsdist("proxy")),
         case("udp-dnsdist-lua", "UDP to PROXY TCP, Lua", Udp, Dnsdist("proxy lua")),
         case("udp-relay", "UDP to PROXY TCP", Udp, Relay),
+        spread(case("spread", "UDP to PROXY TCP, 512 sockets", Udp, plain())),
+        spread(case("spread-dnsdist", "UDP to PROXY TCP, 512 sockets", Udp, Dnsdist("proxy"))),
+        spread(case("spread-relay", "UDP to PROXY TCP, 512 sockets", Udp, Relay)),
         case("plain", "UDP to UDP", Udp, Namegate(json!({ "identity": "none", "transport": "udp" }))),
         case("plain-dnsdist", "UDP to UDP", Udp, Dnsdist("")),
         case("plain-dnsdist-lua", "UDP to UDP, Lua", Udp, Dnsdist("lua")),
@@ -77,6 +85,8 @@ fn cases() -> Vec<Case> {
         many(10_000, case("edns-10000", "10,000 tenants", Udp, told("edns"))),
         case("cache", "cache hit", Udp, Namegate(json!({ "cache": true }))),
         case("cache-dnsdist", "cache hit", Udp, Dnsdist("cache")),
+        spread(case("cache-spread", "cache hit, 512 sockets", Udp, Namegate(json!({ "cache": true })))),
+        spread(case("cache-spread-dnsdist", "cache hit, 512 sockets", Udp, Dnsdist("cache"))),
         case("tcp", "TCP to PROXY TCP", Tcp, plain()),
         case("tcp-dnsdist", "TCP to PROXY TCP", Tcp, Dnsdist("proxy")),
         case("dot", "DoT to PROXY TCP", Dot, plain()),
@@ -161,8 +171,9 @@ fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::R
     else {
         return Ok(results.leave_out("dnsdist"));
     };
-    plan.sources = (1..=case.clients).map(|client| [127, 2, 0, client].into()).collect();
-    (plan.connections, plan.is_fresh) = (plan.connections.max(case.clients.into()), case.is_fresh);
+    // The first is the tenant's own address: Unbound picks its view by the source, which dnsdist takes from the client.
+    plan.sources = (0..case.clients).map(|client| rig::tenant_address(client.into()).into()).collect();
+    (plan.connections, plan.is_fresh) = (case.sockets.max(case.clients.into()), case.is_fresh);
     if case.is_fresh && case.transport == Doq {
         plan.pace = Pace::Closed { in_flight: 32 };
     }

@@ -39,7 +39,6 @@ pub struct Plan {
     /// Each query gets a socket or a connection of its own.
     pub is_fresh: bool,
     /// UDP queries leave in trains that the kernel cuts up, which is how one core can offer more than a proxy takes.
-    /// It needs one server, and queries of one size.
     pub is_segmented: bool,
 }
 

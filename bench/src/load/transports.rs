@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use namegate::client::{Connection, Stream, unbound_address};
-use namegate::sys::{self, BATCH, Outgoing, Receiver, Sender};
+use namegate::sys::{self, Datagrams, Receiver};
 use namegate_core::client::Transport;
 use namegate_core::wire::Deframer;
 use tokio::io::unix::AsyncFd;
@@ -24,9 +24,7 @@ pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
             let socket = socket2::Socket::from(UdpSocket::bind(local)?);
             sys::tune_listener(&socket, local.is_ipv6());
             socket.set_nonblocking(true)?;
-            if plan.is_segmented {
-                crate::sys::segment_datagrams(&socket, plan.queries[0].len() as i32)?;
-            }
+
             spawn_local(datagrams(lane, sys::register(socket.into(), Interest::READABLE)?));
         }
         Transport::Tcp | Transport::Dot => {
@@ -52,45 +50,27 @@ async fn reconnect<T, F: Future<Output = anyhow::Result<T>>>(connect: impl Fn() 
     }
 }
 
-fn write_query(out: &mut Vec<u8>, id: u16, query: &[u8]) {
-    out.extend_from_slice(&id.to_be_bytes());
-    out.extend_from_slice(&query[2..]);
-}
-
 async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
-    thread_local!(static BATCHES: std::cell::RefCell<(Receiver, Sender)> = Default::default());
-    let (mut bytes, mut queue) = (Vec::new(), Vec::<Outgoing>::new());
+    thread_local!(static RECEIVER: std::cell::RefCell<Receiver> = Default::default());
+    let mut waiting = if lane.plan().is_segmented { Datagrams::with_trains() } else { Datagrams::default() };
     loop {
         let ready = tokio::select! {
             biased;
             ready = socket.readable() => ready.ok(),
             () = lane.bell.notified() => None,
         };
-        BATCHES.with_borrow_mut(|(receiver, sender)| {
-            if let Some(mut ready) = ready {
+        if let Some(mut ready) = ready {
+            RECEIVER.with_borrow_mut(|receiver| {
                 if receiver.receive(socket.get_ref()).is_err() || !receiver.may_have_more() {
                     ready.clear_ready();
                 }
                 let now = Instant::now();
                 receiver.datagrams().for_each(|reply| lane.on_reply(reply.bytes, Some(reply.peer), now));
-            }
-            lane.issue(|id, query, server| {
-                let start = bytes.len();
-                write_query(&mut bytes, id, query);
-                match queue.last_mut().filter(|last| lane.plan().is_segmented && last.bytes.len() < BATCH * query.len())
-                {
-                    Some(train) => train.bytes.end = bytes.len(),
-                    None => queue.push(Outgoing { bytes: start..bytes.len(), peer: Some(server), source: None }),
-                }
             });
-            let mut sent = 0;
-            while sent < queue.len() {
-                // What the kernel refuses is counted as lost when its time is up.
-                sent += sender.send(socket.get_ref(), &bytes, &queue[sent..]).unwrap_or(1);
-            }
-        });
-        bytes.clear();
-        queue.clear();
+        }
+        lane.issue(|id, query, server| waiting.push(&[&id.to_be_bytes(), &query[2..]], Some(server), None));
+        // What the kernel refuses is counted as lost when its time is up.
+        waiting.flush(socket.get_ref(), |_, _| None);
     }
 }
 
@@ -112,7 +92,8 @@ async fn pipeline(lane: &Lane, stream: Box<dyn Stream>) -> std::io::Result<()> {
         loop {
             lane.issue(|id, query, _| {
                 frames.extend_from_slice(&(query.len() as u16).to_be_bytes());
-                write_query(&mut frames, id, query);
+                frames.extend_from_slice(&id.to_be_bytes());
+                frames.extend_from_slice(&query[2..]);
             });
             writer.write_all(&frames).await?;
             writer.flush().await?;
@@ -126,6 +107,10 @@ async fn pipeline(lane: &Lane, stream: Box<dyn Stream>) -> std::io::Result<()> {
 /// A task for each query, on the shared connection or else on one of its own.
 async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
     let target = lane.target();
+    // An endpoint is dear to make, so new QUIC connections share their lane's. None resumes a session.
+    let endpoint = (target.transport == Transport::Doq && shared.is_none())
+        .then(|| quinn::Endpoint::client(unbound_address(target.address)).ok())
+        .flatten();
     loop {
         lane.bell.notified().await;
         let is_closed = match &shared {
@@ -142,16 +127,16 @@ async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
                 Some(Connection::Http(sender)) => Some(Connection::Http(sender.clone())),
                 _ => None,
             };
-            let (lane, query) = (lane.clone(), query.to_vec());
+            let (lane, query, endpoint) = (lane.clone(), query.to_vec(), endpoint.clone());
             spawn_local(async move {
                 let exchange = async {
-                    match handle {
-                        Some(mut handle) => handle.ask(&query).await,
-                        None => {
-                            let target = namegate::client::Target { address, ..lane.target() };
-                            Box::pin(target.connect()).await?.ask(&query).await
-                        }
-                    }
+                    let target = namegate::client::Target { address, ..lane.target() };
+                    let mut connection = match (handle, endpoint) {
+                        (Some(handle), _) => handle,
+                        (None, Some(endpoint)) => Connection::Quic(Box::pin(target.quic(&endpoint)).await?),
+                        (None, None) => Box::pin(target.connect()).await?,
+                    };
+                    connection.ask(&query).await
                 };
                 if let Ok(Ok(mut reply)) = tokio::time::timeout(lane.plan().timeout, exchange).await {
                     // These queries all have ID 0. A reply with another is cut short, and so counts as wrong.

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use namegate::sys::{self, Outgoing, Receiver, Sender};
+use namegate::sys::{self, Datagrams, Receiver};
 use namegate_core::wire::proxy::{self, Origin};
 use namegate_core::wire::{Deframer, View, edns, flag, set_u16};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -118,23 +118,18 @@ async fn serve_stream(mut stream: TcpStream) -> std::io::Result<()> {
 
 async fn serve_datagrams(socket: UdpSocket) -> anyhow::Result<()> {
     let socket = sys::register(socket, Interest::READABLE)?;
-    let (mut receiver, mut sender, mut bytes, mut queue) =
-        (Receiver::default(), Sender::default(), Vec::new(), Vec::new());
+    let (mut receiver, mut waiting, mut reply) = (Receiver::default(), Datagrams::default(), Vec::new());
     loop {
         let mut ready = socket.readable().await?;
         if receiver.receive(socket.get_ref()).is_err() || !receiver.may_have_more() {
             ready.clear_ready();
         }
         for query in receiver.datagrams() {
-            let start = bytes.len();
-            if answer(query.bytes, Ipv4Addr::UNSPECIFIED, &mut bytes).is_some() {
-                queue.push(Outgoing { bytes: start..bytes.len(), peer: Some(query.peer), source: None });
+            reply.clear();
+            if answer(query.bytes, Ipv4Addr::UNSPECIFIED, &mut reply).is_some() {
+                waiting.push(&[&reply], Some(query.peer), None);
             }
         }
-        if !queue.is_empty() {
-            let _ = sender.send(socket.get_ref(), &bytes, &queue);
-        }
-        bytes.clear();
-        queue.clear();
+        waiting.flush(socket.get_ref(), |_, _| None);
     }
 }

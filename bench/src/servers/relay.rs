@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 
-use namegate::sys::{self, Outgoing, Receiver, Sender};
+use namegate::sys::{self, Datagrams, Receiver};
 use namegate_core::wire::{Deframer, get_u16, proxy, set_u16, write_frame};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
@@ -26,8 +26,8 @@ pub fn serve(port: u16, backend: SocketAddr) -> anyhow::Result<()> {
 
     let (mut links, mut link_of, mut touched) = (Vec::<Link>::new(), HashMap::new(), Vec::new());
     let (mut askers, mut next_id) = (vec![(backend, 0); 1 << 16], 0u16);
-    let (mut receiver, mut sender, mut events) = (Receiver::default(), Sender::default(), Vec::with_capacity(1024));
-    let (mut buffer, mut replies, mut queue) = (vec![0; 64 << 10], Vec::new(), Vec::new());
+    let (mut receiver, mut replies, mut events) = (Receiver::default(), Datagrams::default(), Vec::with_capacity(1024));
+    let mut buffer = vec![0; 64 << 10];
     loop {
         events.clear();
         rustix::io::retry_on_intr(|| epoll::wait(&poller, rustix::buffer::spare_capacity(&mut events), None))?;
@@ -37,10 +37,8 @@ pub fn serve(port: u16, backend: SocketAddr) -> anyhow::Result<()> {
                 let length = link.stream.read(&mut buffer)?;
                 anyhow::ensure!(length > 0, "the backend closed a connection");
                 link.input.feed(&buffer[..length], |reply| {
-                    let ((peer, id), start) = (askers[usize::from(get_u16(reply, 0))], replies.len());
-                    replies.extend_from_slice(reply);
-                    set_u16(&mut replies, start, id);
-                    queue.push(Outgoing { bytes: start..replies.len(), peer: Some(peer), source: Some(link.tenant) });
+                    let (peer, id): (_, u16) = askers[usize::from(get_u16(reply, 0))];
+                    replies.push(&[&id.to_be_bytes(), &reply[2..]], Some(peer), Some(link.tenant));
                     true
                 });
                 continue;
@@ -72,10 +70,6 @@ pub fn serve(port: u16, backend: SocketAddr) -> anyhow::Result<()> {
                 stream.write_all(output).map(|()| output.clear())?;
             }
         }
-        for batch in queue.chunks(sys::BATCH) {
-            sender.send(&socket, &replies, batch)?;
-        }
-        replies.clear();
-        queue.clear();
+        replies.flush(&socket, |_, _| None);
     }
 }

@@ -19,6 +19,8 @@ const SOCKET_BUFFER: c_int = 4 << 20;
 #[repr(C)]
 struct Envelope {
     address: Address,
+    /// With `control` straight after it, since either or both may be sent.
+    train: Train,
     control: Control,
     bytes: iovec,
 }
@@ -28,6 +30,14 @@ struct Envelope {
 union Address {
     v4: sockaddr_in,
     v6: sockaddr_in6,
+}
+
+/// The control message that gives the size of a train's datagrams.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Train {
+    header: cmsghdr,
+    size: u16,
 }
 
 /// One control message, laid out as the kernel does.
@@ -64,6 +74,16 @@ impl Batch {
         header.msg_name = if address_length == 0 { std::ptr::null_mut() } else { (&raw mut envelope.address).cast() };
         header.msg_namelen = address_length as _;
         (header.msg_control, header.msg_controllen) = ((&raw mut envelope.control).cast(), control_length as _);
+    }
+
+    /// Puts one more control message before the one that header `index` was aimed at.
+    fn make_train(&mut self, index: usize, size: usize, control_length: usize) {
+        let (header, envelope) = (&mut self.headers[index].msg_hdr, &mut self.envelopes[index]);
+        let train = &mut envelope.train;
+        (train.header.cmsg_level, train.header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+        (train.header.cmsg_len, train.size) = ((size_of::<cmsghdr>() + size_of::<u16>()) as _, size as u16);
+        header.msg_control = (&raw mut envelope.train).cast();
+        header.msg_controllen = (control_length + size_of::<Train>()) as _;
     }
 }
 
@@ -131,7 +151,7 @@ impl Receiver {
     }
 }
 
-pub struct Sender(Box<Batch>);
+pub(super) struct Sender(Box<Batch>);
 
 impl Default for Sender {
     fn default() -> Self {
@@ -149,6 +169,9 @@ impl Sender {
             let control_length = datagram.source.map_or(0, |source| envelope.control.set_source(source));
             let bytes = &buffer[datagram.bytes.clone()];
             self.0.aim(index, bytes.as_ptr().cast_mut(), bytes.len(), address_length, control_length);
+            if datagram.is_train() {
+                self.0.make_train(index, datagram.size, control_length);
+            }
         }
         let headers = self.0.headers.as_mut_ptr();
         // SAFETY: the headers that it is told of were aimed just now at memory that outlives the call, and it only
@@ -208,6 +231,12 @@ fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::R
         libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _)
     };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// A kernel that does not know of trains would send each as one datagram.
+pub(super) fn can_segment() -> bool {
+    let socket = Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None);
+    socket.and_then(|socket| set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 512)).is_ok()
 }
 
 /// Makes a wildcard socket say which address each datagram was for, and lets it reply from any local one.

@@ -1,6 +1,7 @@
 //! System calls that the standard library lacks. Linux has the tuned ones; elsewhere a plain fallback lets policy
 //! authors build and run the tools.
 
+mod datagrams;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(any(test, not(target_os = "linux")))]
@@ -11,6 +12,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::ops::Range;
 
+pub use datagrams::Datagrams;
 #[cfg(target_os = "linux")]
 pub use linux::*;
 #[cfg(not(target_os = "linux"))]
@@ -30,14 +32,21 @@ pub struct Incoming<'a> {
     pub destination: Option<IpAddr>,
 }
 
+/// One datagram, or a train of them.
 #[derive(Clone)]
-pub struct Outgoing {
+struct Outgoing {
     /// Its place in a shared buffer.
-    pub bytes: Range<usize>,
-    /// `None` on a connected socket.
-    pub peer: Option<SocketAddr>,
-    /// The address to send from, on a wildcard socket.
-    pub source: Option<IpAddr>,
+    bytes: Range<usize>,
+    /// Of each datagram but the last.
+    size: usize,
+    peer: Option<SocketAddr>,
+    source: Option<IpAddr>,
+}
+
+impl Outgoing {
+    fn is_train(&self) -> bool {
+        self.bytes.len() > self.size
+    }
 }
 
 /// Registers a socket with the runtime. tokio's own UDP socket also asks to hear when it is writable, which would

@@ -31,13 +31,17 @@ impl Receiver {
 }
 
 #[derive(Default)]
-pub struct Sender;
+pub(super) struct Sender {}
 
 impl Sender {
     pub fn send(&mut self, socket: &UdpSocket, buffer: &[u8], datagrams: &[Outgoing]) -> io::Result<usize> {
         let bytes = &buffer[datagrams[0].bytes.clone()];
         datagrams[0].peer.map_or_else(|| socket.send(bytes), |peer| socket.send_to(bytes, peer)).map(|_| 1)
     }
+}
+
+pub(super) fn can_segment() -> bool {
+    false
 }
 
 pub fn report_destinations(_: &Socket, _is_ipv6: bool) -> io::Result<()> {

@@ -24,7 +24,7 @@ use super::Worker;
 use super::io::LinkSignal;
 use super::udp::poll_datagrams;
 use crate::client::unbound_address;
-use crate::sys::{self, Outgoing, Sender};
+use crate::sys::{self, Datagrams};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -172,24 +172,21 @@ impl Link {
     }
 
     fn send_datagrams(&self, socket: &UdpSocket) -> io::Result<()> {
-        thread_local!(static SENDER: std::cell::RefCell<Sender> = Default::default());
+        thread_local!(static WAITING: std::cell::RefCell<Datagrams> = Datagrams::with_trains().into());
         let mut engine = self.worker.engine.borrow_mut();
-        let Some(output) = engine.output(self.id).filter(|output| !output.is_empty()) else { return Ok(()) };
-        let mut end = 0;
-        let places = frames(output).map(|query| {
-            end += 2 + query.len();
-            Outgoing { bytes: end - query.len()..end, peer: None, source: None }
-        });
-        let (datagrams, mut sent) = (places.collect::<Vec<_>>(), 0);
-        while sent < datagrams.len() {
-            match SENDER.with_borrow_mut(|sender| sender.send(socket, output, &datagrams[sent..])) {
-                Ok(count) => sent += count.max(1),
+        let Some(output) = engine.output(self.id) else { return Ok(()) };
+        let mut result = Ok(());
+        WAITING.with_borrow_mut(|waiting| {
+            frames(output).for_each(|query| waiting.push(&[query], None, None));
+            waiting.flush(socket, |_, error| {
                 // A full buffer loses datagrams, as the network may; retries see to both.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error),
-            }
-        }
+                if error.kind() != io::ErrorKind::WouldBlock {
+                    result = Err(error);
+                }
+                None
+            });
+        });
         output.clear();
-        Ok(())
+        result
     }
 }

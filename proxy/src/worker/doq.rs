@@ -4,21 +4,26 @@
 use std::cell::Cell;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use bytes::Bytes;
 use namegate_core::client::{Client, Transport};
 use namegate_core::wire::{HEADER, MAX_MESSAGE, View, edns, flag, get_u16, write_frame};
 use quinn::crypto::rustls::QuicServerConfig;
-use quinn::{Connection, Endpoint, ReadError, ReadToEndError, RecvStream, SendStream, VarInt};
+use quinn::{Connection, Endpoint, RecvStream, SendStream, VarInt};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::accept::Door;
+use super::io::Token;
 use super::permits::Permit;
 use super::{Command, Shed, Worker, drained};
+use crate::clock;
 use crate::settings::millis;
 
 const NO_ERROR: VarInt = VarInt::from_u32(0);
@@ -45,6 +50,8 @@ pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Re
     // One unidirectional stream is allowed only so that opening it can be met with the right error.
     transport.max_concurrent_bidi_streams(limits.streams.0.into()).max_concurrent_uni_streams(1u32.into());
     transport.receive_window(RECEIVE_WINDOW.into()).send_window(SEND_WINDOW).datagram_receive_buffer_size(None);
+    // RFC 9250 §5.4. Unlike EDNS padding, it covers clients without EDNS, and costs little when replies share a packet.
+    transport.pad_to_mtu(true);
     transport.max_idle_timeout(Some(VarInt::from_u32(limits.idle_timeout_ms.0).into()));
     let tls = door.tls.clone().expect("settings with DoQ have a certificate");
     let mut config =
@@ -110,7 +117,7 @@ pub(super) async fn serve_connection(
     let session = Rc::new(Session { worker, connection, asked, queried_at: Cell::new(Instant::now()) });
     let serving = async {
         while let Ok((send, receive)) = session.connection.accept_bi().await {
-            spawn_local(session.clone().serve_stream(send, receive));
+            Responder { session: session.clone(), send }.take_query(receive);
         }
     };
     let is_busy = || Rc::strong_count(&session) > 1;
@@ -146,46 +153,96 @@ impl Session {
         self.worker.shed(Shed::Protocol);
         self.connection.close(PROTOCOL_ERROR, what.as_bytes());
     }
+}
 
-    async fn serve_stream(self: Rc<Self>, mut send: SendStream, mut receive: RecvStream) {
-        // Dropping a stream would finish it, which a client would read as an empty reply.
-        if let Err(code) = self.exchange(&mut send, &mut receive).await {
-            let _ = send.reset(code);
+/// The way back for one query. It keeps the stream until the query ends, even a cancelled one, so that a client which
+/// resets its streams still cannot have more queries in flight than the cap.
+pub(super) struct Responder {
+    session: Rc<Session>,
+    send: SendStream,
+}
+
+/// Most queries come whole and most replies fit at once, so neither gets a task or a timer unless it has to wait.
+fn at_once<T>(work: impl Future<Output = T>) -> Option<T> {
+    if let Poll::Ready(result) = pin!(work).poll(&mut Context::from_waker(Waker::noop())) { Some(result) } else { None }
+}
+
+/// Appends to `frame` until the stream ends, or holds too much. Gives false if the client cancelled it.
+async fn read_rest(receive: &mut RecvStream, frame: &mut Vec<u8>) -> bool {
+    while frame.len() <= 2 + MAX_MESSAGE {
+        match receive.read_chunk(usize::MAX, true).await {
+            Ok(Some(chunk)) => frame.extend_from_slice(&chunk.bytes),
+            Ok(None) => break,
+            Err(_) => return false,
+        }
+    }
+    true
+}
+
+impl Responder {
+    fn take_query(self, mut receive: RecvStream) {
+        let mut frame = Vec::new();
+        if let Some(is_read) = at_once(read_rest(&mut receive, &mut frame)) {
+            return self.ask(is_read.then_some(&frame));
+        }
+        let limit = millis(self.session.worker.shared.settings.limits.handshake_timeout_ms);
+        spawn_local(async move {
+            match timeout(limit, read_rest(&mut receive, &mut frame)).await {
+                Ok(is_read) => self.ask(is_read.then_some(&frame)),
+                Err(_) => self.session.violated("no end of stream in time"),
+            }
+        });
+    }
+
+    fn ask(self, frame: Option<&Vec<u8>>) {
+        let session = self.session.clone();
+        match frame.map(|frame| check(frame)) {
+            None => self.reset(CANCELLED),
+            Some(Err(what)) => session.violated(what),
+            Some(Ok(query)) => {
+                // The client may have migrated, so its address is read for each query.
+                let client = Client::new(Transport::Doq, session.connection.remote_address(), session.asked);
+                session.worker.feed(|engine, now| {
+                    session.queried_at.set(clock::instant(now));
+                    engine.on_query(query, &client, Token::Quic(self), now)
+                });
+            }
         }
     }
 
-    async fn exchange(&self, send: &mut SendStream, receive: &mut RecvStream) -> Result<(), VarInt> {
-        let limits = &self.worker.shared.settings.limits;
-        let violation = |what| {
-            self.violated(what);
-            PROTOCOL_ERROR
+    /// Dropping a stream finishes it, which a client would read as an empty reply.
+    fn reset(mut self, code: VarInt) {
+        let _ = self.send.reset(code);
+    }
+
+    /// Gives false if the client has gone.
+    pub fn deliver(mut self, message: Option<&[u8]>) -> bool {
+        let Some(message) = message else {
+            self.reset(INTERNAL_ERROR);
+            return true;
         };
-        let frame = match timeout(millis(limits.handshake_timeout_ms), receive.read_to_end(2 + MAX_MESSAGE)).await {
-            Ok(Ok(frame)) => frame,
-            Ok(Err(ReadToEndError::Read(ReadError::Reset(_) | ReadError::ConnectionLost(_)))) => return Err(CANCELLED),
-            Ok(Err(_)) => return Err(violation("more than one query on a stream")),
-            Err(_) => return Err(violation("no end of stream in time")),
-        };
-        let query = check(&frame).map_err(violation)?;
-        self.queried_at.set(Instant::now());
-        // The client may have migrated, so its address is read for each query.
-        let mut pending =
-            self.worker.ask(query, &Client::new(Transport::Doq, self.connection.remote_address(), self.asked));
-        let reply = match timeout(Duration::from_millis(20), &mut pending).await {
-            Ok(reply) => reply,
-            // Watching for cancellation has a cost, which only slow queries are worth.
-            Err(_) => tokio::select! {
-                reply = pending => reply,
-                _ = send.stopped() => return Err(CANCELLED),
-            },
-        };
-        let mut frame = Vec::new();
-        write_frame(&mut frame, &reply.ok().flatten().ok_or(INTERNAL_ERROR)?);
-        match timeout(millis(limits.idle_timeout_ms), send.write_chunk(frame.into())).await {
-            Ok(written) => written.ok().and_then(|()| send.finish().ok()).ok_or(CANCELLED),
+        let mut frame = Vec::with_capacity(2 + message.len());
+        write_frame(&mut frame, message);
+        let mut unsent = [Bytes::from(frame)];
+        match at_once(self.send.write_all_chunks(&mut unsent)) {
+            Some(Ok(())) => {}
+            Some(Err(_)) => {
+                self.reset(CANCELLED);
+                return false;
+            }
+            None => drop(spawn_local(self.deliver_slowly(unsent))),
+        }
+        true
+    }
+
+    async fn deliver_slowly(mut self, mut unsent: [Bytes; 1]) {
+        let limit = millis(self.session.worker.shared.settings.limits.idle_timeout_ms);
+        match timeout(limit, self.send.write_all_chunks(&mut unsent)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(_)) => self.reset(CANCELLED),
             Err(_) => {
-                self.worker.shed(Shed::SlowReader);
-                Err(INTERNAL_ERROR)
+                self.session.worker.shed(Shed::SlowReader);
+                self.reset(INTERNAL_ERROR);
             }
         }
     }

@@ -11,6 +11,7 @@ use namegate_core::engine::{Dial, Event, Io, LinkId};
 use slotmap::SecondaryMap;
 use tokio::sync::oneshot;
 
+use super::doq::Responder;
 use super::stream::Outbox;
 use super::udp::Replies;
 use super::{EdgeStats, Worker, backend};
@@ -19,6 +20,7 @@ use crate::node::Shared;
 pub(super) enum Token {
     Datagram { socket: u16, peer: SocketAddr, source: Option<IpAddr> },
     Stream(Rc<Outbox>),
+    Quic(Responder),
     Once(oneshot::Sender<Option<Vec<u8>>>),
 }
 
@@ -77,6 +79,7 @@ impl Io for WorkerIo {
             }
             (Token::Datagram { .. }, None) => true,
             (Token::Stream(outbox), _) => outbox.deliver(message),
+            (Token::Quic(responder), _) => responder.deliver(message),
             (Token::Once(sender), _) => sender.send(message.map(Vec::from)).is_ok(),
         }
     }

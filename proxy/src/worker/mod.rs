@@ -103,7 +103,7 @@ impl Worker {
         result
     }
 
-    /// For transports where each query has a task of its own.
+    /// For a query that has a task of its own.
     fn ask(&self, query: &[u8], client: &Client) -> oneshot::Receiver<Option<Vec<u8>>> {
         let (sender, receiver) = oneshot::channel();
         self.feed(|engine, now| engine.on_query(query, client, Token::Once(sender), now));

@@ -15,20 +15,14 @@ use tokio::task::{spawn_local, yield_now};
 use super::accept::Door;
 use super::io::{Bell, Token};
 use super::{EdgeStats, Shed, Worker, drained};
-use crate::sys::{self, BATCH, Incoming, Outgoing, Receiver, Sender};
+use crate::sys::{self, BATCH, Datagrams, Incoming, Receiver};
 
 /// Full batches read before other tasks get a turn. Replies must not wait behind a flood of queries.
 const BATCHES_PER_TURN: usize = 2;
 
 pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Result<()> {
     let socket = Rc::new(sys::register(socket, Interest::READABLE)?);
-    let replies = Replies {
-        socket: socket.clone(),
-        sender: Sender::default(),
-        bytes: Vec::new(),
-        queue: Vec::new(),
-        bell: Bell::default(),
-    };
+    let replies = Replies { socket: socket.clone(), waiting: Datagrams::with_trains(), bell: Bell::default() };
     let all = &mut worker.engine.borrow_mut().io.datagrams;
     all.push(replies);
     spawn_local(send(worker.clone(), all.len() - 1));
@@ -91,22 +85,18 @@ async fn send(worker: Rc<Worker>, index: usize) {
 /// One socket's replies that have not been sent yet.
 pub(super) struct Replies {
     socket: Rc<AsyncFd<UdpSocket>>,
-    sender: Sender,
-    bytes: Vec<u8>,
-    queue: Vec<Outgoing>,
+    waiting: Datagrams,
     bell: Bell,
 }
 
 impl Replies {
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.waiting.count() == 0
     }
 
     pub fn push(&mut self, message: &[u8], peer: SocketAddr, source: Option<IpAddr>, edge: &EdgeStats) {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(message);
-        self.queue.push(Outgoing { bytes: start..self.bytes.len(), peer: Some(peer), source });
-        match self.queue.len() {
+        self.waiting.push(&[message], Some(peer), source);
+        match self.waiting.count() {
             1 => self.bell.ring(),
             BATCH => self.flush(edge),
             _ => {}
@@ -115,36 +105,24 @@ impl Replies {
 
     /// What the kernel will not take is dropped and counted, as a full network queue would drop it.
     fn flush(&mut self, edge: &EdgeStats) {
-        let mut sent = 0;
-        while sent < self.queue.len() {
-            match self.sender.send(self.socket.get_ref(), &self.bytes, &self.queue[sent..]) {
-                Ok(count) => sent += count.max(1),
-                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) && self.truncate(sent).is_some() => {}
-                Err(_) => {
-                    edge.unsent_datagrams.add(1);
-                    sent += 1;
-                }
-            }
-        }
-        self.bytes.clear();
-        self.queue.clear();
+        self.waiting.flush(self.socket.get_ref(), |reply, error| {
+            let shorter = if error.raw_os_error() == Some(libc::EMSGSIZE) { truncated(reply) } else { None };
+            edge.unsent_datagrams.add(shorter.is_none().into());
+            shorter
+        });
     }
+}
 
-    /// Replaces a reply that the interface cannot carry whole with its truncated form.
-    fn truncate(&mut self, index: usize) -> Option<()> {
-        let reply =
-            View::parse(&self.bytes[self.queue[index].bytes.clone()]).ok().filter(|it| it.flags() & flag::TC == 0)?;
-        let (asker, mut short, mut cookie) =
-            (Asker { query: reply, transport: Transport::Udp }, Vec::new(), Vec::new());
-        asker.start(&mut short, 0);
-        set_u16(&mut short, 2, reply.flags() | flag::TC);
-        edns::find(reply.options(), edns::COOKIE)
-            .inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
-        asker.seal(&mut short, reply.rcode(), &cookie, None);
-        self.queue[index].bytes = self.bytes.len()..self.bytes.len() + short.len();
-        self.bytes.extend_from_slice(&short);
-        Some(())
-    }
+/// For a reply that the interface cannot carry whole.
+fn truncated(reply: &[u8]) -> Option<Vec<u8>> {
+    let reply = View::parse(reply).ok().filter(|it| it.flags() & flag::TC == 0)?;
+    let (asker, mut short, mut cookie) = (Asker { query: reply, transport: Transport::Udp }, Vec::new(), Vec::new());
+    asker.start(&mut short, 0);
+    set_u16(&mut short, 2, reply.flags() | flag::TC);
+    edns::find(reply.options(), edns::COOKIE)
+        .inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
+    asker.seal(&mut short, reply.rcode(), &cookie, None);
+    Some(short)
 }
 
 /// Reads a connected socket until it is empty.

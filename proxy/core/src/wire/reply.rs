@@ -75,8 +75,7 @@ impl Asker<'_> {
     }
 
     fn pad(&self, out: &mut Vec<u8>) {
-        let wanted = self.transport == Transport::Doq
-            || self.transport.is_encrypted() && edns::find(self.query.options(), edns::PADDING).is_some();
+        let wanted = self.transport.is_encrypted() && edns::find(self.query.options(), edns::PADDING).is_some();
         let padded = (out.len() + 4).next_multiple_of(PADDING_BLOCK);
         if wanted && padded <= MAX_MESSAGE {
             edns::write_option(out, edns::PADDING, &[&[0; PADDING_BLOCK][..padded - out.len() - 4]]);
