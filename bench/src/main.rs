@@ -31,16 +31,26 @@ enum Command {
 /// What the suite runs in processes of their own.
 #[derive(Subcommand)]
 enum Helper {
-    Relay { port: u16, backend: SocketAddr },
-    QuicEcho { port: u16 },
-    Steps { step: cases::steps::Step, namegate: PathBuf },
+    Relay {
+        port: u16,
+        backend: SocketAddr,
+        #[arg(long)]
+        trains: bool,
+    },
+    QuicEcho {
+        port: u16,
+    },
+    Steps {
+        step: cases::steps::Step,
+        namegate: PathBuf,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Suite(options) => cases::run(&options),
         Command::Load(arguments) => arguments.run(),
-        Command::Helper(Helper::Relay { port, backend }) => servers::relay::serve(port, backend),
+        Command::Helper(Helper::Relay { port, backend, trains }) => servers::relay::serve(port, backend, trains),
         Command::Helper(Helper::QuicEcho { port }) => servers::quic_echo::serve(port),
         Command::Helper(Helper::Steps { step, namegate }) => cases::steps::run_traced(step, &namegate),
     }

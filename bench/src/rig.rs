@@ -88,7 +88,6 @@ impl Rig {
             duration: self.duration,
             timeout: Duration::from_millis(2500),
             is_fresh: false,
-            is_segmented: false,
         }
     }
 

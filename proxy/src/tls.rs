@@ -160,6 +160,7 @@ impl ServerCertVerifier for AnyCertificate {
 
 /// A self-signed certificate and its key, in PEM.
 pub fn self_signed(names: &[&str]) -> anyhow::Result<(String, String)> {
-    let pair = rcgen::generate_simple_self_signed(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;
-    Ok((pair.cert.pem(), pair.signing_key.serialize_pem()))
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let request = rcgen::CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+    Ok((request.self_signed(&key)?.pem(), key.serialize_pem()))
 }

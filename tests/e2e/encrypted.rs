@@ -111,16 +111,17 @@ fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
         let padded = proxy.client(transport, ACME).ask(Query::from("a.test").option(edns::PADDING, &[0; 30]));
         assert_eq!(padded.bytes.len() == 468, transport.is_encrypted(), "{transport}");
         assert_eq!(backend.last("a.test").option(edns::PADDING), None);
-        assert_eq!(proxy.client(transport, ACME).ask("a.test").option(edns::PADDING), None); }
+        assert_eq!(proxy.client(transport, ACME).ask("a.test").option(edns::PADDING), None);
+    }
 
-// DoQ pads its packets, so even without EDNS a short reply looks like a longer one.
-let connection = quic(&proxy);
-let mut client = Client(Connection::Quic(connection.clone()));
-for name in ["a.test", "big-3.test"] {
-let before = connection.stats().udp_rx.bytes;
-client.ask(Query::from(name).opt(None));
-assert!(connection.stats().udp_rx.bytes - before >= 1200);
-}
+    // DoQ pads its packets, so even without EDNS a short reply looks like a longer one.
+    let connection = quic(&proxy);
+    let mut client = Client(Connection::Quic(connection.clone()));
+    for name in ["a.test", "big-3.test"] {
+        let before = connection.stats().udp_rx.bytes;
+        client.ask(Query::from(name).opt(None));
+        assert!(connection.stats().udp_rx.bytes - before >= 1200);
+    }
 }
 
 #[test]

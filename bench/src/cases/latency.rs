@@ -46,7 +46,7 @@ pub fn against_load(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyh
 pub fn overload(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
     let backend = rig.backend()?;
     let subject = rig.namegate(Udp, 1, &rig::rules(backend.address, 1, json!({})))?;
-    let plan = Plan { is_segmented: true, connections: 8, ..rig.plan(&subject, 1) };
+    let plan = Plan { connections: 8, ..rig.plan(&subject, 1) };
     let peak = checked(warmed(&plan)?.run()?)?.rate();
 
     let accounted = || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);

@@ -20,6 +20,7 @@ pub enum Program {
     /// With these words, as bench/peers/dnsdist.lua reads them.
     Dnsdist(&'static str),
     Relay,
+    RelayWithTrains,
     QuicEcho,
 }
 
@@ -40,7 +41,7 @@ struct Case {
 }
 
 fn cases() -> Vec<Case> {
-    use Program::{Dnsdist, Namegate, QuicEcho, Relay};
+    use Program::{Dnsdist, Namegate, QuicEcho, Relay, RelayWithTrains};
     let case = |id, title, transport, program| Case {
         id,
         title,
@@ -65,6 +66,7 @@ fn cases() -> Vec<Case> {
         case("udp-dnsdist", "UDP to PROXY TCP", Udp, Dnsdist("proxy")),
         case("udp-dnsdist-lua", "UDP to PROXY TCP, Lua", Udp, Dnsdist("proxy lua")),
         case("udp-relay", "UDP to PROXY TCP", Udp, Relay),
+        case("udp-relay-trains", "UDP to PROXY TCP", Udp, RelayWithTrains),
         spread(case("spread", "UDP to PROXY TCP, 512 sockets", Udp, plain())),
         spread(case("spread-dnsdist", "UDP to PROXY TCP, 512 sockets", Udp, Dnsdist("proxy"))),
         spread(case("spread-relay", "UDP to PROXY TCP, 512 sockets", Udp, Relay)),
@@ -109,6 +111,7 @@ impl Program {
             Self::Namegate(_) => "namegate",
             Self::Dnsdist(_) => "dnsdist",
             Self::Relay => "bare relay",
+            Self::RelayWithTrains => "bare relay with trains",
             Self::QuicEcho => "quinn echo",
         }
     }
@@ -124,7 +127,7 @@ impl Program {
                 Some(_) => "nothing",
             },
             Self::Dnsdist(words) if words.contains("proxy") => "tenant, client, port",
-            Self::Relay => "tenant",
+            Self::Relay | Self::RelayWithTrains => "tenant",
             Self::Dnsdist(_) | Self::QuicEcho => "nothing",
         }
     }
@@ -142,6 +145,7 @@ impl Program {
             }
             Self::Dnsdist(words) => rig.dnsdist(transport, backend, words)?,
             Self::Relay => Some(rig.helper(transport, "relay", &[backend.to_string()])?),
+            Self::RelayWithTrains => Some(rig.helper(transport, "relay", &[backend.to_string(), "--trains".into()])?),
             Self::QuicEcho => Some(rig.helper(transport, "quic-echo", &[])?),
         };
         Ok(subject.map(|subject| {

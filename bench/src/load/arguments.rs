@@ -89,7 +89,6 @@ impl Arguments {
             duration: Duration::from_secs(self.seconds.into()),
             timeout: Duration::from_secs(5),
             is_fresh: self.fresh,
-            is_segmented: false,
         };
         let (started, cpu) = (Instant::now(), cpu_seconds("self")?);
         let tally = plan.run()?;

@@ -38,8 +38,6 @@ pub struct Plan {
     pub timeout: Duration,
     /// Each query gets a socket or a connection of its own.
     pub is_fresh: bool,
-    /// UDP queries leave in trains that the kernel cuts up, which is how one core can offer more than a proxy takes.
-    pub is_segmented: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -52,7 +52,7 @@ async fn reconnect<T, F: Future<Output = anyhow::Result<T>>>(connect: impl Fn() 
 
 async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
     thread_local!(static RECEIVER: std::cell::RefCell<Receiver> = Default::default());
-    let mut waiting = if lane.plan().is_segmented { Datagrams::with_trains() } else { Datagrams::default() };
+    let mut waiting = Datagrams::with_trains();
     loop {
         let ready = tokio::select! {
             biased;

@@ -29,6 +29,7 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         ("UDP to PROXY TCP, times dnsdist", AtLeast(10.0), cost("udp-dnsdist", "udp")),
         ("the same, times dnsdist's UDP to UDP", AtLeast(1.7), cost("plain-dnsdist", "udp")),
         ("the same, cost over the bare relay's", AtMost(1.5), cost("udp", "udp-relay")),
+        ("the same, if the relay sends trains too", AtMost(1.5), cost("udp", "udp-relay-trains")),
         ("the same, MiB", AtMost(48.0), worst("udp", "peak MiB")),
         ("the same from 512 sockets, times dnsdist", AtLeast(10.0), cost("spread-dnsdist", "spread")),
         ("the same from 512 sockets, cost over the bare relay's", AtMost(1.5), cost("spread", "spread-relay")),

@@ -17,7 +17,7 @@ struct Link {
     input: Deframer,
 }
 
-pub fn serve(port: u16, backend: SocketAddr) -> anyhow::Result<()> {
+pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Result<()> {
     let socket = socket2::Socket::from(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?);
     sys::tune_listener(&socket, false);
     sys::report_destinations(&socket, false)?;
@@ -26,7 +26,8 @@ pub fn serve(port: u16, backend: SocketAddr) -> anyhow::Result<()> {
 
     let (mut links, mut link_of, mut touched) = (Vec::<Link>::new(), HashMap::new(), Vec::new());
     let (mut askers, mut next_id) = (vec![(backend, 0); 1 << 16], 0u16);
-    let (mut receiver, mut replies, mut events) = (Receiver::default(), Datagrams::default(), Vec::with_capacity(1024));
+    let (mut receiver, mut events) = (Receiver::default(), Vec::with_capacity(1024));
+    let mut replies = if makes_trains { Datagrams::with_trains() } else { Datagrams::default() };
     let mut buffer = vec![0; 64 << 10];
     loop {
         events.clear();

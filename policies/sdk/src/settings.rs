@@ -15,7 +15,23 @@ pub struct Zone(String);
 
 impl Zone {
     pub fn covers(&self, name: &str) -> bool {
-        self.0 == "." || name.strip_suffix(&self.0).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        let (zone, name) = (self.0.as_bytes(), name.as_bytes());
+        match name.len().checked_sub(zone.len()).map(|at| name.split_at(at)) {
+            _ if matches!(zone, [b'.']) => true,
+            Some(([] | [.., b'.'], tail)) => is_same(tail, zone),
+            _ => false,
+        }
+    }
+}
+
+/// For texts of one length. WebAssembly's `memcmp` takes a byte at a time, and each costs fuel.
+fn is_same(a: &[u8], b: &[u8]) -> bool {
+    let word = |bytes: &[u8; 8]| u64::from_ne_bytes(*bytes);
+    match (a.last_chunk(), b.last_chunk()) {
+        (Some(end_a), Some(end_b)) => {
+            word(end_a) == word(end_b) && a.as_chunks().0.iter().zip(b.as_chunks().0).all(|(a, b)| word(a) == word(b))
+        }
+        _ => a == b,
     }
 }
 

@@ -72,6 +72,15 @@ pub fn to_text(name: &[u8]) -> String {
 ///
 /// A dot inside a label is written `\046`, so every dot in the text separates labels and a plain suffix test is safe.
 pub fn write_text(name: &[u8], text: &mut String) {
+    /// Each byte in lower case, or 0 if it needs an escape. Every policy call comes through here.
+    static PLAIN: [u8; 256] = {
+        let (mut table, mut byte) = ([0; 256], b'!');
+        while byte <= b'~' {
+            table[byte as usize] = if byte == b'.' || byte == b'\\' { 0 } else { byte.to_ascii_lowercase() };
+            byte += 1;
+        }
+        table
+    };
     if name.len() == 1 {
         text.push('.');
     }
@@ -80,8 +89,8 @@ pub fn write_text(name: &[u8], text: &mut String) {
             text.push('.');
         }
         for &byte in label {
-            if byte.is_ascii_graphic() && byte != b'.' && byte != b'\\' {
-                text.push(char::from(byte.to_ascii_lowercase()));
+            if let plain @ 1.. = PLAIN[usize::from(byte)] {
+                text.push(char::from(plain & 0x7f));
             } else {
                 text.push('\\');
                 text.extend([byte / 100, byte / 10 % 10, byte % 10].map(|digit| char::from(b'0' + digit)));

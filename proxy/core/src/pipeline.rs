@@ -227,7 +227,8 @@ impl<'a> Pipeline<'a> {
             Verdict::Pass => return Ok(None),
             Verdict::Truncate if self.client.transport != Transport::Udp => return Ok(None),
             Verdict::Pool(name) => {
-                let pool = self.snapshot.pools.named(name).filter(|pool| call.tenant.grants.contains(&pool.slot));
+                let mut granted = call.tenant.grants.iter().map(|slot| &self.snapshot.pools[*slot]);
+                let pool = granted.find(|pool| *pool.name == **name);
                 let denied = || format!("it chose pool \"{}\", which this tenant was not granted", printable(name));
                 return pool.map(|pool| Some(Ok(pool.slot))).ok_or_else(denied);
             }

@@ -151,9 +151,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// Takes a busy link's connection: one that has stalled or, for a tenant that has none, another tenant's extra.
     fn claim_by_force(&mut self, server: ServerId, has_none: bool, now: Time) -> bool {
         let holdings = &self.servers[server].holdings;
+        let may_take_extra = has_none && holdings.len() < self.servers[server].links.len();
         let gives_way = |id: &LinkId| {
             let link = &self.links[*id];
-            link.is_stalled || (has_none && holdings[&self.lanes[link.lane].key.tenant.1] > 1)
+            link.is_stalled || (may_take_extra && holdings[&self.lanes[link.lane].key.tenant.1] > 1)
         };
         let victim = self
             .links_of(server)
