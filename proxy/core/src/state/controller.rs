@@ -35,7 +35,7 @@ pub enum Effort {
     /// A withdrawal is waiting: give up with [`Unfinished`] unless it is quick.
     Brief,
     Full,
-    /// These rules were accepted before, so their settings need no second check.
+    /// These rules are in service, so nothing may interrupt it.
     Restore,
 }
 
