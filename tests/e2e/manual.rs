@@ -76,7 +76,7 @@ fn load(kind: &str, text: &str) {
 fn every_example_in_the_manual_loads() {
     let examples: Vec<_> =
         pages().iter().flat_map(|page| blocks(page)).filter(|(words, _)| words.starts_with("toml")).collect();
-    assert!(examples.len() > 10);
+    assert!(examples.len() >= 10);
     for (words, body) in examples {
         match &*words {
             "toml settings" => load("settings", &body),

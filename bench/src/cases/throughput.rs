@@ -168,12 +168,14 @@ pub fn run(suite: &mut Suite<'_>) -> anyhow::Result<()> {
 fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::Result<()> {
     let (backend, unbound) = (rig.backend()?, if case.uses_unbound { rig.unbound()? } else { None });
     if case.uses_unbound && unbound.is_none() {
-        return Ok(results.leave_out("Unbound"));
+        results.leave_out("Unbound");
+        return Ok(());
     }
     let address = unbound.as_ref().map_or(backend.address, |unbound| (Ipv4Addr::LOCALHOST, unbound.port).into());
     let Some((subject, mut plan)) = case.program.start(rig, (case.transport, address), (case.tenants, case.workers))?
     else {
-        return Ok(results.leave_out("dnsdist"));
+        results.leave_out("dnsdist");
+        return Ok(());
     };
     // The first is the tenant's own address: Unbound picks its view by the source, which dnsdist takes from the client.
     plan.sources = (0..case.clients).map(|client| rig::tenant_address(client.into()).into()).collect();
@@ -223,7 +225,8 @@ pub fn cross_check(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result
         };
         let before = counted();
         let Ok(output) = dnsperf.args(["-c", "32", "-q", "512", "-e", "-t", "2"]).output() else {
-            return Ok(results.leave_out("dnsperf"));
+            results.leave_out("dnsperf");
+            return Ok(());
         };
         let text = String::from_utf8_lossy(&output.stdout);
         let read = |label| {

@@ -126,8 +126,10 @@ impl Gatherer {
         let loaded = match self.library.load(policy, files, keep_going) {
             Ok(loaded) => loaded,
             Err(LoadError::Interrupted) => return Err(Unfinished),
-            Err(LoadError::Bad(mistake)) => return Ok(pass.problem(policy.line.0, &subject(), &mistake, false)),
-            Err(LoadError::Passing(mistake)) => return Ok(pass.problem(policy.line.0, &subject(), &mistake, true)),
+            Err(ref error @ (LoadError::Bad(ref mistake) | LoadError::Passing(ref mistake))) => {
+                pass.problem(policy.line.0, &subject(), mistake, matches!(error, LoadError::Passing(_)));
+                return Ok(());
+            }
         };
         for pool in &loaded.pools {
             if !pass.rules.pools.contains_key(pool.as_str()) {

@@ -13,8 +13,11 @@ const MAX_TOTAL_BYTES: usize = 1 << 30;
 const MAX_FILES: usize = 16_384;
 const LIFE: Duration = Duration::from_secs(600);
 
+/// Its bytes, and when they came.
+type Upload = (Arc<[u8]>, Instant);
+
 #[derive(Default)]
-pub struct Uploads(Mutex<HashMap<Digest, (Arc<[u8]>, Instant)>>);
+pub struct Uploads(Mutex<HashMap<Digest, Upload>>);
 
 impl Uploads {
     /// Gives false if too much is waiting already.

@@ -242,9 +242,10 @@ fn pour(items: &mpsc::Receiver<Item>, out: Box<dyn Write>, counts: &Counts) -> i
         };
         let Some(Item::Frames(frames)) = item else {
             out.write_all(&control_frame(STOP)).and_then(|()| out.flush())?;
-            return Ok(if let Some(Item::Stop(done)) = item {
-                _ = done.send(())
-            });
+            if let Some(Item::Stop(done)) = item {
+                let _ = done.send(());
+            }
+            return Ok(());
         };
         counts.queued_bytes.fetch_sub(frames.len() as u64, Relaxed);
         out.write_all(&frames).inspect_err(|_| _ = counts.dropped.fetch_add(1, Relaxed))?;

@@ -51,7 +51,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let Some(flight) = self.flights.get(id) else { return };
         let has_attempts = !flight.attempts.is_empty();
         let Some(server) = self.pick(id, None, now) else {
-            return if has_attempts { () } else { self.fail(id, Reason::NoBackend, now) };
+            if !has_attempts {
+                self.fail(id, Reason::NoBackend, now);
+            }
+            return;
         };
         let state = &self.servers[server];
         // A pool that is all down is still tried, but its clients are not kept waiting for long.
