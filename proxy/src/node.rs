@@ -276,7 +276,8 @@ async fn reload(shared: Arc<Shared>) {
             }
         }
     }
-    shared.control.change(true, |control| (control.apply_file(), control.refresh())).await;
+    let tried = shared.control.change(true, |control| (control.apply_file().is_some(), control.refresh()).0).await;
+    tracing::info!(rule_file_changed = tried.unwrap_or(false), "reloaded; new settings need `run --takeover`");
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 }
 

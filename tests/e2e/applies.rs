@@ -228,6 +228,31 @@ fn the_rule_file_is_applied_only_when_it_has_changed() {
 }
 
 #[test]
+fn applying_the_rule_file_by_command_counts_as_trying_it() {
+    let backend = Backend::start("main");
+    let rules = two_tenants(&backend);
+    let mut proxy = Proxy::start(&rules);
+    proxy.write("rules.json", patched(&rules, json!({ "pools": { "main": { "cache": true } } })).to_string());
+    proxy.cli("apply rules.json").ok();
+    proxy.http("DELETE", "/v1/tenants/globex", "");
+    proxy.restart();
+    assert_eq!(proxy.ask(GLOBEX, "a.test").rcode(), REFUSED);
+}
+
+#[test]
+fn a_missing_module_is_retried_only_where_the_proxy_can_look_for_it() {
+    let backend = Backend::start("main");
+    let mut proxy = Proxy::start(&two_tenants(&backend));
+    let rules = patched(&two_tenants(&backend), json!({ "policies": [{ "name": "own", "module": "late.wasm" }] }));
+    assert_eq!(proxy.apply(&rules, "rejected")["retrying"], false);
+    proxy.write("rules.json", rules.to_string());
+    proxy.process().signal(Signal::HUP);
+    eventually("it is retrying", || proxy.get("/v1/status")["retrying"] == true);
+    proxy.write("late.wasm", std::fs::read(provided("NAMEGATE_MISBEHAVING")).unwrap());
+    eventually("it is applied", || proxy.ask(ACME, "counter.test").text() == "1");
+}
+
+#[test]
 fn a_backend_that_refuses_everything_is_alive_but_never_verified() {
     let backend = Backend::start("main");
     backend.behave(|seen| seen.code(REFUSED));

@@ -27,6 +27,9 @@ fn init_writes_files_that_check_and_never_overwrites() {
     assert_has(&cli(&["status"]).exits(2).stderr, &["namegate.toml", "namegate init"]);
     cli(&["init"]).ok();
     assert_has(&cli(&["check"]).ok(), &["ok: 1 tenant, 2 pools, 1 policy", "digest sha256:"]);
+    assert_has(&cli(&["check", "namegate.toml"]).exits(2).stderr, &["these are settings"]);
+    assert_has(&cli(&["status", "--config", "rules.toml"]).exits(2).stderr, &["this is a rule set", "--socket"]);
+    assert_has(cli(&["gate", "--json"]).exits(2).json()["error"].as_str().unwrap(), &["<TENANT>"]);
     assert_has(&cli(&["init"]).exits(2).stderr, &["exists already"]);
     assert_has(cli(&["status", "--json"]).exits(1).json()["fix"].as_str().unwrap(), &["namegate run"]);
 }
@@ -66,7 +69,7 @@ fn explain_shows_the_same_way_live_and_from_a_file() {
     );
     assert_eq!(live, explain("127.0.1.1 --rules rules.json"));
     assert_has(&explain(NOBODY), &["REFUSED (unknown_tenant)"]);
-    proxy.cli("gate acme").ok();
+    proxy.cli("gate acme --config absent.toml --socket state/admin.sock").ok();
     assert_has(&explain(ACME), &["SERVFAIL (gated)"]);
     assert_has(&proxy.cli("status").ok(), &["acme: everything, by hand", "main: verified"]);
     assert!(backend.seen("db.test").is_empty());

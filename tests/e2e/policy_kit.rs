@@ -13,6 +13,7 @@ fn the_c_example_builds_and_passes_its_cases() {
     assert_has(&kit(&["inspect", "core.wasm"]).exits(2).stderr, &["is a core module", "namegate policy build"]);
     kit(&["build", "core.wasm"]).ok();
     assert_has(&kit(&["test", example.to_str().unwrap(), "--module", "policy.wasm"]).ok(), &["2 passed"]);
+    assert_has(&kit(&["run", "a.test", "--reply", "a.test A 192.0.2.1"]).exits(2).stderr, &["no response hook"]);
     assert_has(&kit(&["run", "a.test", "--settings", "{ a = 1 }"]).exits(2).stderr, &["it takes no settings"]);
 }
 

@@ -207,6 +207,8 @@ mod tests {
         ] {
             assert_eq!(list.lookup(name.parse::<Name>().unwrap().wire()), expected, "{name}");
         }
+        let with_bare_returns = List::parse(b"# old\rads.example\r").unwrap();
+        assert_eq!(with_bare_returns.lookup(b"\x03ads\x07example\x00"), Listed);
         assert!(list.has_address("192.0.2.9".parse().unwrap()) && !list.has_address("2001:db8::2".parse().unwrap()));
     }
 

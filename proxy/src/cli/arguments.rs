@@ -30,6 +30,9 @@ pub struct Arguments {
     /// The settings [default: namegate.toml]
     #[arg(long, short, global = true, value_name = "FILE", env = "NAMEGATE_CONFIG")]
     pub config: Option<PathBuf>,
+    /// Talk to the proxy at this admin socket, and read no settings
+    #[arg(long, global = true, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
     /// Print the result as JSON, whatever the outcome
     #[arg(long, global = true)]
     pub json: bool,

@@ -26,14 +26,19 @@ pub fn main() -> ExitCode {
         report_panic(panic);
         std::process::abort();
     }));
-    let Arguments { config, json, command } = Arguments::parse();
+    let Arguments { config, socket, json, command } = Arguments::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            output::print(&serde_json::json!({ "error": error.to_string().trim(), "fix": "see --help" }).to_string());
+        }
+        error.exit()
+    });
     let output = Output { json };
-    let outcome = run(command, &files::Config(config), output);
+    let outcome = run(command, &files::Config(config), socket.as_deref(), output);
     ExitCode::from(outcome.unwrap_or_else(|failure| output.fail(failure)) as u8)
 }
 
-fn run(command: Command, config: &files::Config, output: Output) -> Outcome {
-    let proxy = || remote::Proxy::new(config, output);
+fn run(command: Command, config: &files::Config, socket: Option<&std::path::Path>, output: Output) -> Outcome {
+    let proxy = || remote::Proxy::new(config, socket, output);
     match command {
         Command::Demo { once } => block_on(demo::run(once, output)),
         Command::Init { directory } => files::init(&directory, output),

@@ -116,7 +116,7 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
                 "header",
                 format_args!("PROXY v2, source {}, destination {} ({identity})", header.source, header.destination),
             ),
-            None => row("header", format_args!("none ({identity})")),
+            None => row("header", format_args!("none, under identity \"{identity}\"")),
         });
     }
     lines.extend(

@@ -1,5 +1,7 @@
 //! The commands that talk to the running proxy.
 
+use std::path::Path;
+
 use bytes::Bytes;
 use hyper::{Method, StatusCode};
 use namegate_core::config::printable;
@@ -16,6 +18,8 @@ use crate::admin::client::{AdminClient, with_query};
 use crate::admin::status::Status;
 use crate::admin::{ErrorBody, Flushed, GateReport, Uploaded};
 use crate::control::{Found, Source};
+
+const LIFTING: &str = "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
 
 pub struct Proxy {
     pub client: AdminClient,
@@ -35,8 +39,15 @@ pub fn refusal(status: StatusCode, body: &[u8]) -> Failure {
 }
 
 impl Proxy {
-    pub fn new(config: &Config, output: Output) -> Result<Self, Failure> {
-        Ok(Self { client: AdminClient::new(&config.load()?.admin.socket), output })
+    pub fn new(config: &Config, socket: Option<&Path>, output: Output) -> Result<Self, Failure> {
+        let configured = || {
+            config.load().map(|settings| settings.admin.socket).inspect_err(|_| {
+                output::complain(
+                    "The settings are read only to find the proxy. To do without them, give --socket PATH.",
+                );
+            })
+        };
+        Ok(Self { client: AdminClient::new(&socket.map_or_else(configured, |socket| Ok(socket.into()))?), output })
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, body: Bytes) -> Result<T, Failure> {
@@ -101,7 +112,7 @@ impl Proxy {
         let report: GateReport =
             self.ask(if is_gated { Method::PUT } else { Method::DELETE }, &path, Bytes::new()).await?;
         let state =
-            if is_gated { "is gated: its queries get SERVFAIL until `namegate ungate`" } else { "is not gated" };
+            if is_gated { "is gated: its queries get SERVFAIL until `namegate ungate`" } else { "has no gate now" };
         self.output.show(&report, || {
             [format!("{} {state}", printable(tenant))].into_iter().chain(unsaved(report.durable)).collect()
         });
@@ -140,11 +151,11 @@ fn report_lines(report: &Report) -> Vec<String> {
     let serving =
         report.digest.map_or_else(|| "no rule set".into(), |digest| format!("version {}, {digest}", report.version));
     lines.push(match (report.dry_run, report.outcome.is_success()) {
-        (true, _) => format!("dry run: it would be {}, leaving {serving}", report.outcome),
+        (true, _) => format!("dry run: it would be {}, and then serve {serving}", report.outcome),
         (false, true) => format!("{}: {serving}", report.outcome),
         (false, false) => format!("{}: still serving {serving}", report.outcome),
     });
-    lines.extend((!report.gated.is_empty()).then(|| format!("gated: {}", report.gated.join(", "))));
+    lines.extend((!report.gated.is_empty()).then(|| format!("gated tenants: {}\n{LIFTING}", report.gated.join(", "))));
     lines.extend(report.retrying.then(|| "the failure may pass, so the proxy keeps trying".into()));
     lines.extend(unsaved(report.durable));
     lines
@@ -182,6 +193,7 @@ fn status_lines(status: &Status) -> Vec<String> {
             .map_or_else(|| "by hand".into(), |version| format!("by the failed apply of version {version}"));
         lines.push(row("gate", format_args!("{}: {}, {by}", gate.withdrawal.tenant, gate.withdrawal.access)));
     }
+    lines.extend(status.gates.first().map(|_| row("", LIFTING)));
     lines.extend(unsaved(status.durable));
     if let Some(last) = &status.last_apply {
         lines.push(row(

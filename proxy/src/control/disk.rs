@@ -24,7 +24,7 @@ impl StateDir {
         match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => {
                 bail!(
-                    "another namegate uses the state directory {path}\n  fix: stop it, or replace it with `namegate run --takeover`"
+                    "another namegate uses the state directory {path}\n  fix: stop it first; only `namegate run --takeover` can start beside it"
                 )
             }
             locked => locked.map(|()| directory).with_context(|| format!("cannot lock the state directory {path}")),

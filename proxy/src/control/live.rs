@@ -52,7 +52,9 @@ impl Runtime for Live {
         let all_serve = workers
             .iter()
             .all(|_| acknowledgements.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok());
-        self.shared.health.follow(&self.shared, &snapshot);
+        if !snapshot.is_provisional {
+            self.shared.health.follow(&self.shared, &snapshot);
+        }
         if snapshot.cache_quota < last.cache_quota {
             snapshot.tenants.iter().for_each(|tenant| tenant.state.cache.shrink_to(snapshot.cache_quota));
         }

@@ -239,7 +239,15 @@ impl Control {
     }
 
     pub fn apply(&mut self, change: Change, options: Options) -> Report {
-        let mut pending = Pending { change, contents: Contents::new(), options, fingerprint: None };
+        // Pushing the settings' own `rules` is a try of it. Otherwise the next restart would undo later pushes with it.
+        let is_own_file = |bundle: &Bundle| {
+            self.shared.settings.rules.iter().any(|path| read_text(path).is_ok_and(|text| text == bundle.text))
+        };
+        let fingerprint = match &change {
+            Change::Pushed(bundle) if is_own_file(bundle) => Some(bundle.fingerprint()),
+            _ => None,
+        };
+        let mut pending = Pending { change, contents: Contents::new(), options, fingerprint };
         let (source, draft) = self.draft(&mut pending);
         self.first_attempt(&source, draft, pending)
     }

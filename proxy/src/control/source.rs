@@ -95,6 +95,10 @@ impl Files for Reading<'_> {
         });
         found.to_result()
     }
+
+    fn may_change(&self) -> bool {
+        true
+    }
 }
 
 pub fn base_of(path: &Path) -> &Path {

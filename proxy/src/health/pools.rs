@@ -19,6 +19,8 @@ const MAX_QUESTIONS: usize = 8;
 /// One lost probe does not unverify a pool.
 const FAILURES_TO_FALL: u32 = 2;
 
+const NONE_ALIVE: &str = "no backend is alive; check its address, and that `identity` suits it";
+
 #[derive(Clone, PartialEq)]
 pub(super) struct Question {
     tenant: Label,
@@ -115,7 +117,7 @@ async fn check(
         while !is_any(Liveness::Alive) && is_any(Liveness::Unknown) {
             sleep(Duration::from_millis(2)).await;
         }
-        return is_any(Liveness::Alive).then_some(PoolState::Unverified).ok_or_else(|| "no backend is alive".into());
+        return is_any(Liveness::Alive).then_some(PoolState::Unverified).ok_or_else(|| NONE_ALIVE.into());
     }
     let mut why = String::new();
     for (index, question) in questions.iter().enumerate().cycle().skip(*favourite).take(questions.len()) {
@@ -126,8 +128,8 @@ async fn check(
         }
         let Question { tenant, name, qtype } = question;
         why = format!("{name} {}, asked as {tenant}, got {}", type_text(*qtype), rcode_text(code));
-        if pool.is_down() {
-            break;
+        if pool.is_down() || (code == rcode::SERVFAIL && !is_any(Liveness::Alive)) {
+            return Err(NONE_ALIVE.into());
         }
     }
     Err(why)

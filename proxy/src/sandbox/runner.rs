@@ -284,6 +284,9 @@ impl Policies for Runner {
 impl Step {
     fn describe(&mut self, result: Result<&Verdict, &Failure>) {
         self.verdict = result.map_or_else(|_| "failure".into(), Verdict::to_string);
+        if self.hook == "response" {
+            self.verdict = self.verdict.replacen("pass", "keep", 1).replacen("answer", "replace", 1);
+        }
         match result {
             Ok(Verdict::Refuse { reason, .. }) if !reason.is_empty() => {
                 self.detail = Some(namegate_core::config::printable(reason))

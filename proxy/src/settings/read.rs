@@ -38,6 +38,10 @@ impl Settings {
         })?;
         let text = config::decode(&file, &bytes).map_err(|problem| vec![problem])?;
         let document = Document::parse(&file, &text).map_err(|problem| vec![problem])?;
+        if document.root.get("tenants").is_some() && document.root.get("listen").is_none() {
+            let fix = "name the settings, such as namegate.toml, with --config";
+            return Err(vec![Problem::new(&file, 0, "this is a rule set, not settings", fix)]);
+        }
         let mut reader =
             SettingsReader { reader: Reader::new(&document), base: path.parent().unwrap_or(Path::new("")) };
         let settings = reader.settings(&document.root);

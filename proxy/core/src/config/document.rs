@@ -37,21 +37,22 @@ pub enum Value<'a> {
     Table(Vec<Node<'a>>),
 }
 
-/// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one.
+/// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one; any kind of line end.
 pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
     let not_text = |line| Problem::new(file, line, "this is not UTF-8 text", "save the file as UTF-8");
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16(&units).map(Cow::Owned).map_err(|_| not_text(0))
     };
-    match bytes {
+    let text: Cow<'a, str> = match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => match std::str::from_utf8(bytes) {
             Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
             Err(error) => Err(not_text(bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count() as u32)),
         },
-    }
+    }?;
+    Ok(if text.contains('\r') && !text.contains('\n') { text.replace('\r', "\n").into() } else { text })
 }
 
 impl<'a> Document<'a> {

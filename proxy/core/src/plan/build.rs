@@ -50,6 +50,7 @@ impl Snapshot {
             servers: server_plans(&pools),
             cache_quota: cache_bytes / caching.max(1),
             gates: HashMap::new(),
+            is_provisional: false,
             tenants,
             pools,
             platform,

@@ -59,6 +59,8 @@ pub struct Snapshot {
     pub servers: Vec<ServerPlan>,
     /// By tenant slot.
     pub gates: HashMap<u32, Gated>,
+    /// Its newest gates are for an apply that is still compiling, and has not failed.
+    pub is_provisional: bool,
     /// The option codes of all `edns` pools.
     pub keyed_codes: Vec<u16>,
     /// Each caching tenant's equal share of the cache, in bytes.

@@ -19,6 +19,11 @@ const MAX_VERSION: u64 = (1 << 53) - 1;
 /// Finds the modules, lists and certificates that a rule set names by path.
 pub trait Files {
     fn digest(&mut self, path: &str) -> Result<Digest, Mistake>;
+
+    /// Whether a file that is missing now may be found at another try.
+    fn may_change(&self) -> bool {
+        false
+    }
 }
 
 /// For rule sets that may name files only by digest.
@@ -66,6 +71,10 @@ impl Draft {
     /// Fails only if the text is unreadable: it does not parse, or lacks `tenants` or `[end]`.
     pub fn read(file: &str, text: &str, files: &mut dyn Files) -> Result<Self, Vec<Problem>> {
         let document = parse(file, text)?;
+        if document.root.get("listen").is_some() && document.root.get("tenants").is_none() {
+            let fix = "name the rule file here, and the settings with --config";
+            return Err(vec![Problem::new(file, 0, "these are settings, not a rule set", fix)]);
+        }
         let mut reader = RulesReader::new(&document, files);
         let Some(top) = reader.table(
             &document.root,
@@ -260,7 +269,7 @@ impl<'d, 'f> RulesReader<'d, 'f> {
             return self.parsed(node);
         }
         let found = self.files.digest(text);
-        self.missing_files += usize::from(found.is_err());
+        self.missing_files += usize::from(found.is_err() && self.files.may_change());
         self.check(node, text, found)
     }
 }

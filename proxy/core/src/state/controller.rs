@@ -235,7 +235,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let mut prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, effort);
         if prepared.is_err() && is_urgent && draft.problems.is_empty() {
             // Compiling is slow, and the withdrawal does not wait for it. Success or failure replaces this snapshot.
-            let _ = self.runtime.publish(gated((*self.snapshot).clone(), if_failed));
+            let _ =
+                self.runtime.publish(gated(Snapshot { is_provisional: true, ..(*self.snapshot).clone() }, if_failed));
             prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, Effort::Full);
         }
         let mut prepared = prepared.unwrap_or_else(|Unfinished| {

@@ -171,7 +171,7 @@ impl Case {
             !expected.trim().is_empty() && words(said).starts_with(&words(expected))
         };
         let on_query = said(steps.first());
-        let on_reply = said(steps.get(1)).replacen("pass", "keep", 1).replacen("answer", "replace", 1);
+        let on_reply = steps.get(1).map_or("keep".into(), |step| said(Some(step)));
         let records = steps.last().map_or(&[][..], |step| &step.records);
         let expected_records: Option<Vec<String>> =
             self.records.as_ref().map(|records| records.iter().map(ToString::to_string).collect());

@@ -141,7 +141,8 @@ fn ask(trial: Trial, reply: Option<Answer>, output: Output) -> Outcome {
     let (mut rig, question) = trial.set_up()?;
     let steps = rig.ask(&question, reply.as_ref())?;
     output.show(&json!({ "verdict": steps.first().map(|step| &step.verdict), "steps": steps }), || {
-        steps.iter().flat_map(|step| output::step_lines(&step.hook, "", step)).collect()
+        let unseen = (reply.is_some() && steps.len() < 2).then(|| row("response", "the hook was not shown this reply"));
+        steps.iter().flat_map(|step| output::step_lines(&step.hook, "", step)).chain(unseen).collect()
     });
     Ok(if steps.iter().any(|step| step.verdict == "failure") { Exit::Failed } else { Exit::Done })
 }

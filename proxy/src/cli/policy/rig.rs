@@ -95,6 +95,11 @@ impl Rig {
 
     /// The query hook's step, then the response hook's if it was shown the reply.
     pub fn ask(&mut self, question: &Question, reply: Option<&Answer>) -> Result<Vec<Step>, Failure> {
+        if reply.is_some() && !self.explainer.snapshot.tenants.iter().any(|tenant| tenant.has_response_hook) {
+            let fix =
+                "export one with `export_policy!(MyPolicy, responses)`, and see that its `interests` ask for something";
+            return Err(Failure::bad_input("there is a reply, but the policy has no response hook to show it to", fix));
+        }
         Ok(self
             .explainer
             .explain(question, reply)
