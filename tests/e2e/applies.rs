@@ -120,6 +120,7 @@ fn the_usual_mistakes_give_file_line_cause_and_fix_and_cut_nobody_off() {
         ("'127.0.1.2'", "'127.0.1.'", 7, "is not an address", "write it like"),
         ("[tenants.globex]", "[tenant.globex]", 6, "unknown key \"tenant\"", "did you mean \"tenants\""),
         ("'.' =", "a.test =", 5, "nested tables", "in quotes"),
+        ("'.' =", "'\\042.test' =", 5, "is a wildcard", "write \"test\""),
         ("[end]\n", "", 8, "there is no [end]", "add [end]"),
         ("'.'", "“.”", 5, "not valid TOML", "straight quotes"),
     ] {
@@ -225,6 +226,50 @@ fn the_rule_file_is_applied_only_when_it_has_changed() {
     proxy.write("rules.json", "{");
     proxy.restart();
     assert_eq!([ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").rcode()), [REFUSED, NOERROR]);
+}
+
+#[test]
+fn a_file_that_is_gone_or_half_written_for_a_while_undoes_no_push() {
+    let backend = Backend::start("main");
+    let naming = |list| {
+        patched(
+            &two_tenants(&backend),
+            json!({ "policies": [{ "name": "block", "module": "builtin:blocklist", "lists": { "ads": list } }] }),
+        )
+    };
+    let proxy = Proxy::prepare("", &naming("ads.txt"));
+    proxy.write("ads.txt", "ads.test");
+    let mut proxy = proxy.started();
+    proxy.http("DELETE", "/v1/tenants/globex", "");
+    let reload = |proxy: &mut Proxy| {
+        let before = proxy.log().matches("rule_file_changed").count();
+        proxy.process().signal(Signal::HUP);
+        eventually("it has reloaded", || proxy.log().matches("rule_file_changed").count() > before);
+    };
+    for (file, meanwhile) in
+        [("ads.txt", None), ("rules.json", Some(String::new())), ("rules.json", Some(naming("late.txt").to_string()))]
+    {
+        let whole = read(proxy.path(file));
+        meanwhile.map_or_else(|| std::fs::remove_file(proxy.path(file)).unwrap(), |text| proxy.write(file, text));
+        reload(&mut proxy);
+        proxy.write(file, whole);
+        reload(&mut proxy);
+        assert_eq!(
+            (proxy.ask(GLOBEX, "a.test").rcode(), &proxy.get("/v1/status")["retrying"]),
+            (REFUSED, &json!(false))
+        );
+    }
+}
+
+#[test]
+fn dropping_an_id_fails_and_older_sets_stay_out_once_the_gate_has_gone() {
+    let (_backend, mut proxy, rules) = start();
+    let report = proxy.apply(&patched(&rules, json!({ "version": 9, "tenants": { "acme": { "id": null } } })), "gated");
+    assert_has(&report["errors"].to_string(), &["had an id, and now has none"]);
+    let report = proxy.http("DELETE", "/v1/tenants/acme", "").1;
+    assert_eq!((&report["version"], &report["gated"]), (&json!(5), &json!([])));
+    proxy.restart();
+    proxy.apply(&patched(&rules, json!({ "version": 8 })), "stale");
 }
 
 #[test]

@@ -138,6 +138,15 @@ fn no_tenant_can_push_anothers_entries_out() {
 }
 
 #[test]
+fn a_tenant_that_stops_caching_frees_its_share() {
+    let (_backend, proxy, rules) = start("", json!({}));
+    proxy.ask(ACME, "a.test");
+    assert_eq!(proxy.metric("cache_entries", ""), 1);
+    proxy.apply(&patched(&rules, json!({ "pools": { "main": { "cache": false } } })), "applied");
+    assert_eq!(proxy.metric("cache_entries", ""), 0);
+}
+
+#[test]
 fn flush_forgets_by_tenant_and_zone_and_an_unchanged_apply_forgets_nothing() {
     let (backend, proxy, rules) = start("", json!({}));
     let fetches = || {

@@ -48,6 +48,7 @@ fn the_state_directory_is_enough_and_outlasts_changed_settings() {
 fn with_nothing_retained_it_refuses_every_query_or_exits_on_bad_rules() {
     let proxy = Proxy::start_with("# rules", &json!({}));
     assert_eq!(proxy.ask(ACME, "a.test").why(), (REFUSED, Some(18)));
+    assert_eq!(proxy.http("DELETE", "/v1/tenants/acme", "").1["outcome"], "rejected");
     assert_eq!(["/healthz", "/servingz", "/readyz"].map(|path| proxy.is_ok(path)), [true, false, false]);
     assert_has(
         &Proxy::prepare("", &json!({ "tenants": { "acme": {} } })).cli("run").exits(2).stderr,
@@ -157,17 +158,25 @@ fn two_hundred_kills_during_applies_never_lose_what_was_acknowledged() {
     assert!(acknowledged.load(SeqCst) > 220, "hardly any apply was under way");
 }
 
+const ON_SMALL_DISK: &str =
+    "state_dir = 'disk'\nadmin = { socket = 'state/admin.sock' }\nlisten = [{ address = '0.0.0.0:53' }]";
+
+/// Starts the proxy, and then fills its disk.
+fn on_small_disk(proxy: &mut Proxy) -> Namespace {
+    let inside = Namespace::new(&proxy.path(""), "mkdir disk; mount -t tmpfs -o size=1m none disk");
+    proxy.launch(&mut inside.command("exec namegate run"));
+    inside.run("! cat /dev/zero >disk/filler");
+    inside
+}
+
 #[test]
 fn on_a_full_file_system_a_withdrawal_is_gated_durably_and_applied_once_there_is_room() {
     let tenant = |address| json!({ "addresses": [address], "routes": { ".": { "action": "nxdomain" } } });
     let rules = json!({ "tenants": { "acme": tenant(ACME), "globex": tenant(GLOBEX) } });
-    let settings = "state_dir = 'disk'\nadmin = { socket = 'state/admin.sock' }\nlisten = [{ address = '0.0.0.0:53' }]";
-    let mut proxy = Proxy::prepare(settings, &rules);
-    let inside = Namespace::new(&proxy.path(""), "mkdir disk; mount -t tmpfs -o size=1m none disk");
+    let mut proxy = Proxy::prepare(ON_SMALL_DISK, &rules);
+    let inside = on_small_disk(&mut proxy);
     let codes = || [ACME, GLOBEX].map(|tenant| inside.run(&format!("dig @{tenant} a.test | grep -o 'status: [A-Z]*'")));
     let [served, gated, gone] = ["NXDOMAIN", "SERVFAIL", "REFUSED"].map(|code| format!("status: {code}\n"));
-    proxy.launch(&mut inside.command("exec namegate run"));
-    inside.run("! cat /dev/zero >disk/filler");
 
     let report = proxy.apply(&patched(&rules, json!({ "tenants": { "acme": { "metrics": true } } })), "rejected");
     assert_has(&report["errors"].to_string(), &["No space left"]);
@@ -181,4 +190,18 @@ fn on_a_full_file_system_a_withdrawal_is_gated_durably_and_applied_once_there_is
     inside.run("rm disk/filler");
     eventually("the retry succeeds", || proxy.is_ok("/readyz"));
     assert_eq!(codes(), [served, gone]);
+}
+
+#[test]
+fn more_gates_than_were_given_room_still_outlast_a_kill() {
+    let rules = |clients: Value| {
+        let tenant = |n| (format!("t{n}"), json!({ "addresses": [format!("127.0.2.{n}")], "clients": clients }));
+        json!({ "tenants": (1..=100).map(tenant).collect::<Value>() })
+    };
+    let mut proxy = Proxy::prepare(ON_SMALL_DISK, &rules(Value::Null));
+    let inside = on_small_disk(&mut proxy);
+    assert_eq!(proxy.apply(&rules(json!(["10.1.2.3"])), "gated")["durable"], false);
+    proxy.kill();
+    proxy.launch(&mut inside.command("exec namegate run"));
+    assert_has(&inside.run("dig @127.0.2.100 a.test"), &["SERVFAIL"]);
 }

@@ -44,7 +44,7 @@ impl Runtime for Live {
 
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String> {
         // Held until the workers have let go, so that this thread frees it and none of them stalls doing so.
-        let last = self.shared.snapshot.swap(snapshot.clone());
+        let _last = self.shared.snapshot.swap(snapshot.clone());
         let (done, acknowledgements) = mpsc::channel();
         let workers = if self.has_workers { &self.shared.workers[..] } else { &[] };
         workers.iter().for_each(|worker| _ = worker.commands.send(Command::Install(done.clone())));
@@ -55,8 +55,9 @@ impl Runtime for Live {
         if !snapshot.is_provisional {
             self.shared.health.follow(&self.shared, &snapshot);
         }
-        if snapshot.cache_quota < last.cache_quota {
-            snapshot.tenants.iter().for_each(|tenant| tenant.state.cache.shrink_to(snapshot.cache_quota));
+        for tenant in snapshot.tenants.iter() {
+            let caches = tenant.grants.iter().any(|slot| snapshot.pools[*slot].spec.cache);
+            tenant.state.cache.shrink_to(if caches { snapshot.cache_quota } else { 0 });
         }
         if all_serve {
             Ok(())

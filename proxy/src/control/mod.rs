@@ -1,6 +1,7 @@
 //! The control thread. It alone changes what serves, one request at a time and off the query path.
 
 mod disk;
+mod handle;
 pub(crate) mod hosts;
 mod live;
 mod offline;
@@ -9,20 +10,18 @@ mod source;
 mod uploads;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use namegate_core::config::Problem;
-use namegate_core::digest::Digest;
 use namegate_core::rules::Draft;
-use namegate_core::state::{ApplyOutcome, Controller, Damage, Gate, Options, Report};
+use namegate_core::state::{ApplyOutcome, Controller, Damage, Fingerprint, Gate, Options, Report};
 use namegate_core::time::back_off;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
 
 pub use self::disk::{StateDir, read_limited};
+pub use self::handle::{Handle, Inbox, channel};
 use self::live::Live;
 pub use self::offline::{Checked, Offline};
 use self::resources::Gatherer;
@@ -80,7 +79,8 @@ struct Pending {
     change: Change,
     contents: Contents,
     options: Options,
-    fingerprint: Option<Digest>,
+    /// Set if this is the settings' `rules`.
+    fingerprint: Option<Fingerprint>,
 }
 
 pub struct Control {
@@ -96,49 +96,6 @@ pub struct Control {
     pub(crate) is_frozen: bool,
 }
 
-type Job = Box<dyn FnOnce(&mut Control) + Send>;
-
-#[derive(Clone)]
-pub struct Handle {
-    jobs: mpsc::Sender<Job>,
-    waiting: Arc<AtomicUsize>,
-}
-
-pub struct Inbox(mpsc::Receiver<Job>, Arc<AtomicUsize>);
-
-pub fn channel() -> (Handle, Inbox) {
-    let ((jobs, receiver), waiting) = (mpsc::channel(), Arc::<AtomicUsize>::default());
-    (Handle { jobs, waiting: waiting.clone() }, Inbox(receiver, waiting))
-}
-
-impl Handle {
-    /// Runs `job` on the control thread. A job that `is_urgent` cuts a slow compilation short.
-    pub async fn run<T: Send + 'static>(
-        &self,
-        is_urgent: bool,
-        job: impl FnOnce(&mut Control) -> T + Send + 'static,
-    ) -> T {
-        let ((done, result), waiting) = (oneshot::channel(), self.waiting.clone());
-        waiting.fetch_add(is_urgent.into(), Relaxed);
-        let _ = self.jobs.send(Box::new(move |control| {
-            waiting.fetch_sub(is_urgent.into(), Relaxed);
-            let result = job(control);
-            control.summarise();
-            let _ = done.send(result);
-        }));
-        result.await.expect("the control thread outlives its handles")
-    }
-
-    /// Like [`Handle::run`], but gives nothing during a takeover.
-    pub async fn change<T: Send + 'static>(
-        &self,
-        is_urgent: bool,
-        job: impl FnOnce(&mut Control) -> T + Send + 'static,
-    ) -> Option<T> {
-        self.run(is_urgent, |control| (!control.is_frozen).then(|| job(control))).await
-    }
-}
-
 impl Control {
     /// Reads the state directory, and writes nothing to it.
     pub(crate) fn restore(shared: Arc<Shared>, inbox: &Inbox) -> anyhow::Result<Result<Self, Damage>> {
@@ -146,7 +103,7 @@ impl Control {
         let library = Library::new(Compiler::new(Some(settings.state_dir.join(disk::COMPILED))))?;
         let mut gatherer = Gatherer::new(library, Some(settings.clone()));
         gatherer.hosts = Some((shared.hosts.clone(), shared.runtime.clone()));
-        let live = Live { gatherer, shared: shared.clone(), waiting: inbox.1.clone(), has_workers: false };
+        let live = Live { gatherer, shared: shared.clone(), waiting: inbox.waiting.clone(), has_workers: false };
         let controller = Controller::restore(
             StateDir(settings.state_dir.clone()),
             live,
@@ -177,7 +134,7 @@ impl Control {
             let watch_at = self.shared.settings.watch.then(|| Instant::now() + WATCH_INTERVAL);
             let wake_at = [self.retry_at.filter(|_| !self.is_frozen), watch_at, tidy_at].into_iter().flatten().min();
             let wait = wake_at.map_or(Duration::from_secs(3600), |at| at.saturating_duration_since(Instant::now()));
-            if let Ok(job) = inbox.0.recv_timeout(wait) {
+            if let Ok(job) = inbox.jobs.recv_timeout(wait) {
                 job(&mut self);
                 tidy_at = Some(Instant::now() + TIDY_AFTER);
             } else if tidy_at.take_if(|at| *at <= Instant::now()).is_some() {
@@ -224,10 +181,14 @@ impl Control {
         };
         self.watcher.follow(&path, &bundle);
         let fingerprint = Some(bundle.fingerprint());
-        let is_being_retried = self.pending.as_ref().is_some_and(|pending| pending.fingerprint == fingerprint);
-        if is_being_retried
-            || (self.controller.ledger().tried == fingerprint && self.controller.snapshot().digest.is_some())
+        if self.pending.as_ref().is_some_and(|pending| pending.fingerprint == fingerprint) {
+            return None;
+        }
+        if self.controller.ledger().tried.is_some_and(|tried| bundle.is_as(tried))
+            && self.controller.snapshot().digest.is_some()
         {
+            // The file was put back, so what it held in between is no longer wanted.
+            self.pending.take_if(|pending| pending.fingerprint.is_some());
             return None;
         }
         let change = Change::File { path, text: bundle.text };
@@ -255,6 +216,11 @@ impl Control {
     fn draft(&self, pending: &mut Pending) -> (String, Result<Draft, Vec<Problem>>) {
         let (source, draft) = match &pending.change {
             Change::Pushed(bundle) => (bundle.name.clone(), bundle.draft()),
+            Change::Tenant { name, .. } if self.controller.snapshot().digest.is_none() => {
+                let source = format!("tenant {name}");
+                let problem = Problem::new(&source, 0, "there is no rule set to change", "apply a whole one first");
+                (source, Err(vec![problem]))
+            }
             Change::Tenant { name, text } => {
                 (format!("tenant {name}"), Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref()))
             }
@@ -270,18 +236,16 @@ impl Control {
     }
 
     fn first_attempt(&mut self, source: &str, draft: Result<Draft, Vec<Problem>>, pending: Pending) -> Report {
-        let is_readable = draft.is_ok();
+        if draft.is_err() || pending.options.dry_run {
+            return self.attempt(source, draft, &pending.contents, pending.options);
+        }
         // Were this change made first, a crash could leave the file untried, and a restart would undo the change with it.
-        if let Some(fingerprint) =
-            self.pending.as_ref().and_then(|replaced| replaced.fingerprint).filter(|_| !pending.options.dry_run)
-        {
-            self.controller.mark_tried(fingerprint);
-        }
+        let tried = self.controller.ledger().tried;
+        self.controller.mark_tried(self.pending.as_ref().and_then(|replaced| replaced.fingerprint).or(tried));
         let report = self.attempt(source, draft, &pending.contents, pending.options);
-        if pending.options.dry_run {
-            return report;
-        }
-        if is_readable && !matches!(report.outcome, ApplyOutcome::Stale | ApplyOutcome::Conflict) {
+        if matches!(report.outcome, ApplyOutcome::Stale | ApplyOutcome::Conflict) {
+            self.controller.mark_tried(tried);
+        } else {
             (self.pending, self.retries, self.retry_at) = (None, 0, None);
         }
         self.conclude(pending, &report);
@@ -291,8 +255,8 @@ impl Control {
     fn conclude(&mut self, pending: Pending, report: &Report) {
         if report.retrying {
             self.pending = Some(Pending { options: Options { is_retry: true, ..pending.options }, ..pending });
-        } else if let Some(fingerprint) = pending.fingerprint {
-            self.controller.mark_tried(fingerprint);
+        } else if pending.fingerprint.is_some() {
+            self.controller.mark_tried(pending.fingerprint);
         }
     }
 

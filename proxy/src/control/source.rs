@@ -9,6 +9,7 @@ use hashbrown::HashMap;
 use namegate_core::config::{self, Mistake, Problem};
 use namegate_core::digest::Digest;
 use namegate_core::rules::{Draft, Files, MAX_RULES_BYTES};
+use namegate_core::state::Fingerprint;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -62,9 +63,15 @@ impl Bundle {
         Draft::read(&self.name, self.text.trim_start_matches('\u{feff}'), &mut &*self)
     }
 
-    /// Changes whenever the text or a file that it names does.
-    pub fn fingerprint(&self) -> Digest {
-        Digest::of(&serde_json::to_vec(&(Digest::of(self.text.as_bytes()), &self.files)).expect("plain JSON"))
+    pub fn fingerprint(&self) -> Fingerprint {
+        let files = Digest::of(&serde_json::to_vec(&self.files).expect("plain JSON"));
+        Fingerprint { text: Digest::of(self.text.as_bytes()), files }
+    }
+
+    /// A file that has gone is no change: the state directory has its own copy.
+    pub fn is_as(&self, tried: Fingerprint) -> bool {
+        let (now, lacks_file) = (self.fingerprint(), self.files.values().any(|found| matches!(found, Found::Error(_))));
+        now.text == tried.text && (now.files == tried.files || lacks_file)
     }
 }
 

@@ -130,11 +130,12 @@ impl<'d> RulesReader<'d, '_> {
 }
 
 fn parse_zone(text: &str) -> Result<Name, Mistake> {
-    if text == "*" || text.starts_with("*.") {
-        let zone = text.get(2..).filter(|zone| !zone.is_empty()).unwrap_or(".");
+    let name: Name = text.trim().parse()?;
+    if let Some(parent) = name.wire().strip_prefix(b"\x01*") {
+        let zone = crate::name::to_text(parent);
         return Err(Mistake::new("is a wildcard", format!("write {zone:?}: a zone covers every name below it")));
     }
-    text.trim().parse()
+    Ok(name)
 }
 
 /// In TOML, `acme.internal = "private"` is a table `acme` with a key `internal`. Gives the zone that was meant.

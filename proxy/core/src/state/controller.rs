@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::gates::{Gate, Ledger};
+use super::gates::{Fingerprint, Gate, Ledger};
 use super::report::{ApplyOutcome, Report};
 use super::store::{Damage, Disk, Store, Versions};
 use crate::config::Problem;
 use crate::digest::Digest;
 use crate::plan::{Resources, Snapshot};
-use crate::rules::{self, Draft, MAX_RULES_BYTES, RuleSet, Withdrawal};
+use crate::rules::{self, Access, Draft, MAX_RULES_BYTES, RuleSet, Withdrawal};
 
 const MAX_LISTED_CHANGES: usize = 1000;
 
@@ -162,6 +162,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
 
         let withdrawals = rules::withdrawals(&self.snapshot.rules, &draft.rules, &draft.doubts);
+        draft.problems.extend(dropped_ids(&draft, &withdrawals));
         let mut changes = rules::changes(&self.snapshot.rules, &draft.rules, &withdrawals, draft.problems.is_empty());
         let more_changes = changes.len().saturating_sub(MAX_LISTED_CHANGES);
         changes.truncate(MAX_LISTED_CHANGES);
@@ -188,7 +189,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         options: Options,
     ) -> Result<(), (ApplyOutcome, Problem)> {
         let refuse = |outcome, cause: String, fix: &str| Err((outcome, Problem::new(&draft.file, 0, cause, fix)));
-        let (active, gated) = (self.versions.version, self.ledger.highest_version());
+        let (active, gated) = (self.versions.version, self.ledger.highest_version().max(self.versions.floor));
         if let Some(expected) = options.if_version.filter(|expected| *expected != active) {
             let cause = format!("the active version is {active}, not {expected}");
             return refuse(ApplyOutcome::Conflict, cause, "read the rules again, and redo the change on them");
@@ -235,8 +236,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let mut prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, effort);
         if prepared.is_err() && is_urgent && draft.problems.is_empty() {
             // Compiling is slow, and the withdrawal does not wait for it. Success or failure replaces this snapshot.
-            let _ =
-                self.runtime.publish(gated(Snapshot { is_provisional: true, ..(*self.snapshot).clone() }, if_failed));
+            let mut meanwhile = (*self.snapshot).clone();
+            meanwhile.is_provisional = true;
+            let _ = self.runtime.publish(gated(meanwhile, if_failed));
             prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, Effort::Full);
         }
         let mut prepared = prepared.unwrap_or_else(|Unfinished| {
@@ -323,15 +325,15 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     }
 
     fn next_versions(&self, draft: &Draft, is_unchanged: bool, options: Options) -> Versions {
-        let Versions { version: active, granted } = self.versions;
+        let Versions { version: active, granted, floor } = self.versions;
+        let floor = floor.max(self.ledger.highest_carried_out(&draft.rules));
         match draft.version {
-            Some(version) if options.reset_version => Versions { version, granted: 0 },
-            Some(version) if version > active => Versions { version, granted: version },
+            Some(version) if options.reset_version => Versions { version, granted: 0, floor: 0 },
+            Some(version) if version > active => Versions { version, granted: version, floor },
             None if !is_unchanged && !options.keep_version => {
-                // Once a gate has gone, only the version keeps the sets from before its withdrawal out.
-                Versions { version: (active + 1).max(self.ledger.highest_carried_out(&draft.rules)), granted }
+                Versions { version: (active + 1).max(floor), granted, floor }
             }
-            _ => self.versions,
+            _ => Versions { floor, ..self.versions },
         }
     }
 
@@ -430,9 +432,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         self.adopt(ledger).map_err(GateError::Failed)
     }
 
-    /// Records that the `rules` file was tried as it is now.
-    pub fn mark_tried(&mut self, fingerprint: Digest) {
-        self.gates_unsaved |= self.ledger.tried.replace(fingerprint) != Some(fingerprint);
+    /// Records how the `rules` file was when it was last tried.
+    pub fn mark_tried(&mut self, fingerprint: Option<Fingerprint>) {
+        self.gates_unsaved |= std::mem::replace(&mut self.ledger.tried, fingerprint) != fingerprint;
         self.save();
     }
 
@@ -451,6 +453,17 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             more_changes: 0,
         }
     }
+}
+
+/// A tenant that had an id is never attached by its name alone.
+fn dropped_ids(draft: &Draft, withdrawals: &[Withdrawal]) -> Vec<Problem> {
+    let dropped =
+        withdrawals.iter().filter(|it| it.access == Access::Tenant).filter_map(|Withdrawal { tenant, id, .. }| {
+            let line = draft.rules.tenants.get(tenant).filter(|it| it.id.is_none())?.line.0;
+            let fix = format!("add id = {:?}, or another id if this is a new tenant", id.as_ref()?);
+            Some(Problem::new(&draft.file, line, format!("tenant {tenant:?} had an id, and now has none"), fix))
+        });
+    dropped.take(MAX_LISTED_CHANGES).collect()
 }
 
 fn gated(mut snapshot: Snapshot, ledger: &Ledger) -> Arc<Snapshot> {

@@ -24,13 +24,20 @@ pub struct Ledger {
     withdrawn: BTreeMap<Withdrawal, u64>,
     by_hand: BTreeSet<Withdrawal>,
     /// The fingerprint of the `rules` file when it was last tried, so that a restart does not undo a later push.
-    pub tried: Option<Digest>,
+    pub tried: Option<Fingerprint>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Fingerprint {
+    pub text: Digest,
+    /// Of the modules and lists that the text names.
+    pub files: Digest,
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Line {
-    Tried(Digest),
+    Tried(Fingerprint),
     Gate(Gate),
 }
 
@@ -72,6 +79,15 @@ impl Ledger {
     /// Both come from the retained file, so a crash cannot part a rule set from the lifting of its gates.
     pub fn lift(&mut self, rules: &RuleSet, granted: u64) {
         self.withdrawn.retain(|withdrawal, version| granted <= *version && is_still_granted(withdrawal, rules));
+    }
+
+    /// One gate for each tenant that has any, which stops all of it.
+    pub fn by_whole_tenants(&self) -> Self {
+        let mut coarse = Self { tried: self.tried, ..Self::default() };
+        self.gates().for_each(|gate| {
+            coarse.add(Gate { withdrawal: Withdrawal { access: Access::Tenant, ..gate.withdrawal }, ..gate })
+        });
+        coarse
     }
 
     pub fn reset_versions(&mut self, version: u64) {

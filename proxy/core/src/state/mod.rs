@@ -8,6 +8,6 @@ mod store;
 
 pub use controller::{Controller, Effort, FileSource, GateError, Options, Prepared, Runtime, Unfinished};
 pub use envelope::{FORMAT, seal, unseal};
-pub use gates::{Gate, Ledger};
+pub use gates::{Fingerprint, Gate, Ledger};
 pub use report::{ApplyOutcome, Report};
 pub use store::{Damage, Disk, GATES, MODULES, RULES, Store};

@@ -48,6 +48,8 @@ pub(super) struct Versions {
     pub version: u64,
     /// The last version that an apply stated outright, above the one then active. It lifts the gates below it.
     pub granted: u64,
+    /// The highest version of a gate that was carried out. With the gate gone, only this keeps earlier sets out.
+    pub floor: u64,
 }
 
 pub(super) struct Retained {
@@ -146,7 +148,12 @@ impl<D: Disk> Store<D> {
     }
 
     pub(super) fn save_gates(&mut self, ledger: &Ledger) -> io::Result<()> {
-        self.write_gates(ledger, self.gate_space)
+        let written = self.write_gates(ledger, self.gate_space);
+        if written.is_err() && ledger.to_lines().len() > self.gate_space {
+            // Narrowing a prefix can take dozens of gates. Until they fit, a crash gates too much, not too little.
+            let _ = self.write_gates(&ledger.by_whole_tenants(), self.gate_space);
+        }
+        written
     }
 
     fn write_gates(&mut self, ledger: &Ledger, space: usize) -> io::Result<()> {
@@ -166,7 +173,7 @@ impl<D: Disk> Store<D> {
             let per_gate = 128 + name.len() + tenant.id.as_ref().map_or(0, |id| id.len());
             per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + tenant.pools.len())
         });
-        let needed = needed.sum::<usize>().max(ledger.to_lines().len()).max(LEAST_GATE_SPACE);
+        let needed = (needed.sum::<usize>() + ledger.to_lines().len()).max(LEAST_GATE_SPACE);
         if needed > self.gate_space {
             let space = (needed + needed / 4).next_multiple_of(4096);
             self.write_gates(ledger, space)?;
