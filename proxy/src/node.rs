@@ -276,8 +276,14 @@ async fn reload(shared: Arc<Shared>) {
             }
         }
     }
-    let tried = shared.control.change(true, |control| (control.apply_file().is_some(), control.refresh()).0).await;
-    tracing::info!(rule_file_changed = tried.unwrap_or(false), "reloaded; new settings need `run --takeover`");
+    let tried = loop {
+        match shared.control.change(true, |control| (control.apply_file().is_some(), control.refresh()).0).await {
+            Some(tried) => break tried,
+            // If the takeover fails, this process still owes the reload.
+            None => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    };
+    tracing::info!(rule_file_changed = tried, "reloaded; new settings need `run --takeover`");
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 }
 

@@ -252,6 +252,10 @@ fn a_file_that_is_gone_or_half_written_for_a_while_undoes_no_push() {
         let whole = read(proxy.path(file));
         meanwhile.map_or_else(|| std::fs::remove_file(proxy.path(file)).unwrap(), |text| proxy.write(file, text));
         reload(&mut proxy);
+        if file == "ads.txt" {
+            proxy.cli("apply rules.json").exits(2);
+            assert_eq!(proxy.http("PUT", "/v1/rules", read(proxy.path("rules.json"))).0, 422);
+        }
         proxy.write(file, whole);
         reload(&mut proxy);
         assert_eq!(
@@ -269,7 +273,9 @@ fn dropping_an_id_fails_and_older_sets_stay_out_once_the_gate_has_gone() {
     let report = proxy.http("DELETE", "/v1/tenants/acme", "").1;
     assert_eq!((&report["version"], &report["gated"]), (&json!(5), &json!([])));
     proxy.restart();
-    proxy.apply(&patched(&rules, json!({ "version": 8 })), "stale");
+    for version in [8, 9] {
+        proxy.apply(&patched(&rules, json!({ "version": version })), "stale");
+    }
 }
 
 #[test]
@@ -278,6 +284,11 @@ fn applying_the_rule_file_by_command_counts_as_trying_it() {
     let rules = two_tenants(&backend);
     let mut proxy = Proxy::start(&rules);
     proxy.write("rules.json", patched(&rules, json!({ "pools": { "main": { "cache": true } } })).to_string());
+    proxy.cli("apply rules.json --if-version 99").exits(2);
+    proxy.restart();
+    assert_eq!(proxy.get("/v1/status")["version"], 2, "unless it was not even looked at");
+
+    proxy.write("rules.json", rules.to_string());
     proxy.cli("apply rules.json").ok();
     proxy.http("DELETE", "/v1/tenants/globex", "");
     proxy.restart();

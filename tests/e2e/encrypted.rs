@@ -89,6 +89,14 @@ fn doq_cancels_one_stream_at_a_time_and_outlasts_a_flood_of_resets() {
 }
 
 #[test]
+fn a_query_that_is_too_large_gets_formerr_on_every_stream() {
+    let (_backend, proxy) = start("");
+    for transport in [Transport::Tcp, Transport::Dot, Transport::Doq] {
+        assert_eq!(proxy.client(transport, ACME).ask(Query::from("a.test").option(65001, &[0; 5000])).rcode(), FORMERR);
+    }
+}
+
+#[test]
 fn a_doq_client_may_move_and_is_checked_again_where_it_arrives() {
     let backend = Backend::start("main");
     let rules = patched(&two_tenants(&backend), json!({ "tenants": { "acme": { "clients": ["127.0.9.1"] } } }));

@@ -122,7 +122,7 @@ fn a_module_that_is_too_large_or_slow_to_compile_holds_up_no_query_and_no_withdr
         eventually("the withdrawal holds", || proxy.ask(ACME, "a.test").why() == (SERVFAIL, Some(14)));
         assert!(proxy.is_ok("/readyz"), "no apply has failed yet");
         assert!(!applying.is_finished(), "it did not wait for the compiler");
-        assert_has(&applying.join().unwrap()["errors"].to_string(), &["to compile"]);
+        assert_has(&applying.join().unwrap()["errors"].to_string(), &["its module", "compile"]);
     });
     assert_eq!(neighbour.results(), UNHARMED);
 }

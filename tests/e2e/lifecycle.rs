@@ -98,6 +98,19 @@ fn the_old_process_goes_on_if_its_successor_fails() {
 }
 
 #[test]
+fn a_reload_during_a_takeover_that_fails_is_not_lost() {
+    let backend = Backend::start("main");
+    let mut proxy = Proxy::start(&two_tenants(&backend));
+    let successor = std::os::unix::net::UnixStream::connect(proxy.path("state/takeover.sock")).unwrap();
+    eventually("it has stopped applying", || proxy.log().contains("taking over"));
+    proxy.write("rules.json", patched(&two_tenants(&backend), json!({ "tenants": { "globex": null } })).to_string());
+    proxy.process().signal(Signal::HUP);
+    eventually("the signal is handled", || proxy.log().contains("certificates reloaded"));
+    drop(successor);
+    eventually("the file is applied", || proxy.ask(GLOBEX, "a.test").rcode() == REFUSED);
+}
+
+#[test]
 fn systemd_is_told_of_each_step() {
     let backend = Backend::start("main");
     let mut proxy = Proxy::prepare("", &two_tenants(&backend));

@@ -34,6 +34,28 @@ fn a_module_that_does_not_fit_is_told_what_to_do() {
 }
 
 #[test]
+fn instructions_that_call_into_the_runtime_cost_fuel_to_match() {
+    let directory = tempfile::tempdir().unwrap();
+    for (instruction, exit) in [("i32.const 0", 0), ("ref.func $room", 1), ("memory.grow (i32.const 0)", 1)] {
+        let module = format!(
+            r#"(module (memory (export "memory") 1)
+                (func $room (export "cabi_realloc") (param i32 i32 i32 i32) (result i32) (i32.const 64))
+                (func (export "namegate:policy/query-hook@1.0.0#configure") (param i32 i32) (result i32) (i32.const 0))
+                (func (export "namegate:policy/query-hook@1.0.0#on-query") (param i32 i32 i32 i32 i32 i32) (result i32)
+                    (local.set 0 (i32.const 2000))
+                    (loop (drop ({instruction})) (br_if 0 (local.tee 0 (i32.sub (local.get 0) (i32.const 1)))))
+                    (i32.const 0)))"#
+        );
+        std::fs::write(directory.path().join("core.wasm"), wat::parse_str(module).unwrap()).unwrap();
+        namegate(directory.path(), &["policy", "build", "core.wasm"]).ok();
+        assert_has(
+            &namegate(directory.path(), &["policy", "run", "a.test"]).exits(exit).stdout,
+            &[["pass", "ran out"][exit as usize]],
+        );
+    }
+}
+
+#[test]
 fn a_panic_shows_its_line_and_a_failed_case_its_own() {
     let (directory, module) = (tempfile::tempdir().unwrap(), provided("NAMEGATE_MISBEHAVING"));
     let kit =

@@ -26,7 +26,11 @@ pub fn judge(results: &Results) -> Vec<Judged> {
     let cost = |top, bottom| ratio(top, bottom, "CPU µs");
     let added = |step| Some(get(step, "ns")? - get("step-route", "ns")?);
     let mut all: Vec<(String, _, _)> = [
-        ("UDP to PROXY TCP, times dnsdist", AtLeast(10.0), cost("udp-dnsdist", "udp")),
+        (
+            "UDP to PROXY TCP (`proxy-tenant`, which tells less), times dnsdist",
+            AtLeast(10.0),
+            cost("udp-dnsdist", "udp"),
+        ),
         ("the same, times dnsdist's UDP to UDP", AtLeast(1.7), cost("plain-dnsdist", "udp")),
         ("the same, cost over the bare relay's", AtMost(1.5), cost("udp", "udp-relay")),
         ("the same, if the relay sends trains too", AtMost(1.5), cost("udp", "udp-relay-trains")),
@@ -35,7 +39,7 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         ("the same from 512 sockets, cost over the bare relay's", AtMost(1.5), cost("spread", "spread-relay")),
         ("`proxy-client`, 100 clients, times dnsdist", AtLeast(5.0), cost("clients-dnsdist", "clients")),
         ("`proxy-exact`, a new port each, times dnsdist", AtLeast(1.0), cost("exact-dnsdist", "exact")),
-        ("1,000 tenants, times dnsdist", AtLeast(4.0), cost("tenants-1000-dnsdist", "tenants-1000")),
+        ("1,000 tenants (`proxy-tenant`), times dnsdist", AtLeast(4.0), cost("tenants-1000-dnsdist", "tenants-1000")),
         ("the same, MiB", AtMost(64.0), worst("tenants-1000", "peak MiB")),
         (
             "1,000 tenants, default cap, times dnsdist",
@@ -53,7 +57,9 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         ("DoQ, cost over a quinn echo's", AtMost(1.3), cost("doq", "doq-echo")),
         ("added p99 at 10,000 a second, µs", AtMost(300.0), get("latency-10000", "added p99 µs")),
         ("p99 at that rate, over dnsdist's", AtMost(1.0), ratio("latency-10000", "latency-dnsdist-10000", "p99 µs")),
+        ("queries unanswered at that rate", AtMost(0.0), worst("latency-10000", "unanswered")),
         ("offered twice its peak, share of peak kept", AtLeast(0.9), get("overload", "answered, of peak")),
+        ("the same, times its peak really offered", AtLeast(1.95), get("overload", "offered, of peak")),
         ("the same, drops not counted", AtMost(0.0), worst("overload", "uncounted")),
         ("idle with 1,000 tenants, % of a core", AtMost(1.0), get("idle", "% of a core")),
         ("apply 10,000 tenants, ms", AtMost(500.0), get("apply-10000", "apply ms")),
@@ -76,6 +82,9 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         let growth = get(id, "p99 µs beside").zip(get(id, "p99 µs alone")).map(|(beside, alone)| beside / alone);
         all.push((format!("p99 grows by, when another tenant {}", row.title), AtMost(2.0), growth));
     }
+    let neighbours = results.rows.keys().filter(|id| id.starts_with("neighbour-"));
+    let unanswered = neighbours.filter_map(|id| worst(id, "unanswered")).reduce(f64::max);
+    all.push(("queries unanswered beside any of those".into(), AtMost(0.0), unanswered));
     let judged = all.into_iter().filter_map(|(what, bound, measured)| {
         let (target, is_met) = match bound {
             AtLeast(least) => (format!("at least {least}"), measured? >= least),

@@ -184,9 +184,10 @@ impl Control {
         if self.pending.as_ref().is_some_and(|pending| pending.fingerprint == fingerprint) {
             return None;
         }
-        if self.controller.ledger().tried.is_some_and(|tried| bundle.is_as(tried))
-            && self.controller.snapshot().digest.is_some()
-        {
+        if self.has_tried(&bundle) {
+            for file in bundle.missing() {
+                tracing::warn!(file = %namegate_core::config::printable(file), "the rules name a file that is missing; its retained copy serves, and changes to other files wait for it");
+            }
             // The file was put back, so what it held in between is no longer wanted.
             self.pending.take_if(|pending| pending.fingerprint.is_some());
             return None;
@@ -199,10 +200,22 @@ impl Control {
         ))
     }
 
+    /// A file that has gone is no change: the state directory has its own copy.
+    fn has_tried(&self, bundle: &Bundle) -> bool {
+        let now = bundle.fingerprint();
+        let is_same = |tried: Fingerprint| {
+            now.text == tried.text && (now.files == tried.files || bundle.missing().next().is_some())
+        };
+        self.controller.snapshot().digest.is_some() && self.controller.ledger().tried.is_some_and(is_same)
+    }
+
     pub fn apply(&mut self, change: Change, options: Options) -> Report {
         // Pushing the settings' own `rules` is a try of it. Otherwise the next restart would undo later pushes with it.
         let is_own_file = |bundle: &Bundle| {
-            self.shared.settings.rules.iter().any(|path| read_text(path).is_ok_and(|text| text == bundle.text))
+            let own = self.shared.settings.rules.as_ref().and_then(|path| {
+                Some(Source::from_text(path, read_text(path).ok().filter(|text| *text == bundle.text)?).bundle)
+            });
+            own.is_some_and(|own| own.fingerprint() == bundle.fingerprint() && !self.has_tried(&own))
         };
         let fingerprint = match &change {
             Change::Pushed(bundle) if is_own_file(bundle) => Some(bundle.fingerprint()),
@@ -245,6 +258,9 @@ impl Control {
         let report = self.attempt(source, draft, &pending.contents, pending.options);
         if matches!(report.outcome, ApplyOutcome::Stale | ApplyOutcome::Conflict) {
             self.controller.mark_tried(tried);
+            if !matches!(pending.change, Change::File { .. }) {
+                return report;
+            }
         } else {
             (self.pending, self.retries, self.retry_at) = (None, 0, None);
         }

@@ -68,10 +68,9 @@ impl Bundle {
         Fingerprint { text: Digest::of(self.text.as_bytes()), files }
     }
 
-    /// A file that has gone is no change: the state directory has its own copy.
-    pub fn is_as(&self, tried: Fingerprint) -> bool {
-        let (now, lacks_file) = (self.fingerprint(), self.files.values().any(|found| matches!(found, Found::Error(_))));
-        now.text == tried.text && (now.files == tried.files || lacks_file)
+    /// The paths that the sender could not read.
+    pub fn missing(&self) -> impl Iterator<Item = &String> {
+        self.files.iter().filter(|(_, found)| matches!(found, Found::Error(_))).map(|(path, _)| path)
     }
 }
 

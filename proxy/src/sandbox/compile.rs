@@ -101,7 +101,7 @@ impl Compiler {
         };
         let (started, (done, finished)) = (Instant::now(), mpsc::channel());
         let streams = thread::scope(|scope| {
-            scope.spawn(move || {
+            let reader = thread::Builder::new().spawn_scoped(scope, move || {
                 let (mut code, mut complaint) = (Vec::new(), String::new());
                 let _ = input.write_all(wasm);
                 drop(input);
@@ -112,6 +112,7 @@ impl Compiler {
             loop {
                 let failure = match finished.recv_timeout(Duration::from_millis(20)) {
                     Ok(streams) => return Ok(streams),
+                    Err(_) if reader.is_err() => passing("could not be compiled: no thread could be started".into()),
                     Err(_) if !keep_going() => LoadError::Interrupted,
                     Err(_) if started.elapsed() > WALL_TIME => passing("was not compiled within a minute".into()),
                     Err(_) => continue,

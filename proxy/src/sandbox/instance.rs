@@ -55,6 +55,8 @@ impl Instance {
         let mut store = Store::new(compiled.linked.engine(), state);
         store.limiter(|state| &mut state.limits);
         store.set_hostcall_fuel(TRANSFER_BYTES);
+        // The contract has no resources, and their handles would be memory that no limit covers.
+        store.set_max_component_handles(0);
         let hooks = metered(&mut store, QUERY_FUEL, fuel, |store| {
             let instance = compiled.linked.instantiate(&mut *store)?;
             let responses = compiled.responses.as_ref().map(|hook| hook.load(&mut *store, &instance)).transpose()?;

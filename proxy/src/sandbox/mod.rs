@@ -11,7 +11,7 @@ use std::sync::Arc;
 use namegate_core::list::List;
 use namegate_core::rules::{Builtin, Label, Settings};
 use wasmtime::component::{HasSelf, InstancePre, Linker};
-use wasmtime::{Config, Engine};
+use wasmtime::{Config, Engine, OperatorCost};
 
 use self::bindings::exports::namegate::policy::{query_hook, response_hook};
 use self::host::HostState;
@@ -47,7 +47,11 @@ impl Sandbox {
 
     fn build() -> wasmtime::Result<Self> {
         let mut config = Config::new();
-        config.consume_fuel(true).max_wasm_stack(STACK_BYTES).wasm_backtrace_max_frames(None);
+        config
+            .consume_fuel(true)
+            .operator_cost(operator_cost())
+            .max_wasm_stack(STACK_BYTES)
+            .wasm_backtrace_max_frames(None);
         // The default reserves 4 GiB of addresses for each instance, and there may be ten thousand.
         config.memory_reservation(MEMORY_BYTES as u64).memory_guard_size(64 << 10).memory_may_move(false);
         config.guard_before_linear_memory(false).native_unwind_info(false).generate_address_map(false);
@@ -56,6 +60,16 @@ impl Sandbox {
         bindings::PolicyWithResponses::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         Ok(Self { engine, linker })
     }
+}
+
+/// These leave the compiled code for the runtime, and take hundreds of times as long as other instructions.
+fn operator_cost() -> OperatorCost {
+    let mut cost = OperatorCost::new();
+    [cost.RefFunc, cost.MemoryGrow, cost.MemoryInit, cost.DataDrop, cost.variable.memory_grow_per_page] = [u8::MAX; _];
+    [cost.TableGrow, cost.TableCopy, cost.TableFill, cost.TableInit, cost.ElemDrop] = [u8::MAX; _];
+    [cost.MemoryCopy, cost.MemoryFill, cost.variable.table_copy_per_element, cost.variable.table_init_per_element] =
+        [32; _];
+    cost
 }
 
 /// A component that compiled, and that fits the contract.

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use lru::LruCache;
@@ -10,6 +11,7 @@ use namegate_core::name;
 use namegate_core::plan::{PolicyPlan, Snapshot};
 use namegate_core::policy::{Breaker, Budget, Call, Failure, FailureKind, Policies, Verdict};
 use namegate_core::rules::{Mode, Module};
+use namegate_core::time::Time;
 use namegate_core::wire::{Answer, edns, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,13 +20,16 @@ use super::Blueprint;
 use super::bindings::namegate::policy::types::Query;
 use super::host::Context;
 use super::instance::{Instance, StartError};
-use crate::clock;
+use crate::{clock, sys};
 
 const LOGS_PER_SECOND: u64 = 10;
 const FUEL_PER_NANOSECOND: u64 = 4;
-/// A failure costs a new instance, whatever fuel it burnt, so it is charged by the clock. The cap forgives a worker
-/// that was descheduled meanwhile.
-const FAILURE_FUEL: std::ops::RangeInclusive<u64> = 200_000..=8_000_000;
+/// A failure costs a new instance, whatever fuel it burnt.
+const FAILURE_FUEL: u64 = 200_000;
+/// Fuel misses some costs, such as page faults. After a call this slow, a tenant's calls are charged by CPU time for a
+/// while. That call itself is not, since the worker may only have been descheduled.
+const SUSPICIOUSLY_SLOW: Duration = Duration::from_micros(200);
+const WATCHED_FOR: Duration = Duration::from_secs(10);
 /// Linux allows 65,530 memory mappings by default. An instance takes up to four, and a module three.
 const MAPPINGS: usize = 60_000;
 
@@ -79,6 +84,7 @@ struct Account {
     /// By the blueprint's serial.
     breakers: HashMap<u64, Breaker>,
     logs: Bucket,
+    watched_until: Time,
 }
 
 fn blueprint(policy: &PolicyPlan) -> Option<&Blueprint> {
@@ -103,7 +109,8 @@ impl Runner {
     fn run(&mut self, call: &Call<'_>, response: Option<&Answer>) -> Result<Verdict, Failure> {
         let policy = call.policy();
         let serial = blueprint(policy).ok_or(Failure::new(FailureKind::Start, "its module is not loaded"))?.serial;
-        if let Some(account) = self.accounts.get(&call.tenant.serial) {
+        let account = self.accounts.get(&call.tenant.serial);
+        if let Some(account) = account {
             if account.breakers.get(&serial).is_some_and(|breaker| breaker.is_resting(call.now)) {
                 return Err(Failure::new(FailureKind::BackOff, "it keeps failing, and is resting"));
             } else if account.budgets[purse(policy)].is_spent(call.now) {
@@ -111,7 +118,9 @@ impl Runner {
             }
         }
         let is_builtin = matches!(policy.spec.module, Module::Builtin(_));
-        let started = if is_builtin { None } else { Some(clock::now()) };
+        let started = (!is_builtin).then(clock::now);
+        let watched_from =
+            account.filter(|account| !is_builtin && call.now < account.watched_until).map(|_| sys::thread_time());
         let key = (serial, if is_builtin || policy.owner.is_none() { 0 } else { call.tenant.serial });
         let (mut fuel, mut start_fuel, mut logs) = (0, 0, Vec::new());
         let result = self.enter(key, call, response, (&mut start_fuel, &mut fuel), &mut logs);
@@ -135,12 +144,17 @@ impl Runner {
             return result;
         }
         if result.is_err() {
-            let by_clock =
-                started.map_or(0, |started| (clock::now() - started).as_nanos() as u64 * FUEL_PER_NANOSECOND);
-            fuel = by_clock.clamp(*FAILURE_FUEL.start(), *FAILURE_FUEL.end()).max(fuel + start_fuel);
+            fuel = FAILURE_FUEL.max(fuel + start_fuel);
         } else if key.1 != 0 {
             // A start is part of a tenant's own cost, but not of whichever tenant happens to wake a shared instance.
             fuel += start_fuel;
+        }
+        if started.is_some_and(|started| clock::now() - started > SUSPICIOUSLY_SLOW) {
+            self.account(call).watched_until = call.now + WATCHED_FOR;
+            let spent = watched_from
+                .map(|from| sys::thread_time().saturating_sub(from))
+                .filter(|spent| *spent > SUSPICIOUSLY_SLOW);
+            fuel = fuel.max(spent.map_or(0, |spent| spent.as_nanos() as u64 * FUEL_PER_NANOSECOND));
         }
         if fuel > Budget::FREE_FUEL {
             self.account(call).budgets[purse(policy)].charge(fuel, call.now);
@@ -220,7 +234,7 @@ impl Runner {
             account.breakers.entry(blueprint(policy).map_or(0, |it| it.serial)).or_default().failed(now);
             if failure.kind == FailureKind::Verdict {
                 // Checking a verdict is work that no fuel paid for.
-                account.budgets[purse(policy)].charge(*FAILURE_FUEL.start(), now);
+                account.budgets[purse(policy)].charge(FAILURE_FUEL, now);
             }
         }
         if self.may_log(call) {

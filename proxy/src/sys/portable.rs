@@ -60,6 +60,10 @@ pub fn acknowledge_now(_: BorrowedFd<'_>) {}
 
 pub fn release_free_memory() {}
 
+pub fn thread_time() -> std::time::Duration {
+    crate::clock::now() - Default::default()
+}
+
 pub fn own_program() -> PathBuf {
     std::env::current_exe().unwrap_or_else(|_| "namegate".into())
 }

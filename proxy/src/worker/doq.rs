@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use namegate_core::client::{Client, Transport};
-use namegate_core::wire::{HEADER, MAX_MESSAGE, View, edns, flag, get_u16, write_frame};
+use namegate_core::wire::{HEADER, MAX_QUERY, View, edns, flag, get_u16, write_frame};
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Connection, Endpoint, RecvStream, SendStream, VarInt};
 use tokio::task::spawn_local;
@@ -167,9 +167,9 @@ fn at_once<T>(work: impl Future<Output = T>) -> Option<T> {
     if let Poll::Ready(result) = pin!(work).poll(&mut Context::from_waker(Waker::noop())) { Some(result) } else { None }
 }
 
-/// Appends to `frame` until the stream ends, or holds too much. Gives false if the client cancelled it.
+/// Appends to `frame` until the stream ends, or holds enough to earn FORMERR for its size. Gives false if the client cancelled it.
 async fn read_rest(receive: &mut RecvStream, frame: &mut Vec<u8>) -> bool {
-    while frame.len() <= 2 + MAX_MESSAGE {
+    while frame.len() <= 2 + MAX_QUERY {
         match receive.read_chunk(usize::MAX, true).await {
             Ok(Some(chunk)) => frame.extend_from_slice(&chunk.bytes),
             Ok(None) => break,
@@ -252,7 +252,7 @@ impl Responder {
 fn check(frame: &[u8]) -> Result<&[u8], &'static str> {
     let query = frame
         .get(2..)
-        .filter(|query| query.len() == usize::from(get_u16(frame, 0)))
+        .filter(|query| query.len().min(MAX_QUERY + 1) == usize::from(get_u16(frame, 0)).min(MAX_QUERY + 1))
         .ok_or("not exactly one message on a stream")?;
     if query.len() < HEADER || get_u16(query, 2) & flag::QR != 0 {
         Err("not a query")

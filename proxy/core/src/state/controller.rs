@@ -213,6 +213,11 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             Some(version) if version < gated => {
                 refuse(ApplyOutcome::Stale, format!("version {version} is below the gated {gated}"), &newer)
             }
+            Some(version) if version == self.versions.floor && version > active => refuse(
+                ApplyOutcome::Stale,
+                format!("version {version} was gated, and its gate was carried out since"),
+                &newer,
+            ),
             Some(version)
                 if version == active && self.snapshot.digest.is_some_and(|serving| Some(serving) != digest) =>
             {
