@@ -16,7 +16,6 @@ setRingBuffersOptions({ recordQueries = false, recordResponses = false })
 setUDPMultipleMessagesVectorSize(64)
 setUDPSocketBufferSizes(4194304, 4194304)
 setMaxUDPOutstanding(65535)
-setMaxTCPClientThreads(1)
 setMaxTCPQueuedConnections(0)
 setMaxCachedTCPConnectionsPerDownstream(1000)
 

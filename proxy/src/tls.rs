@@ -23,7 +23,9 @@ const MAX_PEM_BYTES: usize = 1 << 20;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly with only a C compiler")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(ring::default_provider())
+    // Its own first choice is P-384, which takes over a millisecond for each handshake.
+    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
+    Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() })
 }
 
 fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {

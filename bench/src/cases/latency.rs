@@ -45,17 +45,22 @@ pub fn against_load(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyh
 
 pub fn overload(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
     let backend = rig.backend()?;
-    let subject = rig.namegate(Udp, 1, &rig::rules(backend.address, 1, json!({})))?;
-    let plan = Plan { connections: 8, ..rig.plan(&subject, 1) };
-    let peak = checked(warmed(&plan)?.run()?)?.rate();
+    // With one tenant, offering twice the peak takes much of the core that the backend needs too.
+    for (id, title, tenants) in [("overload", "one tenant", 1), ("overload-1000", "1,000 tenants", 1000)] {
+        let subject =
+            rig.namegate(Udp, 1, &rig::rules(backend.address, tenants, json!({ "max_connections": 2000 })))?;
+        let plan = Plan { connections: 8, ..rig.plan(&subject, tenants) };
+        let peak = checked(warmed(&plan)?.run()?)?.rate();
 
-    let accounted = || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);
-    let before = accounted()?;
-    let tally = checked(Plan { timeout: Duration::from_millis(500), ..at((2.0 * peak) as u32, &plan) }.run()?)?;
-    let mut row = results.row("Overload", "overload", "namegate: offered twice its peak".into());
-    row.add("peak answers/s", peak).add("offered, of peak", tally.sent as f64 / plan.duration.as_secs_f64() / peak);
-    row.add("answered, of peak", tally.rate() / peak).add("peak MiB", subject.peak_mib()?);
-    row.add("uncounted", tally.sent as f64 - (accounted()? - before));
+        let accounted = || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);
+        let before = accounted()?;
+        let tally = checked(Plan { timeout: Duration::from_millis(500), ..at((2.0 * peak) as u32, &plan) }.run()?)?;
+        let mut row = results.row("Offered twice its peak", id, title.into());
+        row.add("peak answers/s", peak).add("offered, of peak", tally.sent as f64 / plan.duration.as_secs_f64() / peak);
+        row.add("answered, of peak", tally.rate() / peak).add("peak MiB", subject.peak_mib()?);
+        row.add("errors, of peak", tally.errors as f64 / tally.seconds / peak);
+        row.add("uncounted", tally.sent as f64 - (accounted()? - before));
+    }
     Ok(())
 }
 

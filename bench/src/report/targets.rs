@@ -61,6 +61,7 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         ("offered twice its peak, share of peak kept", AtLeast(0.9), get("overload", "answered, of peak")),
         ("the same, times its peak really offered", AtLeast(1.95), get("overload", "offered, of peak")),
         ("the same, drops not counted", AtMost(0.0), worst("overload", "uncounted")),
+        ("with 1,000 tenants, share of peak kept", AtLeast(0.9), get("overload-1000", "answered, of peak")),
         ("idle with 1,000 tenants, % of a core", AtMost(1.0), get("idle", "% of a core")),
         ("apply 10,000 tenants, ms", AtMost(500.0), get("apply-10000", "apply ms")),
         ("restore them, ms", AtMost(1000.0), get("apply-10000", "restore ms")),
