@@ -23,9 +23,16 @@ const MAX_PEM_BYTES: usize = 1 << 20;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly with only a C compiler")]
 fn provider() -> Arc<CryptoProvider> {
-    // Its own first choice is P-384, which takes over a millisecond for each handshake.
+    // A client sends a key for the first group only, and P-384 takes milliseconds.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
     Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() })
+}
+
+/// Whatever the order, a rustls server picks P-384 if both sides have it, and spends a round trip to ask for it.
+fn listener_provider() -> Arc<CryptoProvider> {
+    let mut provider = Arc::unwrap_or_clone(provider());
+    provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    Arc::new(provider)
 }
 
 fn client_builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
@@ -60,7 +67,7 @@ impl Certificates {
     }
 
     pub fn server_config(self: &Arc<Self>, transport: Transport) -> anyhow::Result<ServerConfig> {
-        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let builder = ServerConfig::builder_with_provider(listener_provider()).with_safe_default_protocol_versions()?;
         let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
         config.alpn_protocols = alpn(transport);
         config.ticketer = ring::Ticketer::new()?;

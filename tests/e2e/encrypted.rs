@@ -143,7 +143,7 @@ fn dot_never_speaks_clear_text_and_says_goodbye() {
 }
 
 #[test]
-fn sessions_resume_on_any_worker() {
+fn a_handshake_takes_one_round_trip_and_its_session_resumes_on_any_worker() {
     let (_backend, proxy) = start("");
     let config = Arc::new(tls::unverified());
     let kinds: Vec<_> = (0..8)
@@ -156,6 +156,7 @@ fn sessions_resume_on_any_worker() {
             session.handshake_kind().unwrap()
         })
         .collect();
+    assert_eq!(kinds[0], rustls::HandshakeKind::Full);
     assert_eq!(kinds[1..], [rustls::HandshakeKind::Resumed; 7]);
 }
 
