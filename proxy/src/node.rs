@@ -276,8 +276,13 @@ async fn reload(shared: Arc<Shared>) {
             }
         }
     }
+    let reread = |control: &mut Control| {
+        let tried = control.apply_file().is_some();
+        control.refresh();
+        tried
+    };
     let tried = loop {
-        match shared.control.change(true, |control| (control.apply_file().is_some(), control.refresh()).0).await {
+        match shared.control.change(true, reread).await {
             Some(tried) => break tried,
             // If the takeover fails, this process still owes the reload.
             None => tokio::time::sleep(Duration::from_millis(100)).await,

@@ -180,11 +180,11 @@ impl Control {
             }
         };
         self.watcher.follow(&path, &bundle);
-        let fingerprint = Some(bundle.fingerprint());
-        if self.pending.as_ref().is_some_and(|pending| pending.fingerprint == fingerprint) {
+        let fingerprint = bundle.fingerprint();
+        if self.pending.as_ref().is_some_and(|pending| pending.fingerprint == Some(fingerprint)) {
             return None;
         }
-        if self.has_tried(&bundle) {
+        if self.has_tried(&bundle, fingerprint) {
             for file in bundle.missing() {
                 tracing::warn!(file = %namegate_core::config::printable(file), "the rules name a file that is missing; its retained copy serves, and changes to other files wait for it");
             }
@@ -196,29 +196,29 @@ impl Control {
         Some(self.first_attempt(
             &bundle.name,
             draft,
-            Pending { change, contents, options: Options::default(), fingerprint },
+            Pending { change, contents, options: Options::default(), fingerprint: Some(fingerprint) },
         ))
     }
 
     /// A file that has gone is no change: the state directory has its own copy.
-    fn has_tried(&self, bundle: &Bundle) -> bool {
-        let now = bundle.fingerprint();
+    fn has_tried(&self, bundle: &Bundle, now: Fingerprint) -> bool {
         let is_same = |tried: Fingerprint| {
             now.text == tried.text && (now.files == tried.files || bundle.missing().next().is_some())
         };
         self.controller.snapshot().digest.is_some() && self.controller.ledger().tried.is_some_and(is_same)
     }
 
+    /// Pushing the settings' own `rules` is a try of it. Otherwise the next restart would undo later pushes with it.
+    fn fingerprint_if_first_try(&self, pushed: &Bundle) -> Option<Fingerprint> {
+        let path = self.shared.settings.rules.as_ref()?;
+        let text = read_text(path).ok().filter(|text| *text == pushed.text)?;
+        let fingerprint = Some(pushed.fingerprint()).filter(|now| !self.has_tried(pushed, *now))?;
+        (Source::from_text(path, text).bundle.fingerprint() == fingerprint).then_some(fingerprint)
+    }
+
     pub fn apply(&mut self, change: Change, options: Options) -> Report {
-        // Pushing the settings' own `rules` is a try of it. Otherwise the next restart would undo later pushes with it.
-        let is_own_file = |bundle: &Bundle| {
-            let own = self.shared.settings.rules.as_ref().and_then(|path| {
-                Some(Source::from_text(path, read_text(path).ok().filter(|text| *text == bundle.text)?).bundle)
-            });
-            own.is_some_and(|own| own.fingerprint() == bundle.fingerprint() && !self.has_tried(&own))
-        };
         let fingerprint = match &change {
-            Change::Pushed(bundle) if is_own_file(bundle) => Some(bundle.fingerprint()),
+            Change::Pushed(bundle) => self.fingerprint_if_first_try(bundle),
             _ => None,
         };
         let mut pending = Pending { change, contents: Contents::new(), options, fingerprint };
