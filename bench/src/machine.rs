@@ -13,10 +13,15 @@ pub struct Cores {
 impl Cores {
     pub fn find() -> anyhow::Result<Self> {
         let allowed = sched_getaffinity(None)?;
-        let cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect();
+        let cores: Vec<usize> = (0..CpuSet::MAX_CPU)
+            .filter(|core| allowed.is_set(*core))
+            .collect();
         ensure!(cores.len() >= 2, "the benchmark needs two cores");
         // The first and the last are least likely to be two threads of one core.
-        Ok(Self { subject: cores[cores.len() - 1], load: cores[0] })
+        Ok(Self {
+            subject: cores[cores.len() - 1],
+            load: cores[0],
+        })
     }
 }
 
@@ -31,22 +36,41 @@ pub fn pin(cores: &[usize]) -> anyhow::Result<()> {
 pub fn cpu_seconds(task: impl std::fmt::Display) -> anyhow::Result<f64> {
     let stat = std::fs::read_to_string(format!("/proc/{task}/stat"))?;
     let after_name = stat.rsplit(") ").next().unwrap_or_default();
-    let ticks = after_name.split(' ').skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
+    let ticks = after_name
+        .split(' ')
+        .skip(11)
+        .take(2)
+        .map(str::parse::<f64>)
+        .sum::<Result<f64, _>>()?;
     Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
 }
 
 /// A number from `/proc/TASK/status`.
 pub fn status(task: impl std::fmt::Display, key: &str) -> anyhow::Result<f64> {
     let text = std::fs::read_to_string(format!("/proc/{task}/status"))?;
-    let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
-    Ok(line.and_then(|line| line.split_whitespace().next()).with_context(|| format!("no {key}"))?.parse()?)
+    let line = text
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+    Ok(line
+        .and_then(|line| line.split_whitespace().next())
+        .with_context(|| format!("no {key}"))?
+        .parse()?)
 }
 
 pub fn describe() -> String {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let cpus = read("/proc/cpuinfo");
-    let mut models = cpus.lines().filter_map(|line| line.strip_prefix("model name")?.split(": ").nth(1));
+    let mut models = cpus
+        .lines()
+        .filter_map(|line| line.strip_prefix("model name")?.split(": ").nth(1));
     let kernel = read("/proc/sys/kernel/osrelease");
-    let release: String = kernel.chars().take_while(|it| it.is_ascii_digit() || *it == '.').collect();
-    format!("{} cores of {}, Linux {release}", models.clone().count(), models.next().unwrap_or("an unknown CPU"))
+    let release: String = kernel
+        .chars()
+        .take_while(|it| it.is_ascii_digit() || *it == '.')
+        .collect();
+    format!(
+        "{} cores of {}, Linux {release}",
+        models.clone().count(),
+        models.next().unwrap_or("an unknown CPU")
+    )
 }

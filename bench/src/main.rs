@@ -50,13 +50,22 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Suite(options) => cases::run(&options),
         Command::Load(arguments) => arguments.run(),
-        Command::Helper(Helper::Relay { port, backend, trains }) => servers::relay::serve(port, backend, trains),
+        Command::Helper(Helper::Relay {
+            port,
+            backend,
+            trains,
+        }) => servers::relay::serve(port, backend, trains),
         Command::Helper(Helper::QuicEcho { port }) => servers::quic_echo::serve(port),
-        Command::Helper(Helper::Steps { step, namegate }) => cases::steps::run_traced(step, &namegate),
+        Command::Helper(Helper::Steps { step, namegate }) => {
+            cases::steps::run_traced(step, &namegate)
+        }
     }
 }
 
 /// Runs `work` on this thread alone.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default())?.block_on(work)
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build_local(Default::default())?
+        .block_on(work)
 }

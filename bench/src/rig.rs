@@ -41,13 +41,18 @@ pub fn tenant_address(index: usize) -> Ipv4Addr {
 /// Below the range that clients' ports come from, and never the same twice, so no run meets another's TIME_WAIT.
 pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(10_000);
-    let is_free =
-        |port: &u16| UdpSocket::bind(("0.0.0.0", *port)).is_ok() && TcpListener::bind(("0.0.0.0", *port)).is_ok();
-    std::iter::repeat_with(|| NEXT.fetch_add(2, Relaxed)).find(is_free).expect("the iterator has no end")
+    let is_free = |port: &u16| {
+        UdpSocket::bind(("0.0.0.0", *port)).is_ok() && TcpListener::bind(("0.0.0.0", *port)).is_ok()
+    };
+    std::iter::repeat_with(|| NEXT.fetch_add(2, Relaxed))
+        .find(is_free)
+        .expect("the iterator has no end")
 }
 
 pub fn query_lines(first_label: &str) -> String {
-    (0..1000).map(|number| format!("{first_label}.h{number:04}.bench.test A\n")).collect()
+    (0..1000)
+        .map(|number| format!("{first_label}.h{number:04}.bench.test A\n"))
+        .collect()
 }
 
 pub fn queries(first_label: &str) -> Vec<Vec<u8>> {
@@ -60,9 +65,13 @@ pub fn rules(backend: SocketAddr, tenants: usize, mut pool: Value) -> Value {
     if pool["identity"] == "edns" {
         pool["edns"] = json!({ "code": KEYED_CODE, "key": "backends" });
     }
-    let steer =
-        json!({ "rules": [{ "qtypes": ["ANY"], "action": "refuse" }, { "suffix": "bench.test", "pool": "main" }] });
-    let tenant = |index| (format!("t{index}"), json!({ "addresses": [tenant_address(index)], "pools": ["main"] }));
+    let steer = json!({ "rules": [{ "qtypes": ["ANY"], "action": "refuse" }, { "suffix": "bench.test", "pool": "main" }] });
+    let tenant = |index| {
+        (
+            format!("t{index}"),
+            json!({ "addresses": [tenant_address(index)], "pools": ["main"] }),
+        )
+    };
     json!({
         "pools": { "main": pool },
         "policies": [{ "name": "steer", "module": "builtin:router", "settings": steer }],
@@ -77,7 +86,10 @@ impl Rig {
 
     /// 512 queries in flight from 32 sockets, spread evenly over the tenants.
     pub fn plan(&self, subject: &Subject, tenants: usize) -> Plan {
-        let server = |ip: Ipv4Addr| Server { address: (ip, subject.port).into(), answer: Some(ip.into()) };
+        let server = |ip: Ipv4Addr| Server {
+            address: (ip, subject.port).into(),
+            answer: Some(ip.into()),
+        };
         Plan {
             transport: subject.transport,
             servers: (0..tenants).map(tenant_address).map(server).collect(),
@@ -92,7 +104,12 @@ impl Rig {
     }
 
     /// Writes namegate's files, and starts nothing.
-    pub fn prepare_namegate(&self, transport: Transport, workers: usize, rules: &Value) -> anyhow::Result<Subject> {
+    pub fn prepare_namegate(
+        &self,
+        transport: Transport,
+        workers: usize,
+        rules: &Value,
+    ) -> anyhow::Result<Subject> {
         let subject = Subject::new(&std::env::temp_dir(), transport)?;
         let settings = json!({
             "rules": "rules.json",
@@ -111,11 +128,19 @@ impl Rig {
 
     pub fn namegate_command(&self, subject: &Subject, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.namegate);
-        command.args(arguments).env("NAMEGATE_CONFIG", "namegate.json").current_dir(subject.path(""));
+        command
+            .args(arguments)
+            .env("NAMEGATE_CONFIG", "namegate.json")
+            .current_dir(subject.path(""));
         command
     }
 
-    pub fn namegate(&self, transport: Transport, workers: usize, rules: &Value) -> anyhow::Result<Subject> {
+    pub fn namegate(
+        &self,
+        transport: Transport,
+        workers: usize,
+        rules: &Value,
+    ) -> anyhow::Result<Subject> {
         let mut subject = self.prepare_namegate(transport, workers, rules)?;
         self.start_namegate(&mut subject, workers)?;
         Ok(subject)
@@ -124,28 +149,56 @@ impl Rig {
     /// Kills the process that was there. Gives the time from the start to the first reply.
     pub fn start_namegate(&self, subject: &mut Subject, cores: usize) -> anyhow::Result<Duration> {
         let command = self.namegate_command(subject, &["run"]);
-        self.start(subject, command, &[self.cores.subject, self.cores.load][..cores])
+        self.start(
+            subject,
+            command,
+            &[self.cores.subject, self.cores.load][..cores],
+        )
     }
 
     /// `words` are as bench/peers/dnsdist.lua reads them. Gives nothing if dnsdist is not installed.
-    pub fn dnsdist(&self, transport: Transport, backend: SocketAddr, words: &str) -> anyhow::Result<Option<Subject>> {
-        let Some(root) = &self.dnsdist_root else { return Ok(None) };
+    pub fn dnsdist(
+        &self,
+        transport: Transport,
+        backend: SocketAddr,
+        words: &str,
+    ) -> anyhow::Result<Option<Subject>> {
+        let Some(root) = &self.dnsdist_root else {
+            return Ok(None);
+        };
         let mut subject = Subject::new(&root.join("tmp"), transport)?;
         subject.write("dnsdist.lua", include_str!("../peers/dnsdist.lua"))?;
         let inside = Path::new("/").join(subject.directory.path().strip_prefix(root)?);
         let mut command = Command::new("chroot");
-        command.arg(root).args(["dnsdist", "--supervised", "--disable-syslog", "-C"]).arg(inside.join("dnsdist.lua"));
-        command.env("PORT", subject.port.to_string()).env("TRANSPORT", transport.to_string());
-        command.env("BACKEND", backend.to_string()).env("WORDS", words).env("FILES", inside);
-        self.start(&mut subject, command, &[self.cores.subject]).map(|_| Some(subject))
+        command
+            .arg(root)
+            .args(["dnsdist", "--supervised", "--disable-syslog", "-C"])
+            .arg(inside.join("dnsdist.lua"));
+        command
+            .env("PORT", subject.port.to_string())
+            .env("TRANSPORT", transport.to_string());
+        command
+            .env("BACKEND", backend.to_string())
+            .env("WORDS", words)
+            .env("FILES", inside);
+        self.start(&mut subject, command, &[self.cores.subject])
+            .map(|_| Some(subject))
     }
 
     /// One of this program's own servers. Its port comes after `name`.
-    pub fn helper(&self, transport: Transport, name: &str, rest: &[String]) -> anyhow::Result<Subject> {
+    pub fn helper(
+        &self,
+        transport: Transport,
+        name: &str,
+        rest: &[String],
+    ) -> anyhow::Result<Subject> {
         let mut subject = Subject::new(&std::env::temp_dir(), transport)?;
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["helper", name, &subject.port.to_string()]).args(rest);
-        self.start(&mut subject, command, &[self.cores.subject]).map(|_| subject)
+        command
+            .args(["helper", name, &subject.port.to_string()])
+            .args(rest);
+        self.start(&mut subject, command, &[self.cores.subject])
+            .map(|_| subject)
     }
 
     /// It shares the load's core, as the built-in backend does. Gives nothing if Unbound is not installed.
@@ -154,23 +207,35 @@ impl Rig {
             return Ok(None);
         }
         let mut subject = Subject::new(&std::env::temp_dir(), Transport::Tcp)?;
-        subject
-            .write("unbound.conf", include_str!("../peers/unbound.conf").replace("PORT", &subject.port.to_string()))?;
+        subject.write(
+            "unbound.conf",
+            include_str!("../peers/unbound.conf").replace("PORT", &subject.port.to_string()),
+        )?;
         subject.spawn(Command::new("unbound").args(["-d", "-c", "unbound.conf"]))?;
         let port = subject.port;
         subject.wait_until(|| std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok())?;
         Ok(Some(subject))
     }
 
-    fn start(&self, subject: &mut Subject, mut command: Command, cores: &[usize]) -> anyhow::Result<Duration> {
+    fn start(
+        &self,
+        subject: &mut Subject,
+        mut command: Command,
+        cores: &[usize],
+    ) -> anyhow::Result<Duration> {
         subject.kill();
         let started = Instant::now();
-        machine::pin(cores).and_then(|()| subject.spawn(&mut command)).and(machine::pin(&[self.cores.load]))?;
+        machine::pin(cores)
+            .and_then(|()| subject.spawn(&mut command))
+            .and(machine::pin(&[self.cores.load]))?;
         let target = Target::new(subject.transport, (tenant_address(0), subject.port).into());
         let query = &queries("www")[0];
         let ask = || async { target.connect().await?.ask(query).await };
         subject.wait_until(|| {
-            crate::block_on(async { tokio::time::timeout(Duration::from_millis(100), ask()).await? }).is_ok()
+            crate::block_on(async {
+                tokio::time::timeout(Duration::from_millis(100), ask()).await?
+            })
+            .is_ok()
         })?;
         Ok(started.elapsed())
     }
@@ -178,9 +243,16 @@ impl Rig {
 
 impl Subject {
     fn new(parent: &Path, transport: Transport) -> anyhow::Result<Self> {
-        let subject = Self { child: None, directory: tempfile::tempdir_in(parent)?, port: free_port(), transport };
+        let subject = Self {
+            child: None,
+            directory: tempfile::tempdir_in(parent)?,
+            port: free_port(),
+            transport,
+        };
         let (certificate, key) = namegate::tls::self_signed(&["localhost"])?;
-        subject.write("cert.pem", certificate).and(subject.write("key.pem", key))?;
+        subject
+            .write("cert.pem", certificate)
+            .and(subject.write("key.pem", key))?;
         Ok(subject)
     }
 
@@ -194,7 +266,11 @@ impl Subject {
 
     fn spawn(&mut self, command: &mut Command) -> anyhow::Result<()> {
         let log = std::fs::File::create(self.path("log"))?;
-        command.current_dir(self.path("")).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        command
+            .current_dir(self.path(""))
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
         self.child = Some(command.spawn().with_context(|| format!("{command:?}"))?);
         Ok(())
     }
@@ -202,9 +278,15 @@ impl Subject {
     fn wait_until(&mut self, mut is_serving: impl FnMut() -> bool) -> anyhow::Result<()> {
         let started = Instant::now();
         while !is_serving() {
-            let has_ended = self.child.as_mut().is_none_or(|child| !matches!(child.try_wait(), Ok(None)));
+            let has_ended = self
+                .child
+                .as_mut()
+                .is_none_or(|child| !matches!(child.try_wait(), Ok(None)));
             if has_ended || started.elapsed() > Duration::from_secs(900) {
-                bail!("it did not start:\n{}", std::fs::read_to_string(self.path("log"))?);
+                bail!(
+                    "it did not start:\n{}",
+                    std::fs::read_to_string(self.path("log"))?
+                );
             }
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -245,8 +327,12 @@ impl Subject {
     /// The sum of all series of these metrics.
     pub fn total(&self, names: &[&str]) -> anyhow::Result<f64> {
         let text = self.call("GET", "/metrics", String::new())?;
-        let series = text.lines().filter(|line| names.contains(&line.split(['{', ' ']).next().unwrap_or_default()));
-        Ok(series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum())
+        let series = text
+            .lines()
+            .filter(|line| names.contains(&line.split(['{', ' ']).next().unwrap_or_default()));
+        Ok(series
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .sum())
     }
 }
 

@@ -7,18 +7,35 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 fn checked(result: impl Into<i64>) -> io::Result<i64> {
-    Some(result.into()).filter(|result| *result >= 0).ok_or_else(io::Error::last_os_error)
+    Some(result.into())
+        .filter(|result| *result >= 0)
+        .ok_or_else(io::Error::last_os_error)
 }
 
 /// A descriptor that becomes readable once in each `period`.
 pub fn ticker(period: Duration) -> io::Result<OwnedFd> {
-    let period = libc::timespec { tv_sec: period.as_secs() as _, tv_nsec: period.subsec_nanos().into() };
-    let setting = libc::itimerspec { it_interval: period, it_value: period };
+    let period = libc::timespec {
+        tv_sec: period.as_secs() as _,
+        tv_nsec: period.subsec_nanos().into(),
+    };
+    let setting = libc::itimerspec {
+        it_interval: period,
+        it_value: period,
+    };
     // SAFETY: the new descriptor has no other owner, and `setting` outlives the call that reads it.
     unsafe {
-        let raw = checked(libc::timerfd_create(libc::CLOCK_MONOTONIC, libc::TFD_NONBLOCK | libc::TFD_CLOEXEC))?;
+        let raw = checked(libc::timerfd_create(
+            libc::CLOCK_MONOTONIC,
+            libc::TFD_NONBLOCK | libc::TFD_CLOEXEC,
+        ))?;
         let timer = OwnedFd::from_raw_fd(raw as _);
-        checked(libc::timerfd_settime(timer.as_raw_fd(), 0, &raw const setting, null_mut())).map(|_| timer)
+        checked(libc::timerfd_settime(
+            timer.as_raw_fd(),
+            0,
+            &raw const setting,
+            null_mut(),
+        ))
+        .map(|_| timer)
     }
 }
 

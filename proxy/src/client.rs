@@ -47,16 +47,31 @@ pub enum Connection {
 
 /// Any address of the family that reaches `peer`.
 pub fn unbound_address(peer: SocketAddr) -> SocketAddr {
-    SocketAddr::new(if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }, 0)
+    SocketAddr::new(
+        if peer.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        },
+        0,
+    )
 }
 
 impl Target {
     pub fn new(transport: Transport, address: SocketAddr) -> Self {
-        Self { transport, address, source: None, header: Vec::new(), tls: None }
+        Self {
+            transport,
+            address,
+            source: None,
+            header: Vec::new(),
+            tls: None,
+        }
     }
 
     fn local_address(&self) -> SocketAddr {
-        self.source.map_or(unbound_address(self.address), |source| SocketAddr::new(source, 0))
+        self.source.map_or(unbound_address(self.address), |source| {
+            SocketAddr::new(source, 0)
+        })
     }
 
     fn tls(&self) -> (Arc<ClientConfig>, String) {
@@ -75,10 +90,14 @@ impl Target {
                 Connection::Udp(socket, self.header.clone())
             }
             Transport::Tcp | Transport::Dot => Connection::Stream(self.stream().await?),
-            Transport::Doq => Connection::Quic(self.quic(&quinn::Endpoint::client(self.local_address())?).await?),
+            Transport::Doq => Connection::Quic(
+                self.quic(&quinn::Endpoint::client(self.local_address())?)
+                    .await?,
+            ),
             Transport::Doh => {
                 let (sender, driver) =
-                    http2::handshake(TokioExecutor::new(), TokioIo::new(self.stream().await?)).await?;
+                    http2::handshake(TokioExecutor::new(), TokioIo::new(self.stream().await?))
+                        .await?;
                 tokio::spawn(driver);
                 Connection::Http(sender)
             }
@@ -87,7 +106,11 @@ impl Target {
 
     /// A TCP connection past its PROXY header and, for DoT and DoH, its handshake.
     pub async fn stream(&self) -> anyhow::Result<Box<dyn Stream>> {
-        let socket = if self.address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        let socket = if self.address.is_ipv4() {
+            TcpSocket::new_v4()?
+        } else {
+            TcpSocket::new_v6()?
+        };
         if self.source.is_some() {
             socket.bind(self.local_address())?;
         }
@@ -98,7 +121,11 @@ impl Target {
             return Ok(Box::new(stream));
         }
         let (config, name) = self.tls();
-        Ok(Box::new(TlsConnector::from(config).connect(ServerName::try_from(name)?, stream).await?))
+        Ok(Box::new(
+            TlsConnector::from(config)
+                .connect(ServerName::try_from(name)?, stream)
+                .await?,
+        ))
     }
 
     pub async fn quic(&self, endpoint: &quinn::Endpoint) -> anyhow::Result<quinn::Connection> {
@@ -130,13 +157,24 @@ impl Connection {
                 let (mut send, mut receive) = connection.open_bi().await?;
                 send.write_all(&frame).await?;
                 send.finish()?;
-                Ok(receive.read_to_end(2 + MAX_MESSAGE).await?.get(2..).context("the reply is empty")?.into())
+                Ok(receive
+                    .read_to_end(2 + MAX_MESSAGE)
+                    .await?
+                    .get(2..)
+                    .context("the reply is empty")?
+                    .into())
             }
             Self::Http(sender) => {
-                let request =
-                    hyper::Request::post(format!("https://localhost{DOH_PATH}")).header("content-type", DNS_MESSAGE);
-                let response = sender.send_request(request.body(Full::from(query.to_vec()))?).await?;
-                ensure!(response.status().is_success(), "HTTP status {}", response.status());
+                let request = hyper::Request::post(format!("https://localhost{DOH_PATH}"))
+                    .header("content-type", DNS_MESSAGE);
+                let response = sender
+                    .send_request(request.body(Full::from(query.to_vec()))?)
+                    .await?;
+                ensure!(
+                    response.status().is_success(),
+                    "HTTP status {}",
+                    response.status()
+                );
                 Ok(response.collect().await?.to_bytes().into())
             }
         }
@@ -154,6 +192,9 @@ pub async fn read_proxy_header(stream: &mut (impl AsyncRead + Unpin)) -> Option<
     let mut header = vec![0; proxy::FIXED_SIZE];
     stream.read_exact(&mut header).await.ok()?;
     header.resize(proxy::header_size(&header)?, 0);
-    stream.read_exact(&mut header[proxy::FIXED_SIZE..]).await.ok()?;
+    stream
+        .read_exact(&mut header[proxy::FIXED_SIZE..])
+        .await
+        .ok()?;
     Some(header)
 }

@@ -36,11 +36,29 @@ impl Question {
         from: Option<IpAddr>,
         transport: Transport,
     ) -> Self {
-        let admitted = snapshot.tenant_at(to.to_canonical()).map_or(&[][..], |tenant| &tenant.spec.clients);
-        let loopback: IpAddr = if to.is_ipv4() { [127, 0, 0, 1].into() } else { std::net::Ipv6Addr::LOCALHOST.into() };
-        let first_admitted = admitted.first().filter(|_| !admitted.iter().any(|prefix| prefix.contains(loopback)));
-        let from = from.or(first_admitted.map(|prefix| prefix.first())).unwrap_or(loopback);
-        Self { name, qtype, client: Client::new(transport, SocketAddr::new(from, 49_152), SocketAddr::new(to, 53)) }
+        let admitted = snapshot
+            .tenant_at(to.to_canonical())
+            .map_or(&[][..], |tenant| &tenant.spec.clients);
+        let loopback: IpAddr = if to.is_ipv4() {
+            [127, 0, 0, 1].into()
+        } else {
+            std::net::Ipv6Addr::LOCALHOST.into()
+        };
+        let first_admitted = admitted
+            .first()
+            .filter(|_| !admitted.iter().any(|prefix| prefix.contains(loopback)));
+        let from = from
+            .or(first_admitted.map(|prefix| prefix.first()))
+            .unwrap_or(loopback);
+        Self {
+            name,
+            qtype,
+            client: Client::new(
+                transport,
+                SocketAddr::new(from, 49_152),
+                SocketAddr::new(to, 53),
+            ),
+        }
     }
 
     pub fn to_wire(&self) -> Vec<u8> {
@@ -49,7 +67,8 @@ impl Question {
 }
 
 pub fn parse_type(text: &str) -> Result<u16, Mistake> {
-    wire::parse_type(text).ok_or_else(|| Mistake::new("is not a record type", "write it like A, AAAA or TYPE65"))
+    wire::parse_type(text)
+        .ok_or_else(|| Mistake::new("is not a record type", "write it like A, AAAA or TYPE65"))
 }
 
 /// What would happen to a query.
@@ -96,25 +115,53 @@ impl Explainer {
     pub fn new(snapshot: Arc<Snapshot>, is_dry: bool) -> Self {
         let mut runner = Runner::new(1);
         runner.install(&snapshot);
-        runner.tracing = Some(Tracing { steps: Vec::new(), is_dry });
+        runner.tracing = Some(Tracing {
+            steps: Vec::new(),
+            is_dry,
+        });
         Self { snapshot, runner }
     }
 
     /// `reply` is what the backend would say, for the response hooks to see.
-    pub fn explain(&mut self, question: &Question, reply: Option<&Answer>) -> Result<Explanation, String> {
-        let (snapshot, client, bytes, mut trail) =
-            (&*self.snapshot, &question.client, question.to_wire(), Trail::default());
-        let query = pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
-        let pipeline = Pipeline { snapshot, query, client, now: clock::now() };
+    pub fn explain(
+        &mut self,
+        question: &Question,
+        reply: Option<&Answer>,
+    ) -> Result<Explanation, String> {
+        let (snapshot, client, bytes, mut trail) = (
+            &*self.snapshot,
+            &question.client,
+            question.to_wire(),
+            Trail::default(),
+        );
+        let query =
+            pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
+        let pipeline = Pipeline {
+            snapshot,
+            query,
+            client,
+            now: clock::now(),
+        };
         let decision = pipeline.decide(&mut self.runner, false, &mut trail);
         let pool = decision.as_ref().ok().map(|slot| &snapshot.pools[*slot]);
         let mut local: Option<Local> = decision.err();
         if let Some((pool, reply)) = pool.zip(reply) {
-            let message = reply.encode(&Asker { query, transport: client.transport })?;
-            local = pipeline.review(&mut self.runner, pool.slot, &message, reply.rcode, &mut trail);
+            let message = reply.encode(&Asker {
+                query,
+                transport: client.transport,
+            })?;
+            local = pipeline.review(
+                &mut self.runner,
+                pool.slot,
+                &message,
+                reply.rcode,
+                &mut trail,
+            );
         }
         let tenant = trail.tenant.map(|slot| &snapshot.tenants[slot]);
-        let route = tenant.zip(trail.route).map(|(tenant, index)| &tenant.spec.routes[index as usize]);
+        let route = tenant
+            .zip(trail.route)
+            .map(|(tenant, index)| &tenant.spec.routes[index as usize]);
         let header = pool.and_then(|pool| header_addresses(pool.spec.identity, client));
         Ok(Explanation {
             digest: snapshot.digest,
@@ -122,7 +169,10 @@ impl Explainer {
             qtype: wire::type_text(question.qtype),
             client: client.source.ip(),
             tenant: tenant.map(|tenant| tenant.name.clone()),
-            route: route.map(|(zone, route)| RouteTaken { zone: zone.clone(), target: route.to_string() }),
+            route: route.map(|(zone, route)| RouteTaken {
+                zone: zone.clone(),
+                target: route.to_string(),
+            }),
             policies: self
                 .runner
                 .tracing
@@ -132,9 +182,17 @@ impl Explainer {
             pool: pool.map(|pool| pool.name.clone()),
             identity: pool.map(|pool| pool.spec.identity),
             backends: pool
-                .map(|pool| pool.members.iter().map(|member| member.server.key.address).collect())
+                .map(|pool| {
+                    pool.members
+                        .iter()
+                        .map(|member| member.server.key.address)
+                        .collect()
+                })
                 .unwrap_or_default(),
-            proxy_header: header.map(|(source, destination)| ProxyHeader { source, destination }),
+            proxy_header: header.map(|(source, destination)| ProxyHeader {
+                source,
+                destination,
+            }),
             outcome: local.as_ref().map(|local| local.reason.outcome()),
             reason: local.as_ref().map(|local| local.reason),
             rcode: local

@@ -80,11 +80,23 @@ impl Node {
     /// When it returns, the rules are installed and every socket is served.
     pub async fn start(settings: Settings, takes_over: bool) -> Result<Self, StartError> {
         // Caught from the start, since by default a SIGHUP would end the process.
-        let signals =
-            [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-        let certificates =
-            settings.tls.as_ref().map(Certificates::load).transpose().map_err(StartError::BadCertificate)?;
-        let (mut predecessor, mut inherited) = if takes_over { Predecessor::find(&settings)? } else { None }.unzip();
+        let signals = [
+            signal(SignalKind::hangup())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ];
+        let certificates = settings
+            .tls
+            .as_ref()
+            .map(Certificates::load)
+            .transpose()
+            .map_err(StartError::BadCertificate)?;
+        let (mut predecessor, mut inherited) = if takes_over {
+            Predecessor::find(&settings)?
+        } else {
+            None
+        }
+        .unzip();
         let inherited = inherited.get_or_insert_default();
         let lock = match sockets::take(inherited, takeover::LOCK).pop() {
             Some(lock) => lock,
@@ -93,11 +105,15 @@ impl Node {
         let (control_handle, inbox) = control::channel();
         let (shared, command_queues) = share(settings, certificates.map(Arc::new), control_handle)?;
 
-        let ledger = predecessor.as_ref().map(|predecessor| predecessor.ledger.clone());
-        let ((restored, restoring), (workers_run, workers_started)) = (oneshot::channel(), std::sync::mpsc::channel());
+        let ledger = predecessor
+            .as_ref()
+            .map(|predecessor| predecessor.ledger.clone());
+        let ((restored, restoring), (workers_run, workers_started)) =
+            (oneshot::channel(), std::sync::mpsc::channel());
         let for_thread = shared.clone();
-        std::thread::Builder::new().name("control".into()).spawn(move || {
-            match restore(for_thread, &inbox, ledger) {
+        std::thread::Builder::new()
+            .name("control".into())
+            .spawn(move || match restore(for_thread, &inbox, ledger) {
                 Ok(control) => {
                     let _ = restored.send(Ok(()));
                     workers_started
@@ -107,36 +123,63 @@ impl Node {
                         .for_each(|((), (control, inbox))| control.serve(inbox));
                 }
                 Err(error) => _ = restored.send(Err(error)),
-            }
-        })?;
+            })?;
         restoring.await??;
 
         let opened = Sockets::open(&shared.settings, inherited)?;
         inherited.clear();
         let sockets = shared.sockets.get_or_init(|| opened);
-        predecessor.as_mut().map(Predecessor::ask_to_serve).transpose()?;
+        predecessor
+            .as_mut()
+            .map(Predecessor::ask_to_serve)
+            .transpose()?;
         for (index, commands) in command_queues.into_iter().enumerate() {
-            worker::spawn(shared.clone(), index, &sockets.listeners, commands).context("a worker did not start")?;
+            worker::spawn(shared.clone(), index, &sockets.listeners, commands)
+                .context("a worker did not start")?;
         }
-        let dnstap = shared.dnstap.clone().and_then(|dnstap| shared.tap.subscribe(dnstap));
+        let dnstap = shared
+            .dnstap
+            .clone()
+            .and_then(|dnstap| shared.tap.subscribe(dnstap));
         let _ = workers_run.send(());
         shared.health.start();
         if let Some(predecessor) = predecessor {
             let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id())]);
             predecessor.see_off().await?;
-            shared.control.run(false, |control| (control.is_frozen = false, control.apply_file())).await;
+            shared
+                .control
+                .run(false, |control| {
+                    (control.is_frozen = false, control.apply_file())
+                })
+                .await;
         }
         let metrics = open_doors(&shared, sockets).await?;
         let _ = sd_notify::notify(&[NotifyState::Ready]);
-        Ok(Self { shared, lock, signals, metrics, _dnstap: dnstap })
+        Ok(Self {
+            shared,
+            lock,
+            signals,
+            metrics,
+            _dnstap: dnstap,
+        })
     }
 
     /// Serves until it is told to stop or is replaced.
     pub async fn serve(mut self) -> anyhow::Result<()> {
         let (shared, [hangup, terminate, interrupt]) = (&self.shared, &mut self.signals);
-        let listener =
-            tokio::net::UnixListener::from_std(shared.sockets.get().context("no sockets")?.takeover.try_clone()?)?;
-        let mut successor = std::pin::pin!(takeover::await_successor(shared.clone(), listener, self.lock.try_clone()?));
+        let listener = tokio::net::UnixListener::from_std(
+            shared
+                .sockets
+                .get()
+                .context("no sockets")?
+                .takeover
+                .try_clone()?,
+        )?;
+        let mut successor = std::pin::pin!(takeover::await_successor(
+            shared.clone(),
+            listener,
+            self.lock.try_clone()?
+        ));
         let link = loop {
             tokio::select! {
                 _ = hangup.recv() => drop(tokio::spawn(reload(shared.clone()))),
@@ -163,7 +206,9 @@ impl Node {
             // An apply that is under way gets a moment to end, and to be acknowledged.
             let _ = tokio::time::timeout(
                 Duration::from_secs(2),
-                shared.control.run(true, |control| (control.is_frozen = true, control.controller.save())),
+                shared.control.run(true, |control| {
+                    (control.is_frozen = true, control.controller.save())
+                }),
             )
             .await;
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -183,15 +228,26 @@ fn share(
 ) -> anyhow::Result<(Arc<Shared>, Vec<mpsc::UnboundedReceiver<Command>>)> {
     let settings = Arc::new(settings);
     let hard_limit = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: hard_limit,
+            maximum: hard_limit,
+        },
+    );
     let queues = (0..settings.workers).map(|_| mpsc::unbounded_channel());
-    let handle = |commands| worker::Handle { commands, stats: Arc::default(), edge: Arc::default() };
-    let (workers, command_queues) = queues.map(|(commands, queue)| (handle(commands), queue)).unzip();
+    let handle = |commands| worker::Handle {
+        commands,
+        stats: Arc::default(),
+        edge: Arc::default(),
+    };
+    let (workers, command_queues) = queues
+        .map(|(commands, queue)| (handle(commands), queue))
+        .unzip();
     let mut tls_configs = HashMap::new();
-    for (certificates, transport) in certificates
-        .iter()
-        .flat_map(|it| [Transport::Doq, Transport::Dot, Transport::Doh].map(|transport| (it, transport)))
-    {
+    for (certificates, transport) in certificates.iter().flat_map(|it| {
+        [Transport::Doq, Transport::Dot, Transport::Doh].map(|transport| (it, transport))
+    }) {
         tls_configs.insert(transport, Arc::new(certificates.server_config(transport)?));
     }
     let shared = Shared {
@@ -202,10 +258,24 @@ fn share(
         summary: Mutex::default(),
         uploads: Uploads::default(),
         hosts: Arc::new(Hosts::new(settings.clone())),
-        health: Health::new(settings.listen.iter().map(|listen| listen.protocols.len()).sum()),
-        permits: Arc::new(Permits::new(&settings.limits, getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))),
+        health: Health::new(
+            settings
+                .listen
+                .iter()
+                .map(|listen| listen.protocols.len())
+                .sum(),
+        ),
+        permits: Arc::new(Permits::new(
+            &settings.limits,
+            getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+        )),
         tap: Arc::default(),
-        dnstap: settings.dnstap.clone().map(Dnstap::start).transpose()?.map(Arc::new),
+        dnstap: settings
+            .dnstap
+            .clone()
+            .map(Dnstap::start)
+            .transpose()?
+            .map(Arc::new),
         certificates,
         tls_configs,
         admin_open: watch::Sender::new(true),
@@ -224,34 +294,59 @@ fn restore(
 ) -> Result<Control, StartError> {
     let mut control = Control::restore(shared, inbox)?.map_err(StartError::Damaged)?;
     control.is_frozen = inherited.is_some();
-    inherited.into_iter().for_each(|ledger| control.controller.inherit(ledger));
+    inherited
+        .into_iter()
+        .for_each(|ledger| control.controller.inherit(ledger));
     control.refresh();
-    let report = if control.is_frozen { None } else { control.apply_file() };
+    let report = if control.is_frozen {
+        None
+    } else {
+        control.apply_file()
+    };
     control.summarise();
     match report {
-        Some(report) if control.controller.snapshot().digest.is_none() => Err(StartError::BadRules(report.errors)),
+        Some(report) if control.controller.snapshot().digest.is_none() => {
+            Err(StartError::BadRules(report.errors))
+        }
         _ => Ok(control),
     }
 }
 
 /// Starts all that waits until this process is alone on its sockets. Gives the metrics server's task.
-async fn open_doors(shared: &Arc<Shared>, sockets: &Sockets) -> anyhow::Result<Option<tokio::task::AbortHandle>> {
-    shared.workers.iter().for_each(|worker| _ = worker.commands.send(Command::OpenQuic));
+async fn open_doors(
+    shared: &Arc<Shared>,
+    sockets: &Sockets,
+) -> anyhow::Result<Option<tokio::task::AbortHandle>> {
+    shared
+        .workers
+        .iter()
+        .for_each(|worker| _ = worker.commands.send(Command::OpenQuic));
     for (index, listener) in sockets.listeners.iter().enumerate() {
         let (transport, address) = (listener.transport, listener.address);
-        tokio::spawn(health::probe_listener(shared.clone(), index, transport, address, listener.proxy_from.is_some()));
+        tokio::spawn(health::probe_listener(
+            shared.clone(),
+            index,
+            transport,
+            address,
+            listener.proxy_from.is_some(),
+        ));
         tracing::info!(protocol = %transport, %address, "listening");
     }
     tokio::spawn(keep_house(shared.clone()));
     // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy node as starting.
     shared.health.settled().await;
-    tokio::spawn(admin::serve_admin(shared.clone(), tokio::net::UnixListener::from_std(sockets.admin.try_clone()?)?));
+    tokio::spawn(admin::serve_admin(
+        shared.clone(),
+        tokio::net::UnixListener::from_std(sockets.admin.try_clone()?)?,
+    ));
     let metrics = sockets
         .metrics
         .as_ref()
         .map(|socket| tokio::net::TcpListener::from_std(socket.try_clone()?.into()))
         .transpose()?;
-    Ok(metrics.map(|listener| tokio::spawn(admin::serve_metrics(shared.clone(), listener)).abort_handle()))
+    Ok(metrics.map(|listener| {
+        tokio::spawn(admin::serve_metrics(shared.clone(), listener)).abort_handle()
+    }))
 }
 
 async fn keep_house(shared: Arc<Shared>) {
@@ -268,7 +363,11 @@ async fn keep_house(shared: Arc<Shared>) {
 async fn reload(shared: Arc<Shared>) {
     let reloading = NotifyState::monotonic_usec_now().map(|now| [NotifyState::Reloading, now]);
     let _ = reloading.and_then(|states| sd_notify::notify(&states));
-    if let Some((certificates, settings)) = shared.certificates.as_ref().zip(shared.settings.tls.as_ref()) {
+    if let Some((certificates, settings)) = shared
+        .certificates
+        .as_ref()
+        .zip(shared.settings.tls.as_ref())
+    {
         match certificates.reload(settings) {
             Ok(()) => tracing::info!("certificates reloaded"),
             Err(error) => {
@@ -288,7 +387,10 @@ async fn reload(shared: Arc<Shared>) {
             None => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     };
-    tracing::info!(rule_file_changed = tried, "reloaded; new settings need `run --takeover`");
+    tracing::info!(
+        rule_file_changed = tried,
+        "reloaded; new settings need `run --takeover`"
+    );
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 }
 

@@ -45,19 +45,28 @@ impl Sockets {
         let mut listeners = Vec::new();
         for (index, listen) in settings.listen.iter().enumerate() {
             // A port that the system chose for UDP may be taken for TCP.
-            let mut tries = std::iter::repeat_with(|| open_listeners(settings, index, listen, inherited));
+            let mut tries =
+                std::iter::repeat_with(|| open_listeners(settings, index, listen, inherited));
             let retries = if listen.address.port() == 0 { 8 } else { 0 };
-            let opened = tries.by_ref().take(retries).find(Result::is_ok).or_else(|| tries.next());
+            let opened = tries
+                .by_ref()
+                .take(retries)
+                .find(Result::is_ok)
+                .or_else(|| tries.next());
             listeners.extend(opened.expect("the iterator has no end")?);
         }
         let metrics_address = settings.metrics.as_ref().map(|metrics| metrics.address);
         let admin_path = std::path::absolute(&settings.admin.socket)?;
-        let purposes =
-            [format!("metrics {metrics_address:?}"), format!("admin {}", admin_path.display()), "takeover".into()];
+        let purposes = [
+            format!("metrics {metrics_address:?}"),
+            format!("admin {}", admin_path.display()),
+            "takeover".into(),
+        ];
         let metrics = match (metrics_address, take(inherited, &purposes[0]).pop()) {
-            (Some(address), None) => {
-                Some(bind(address, Type::STREAM, false, false).map_err(|error| explain("metrics", address, error))?)
-            }
+            (Some(address), None) => Some(
+                bind(address, Type::STREAM, false, false)
+                    .map_err(|error| explain("metrics", address, error))?,
+            ),
             (_, adopted) => adopted.map(Socket::from),
         };
         let mut unix = |purpose, path: &Path| match take(inherited, purpose).pop() {
@@ -66,23 +75,44 @@ impl Sockets {
         };
         let admin = unix(&purposes[1], &settings.admin.socket)?;
         let takeover = unix(&purposes[2], &crate::takeover::socket_path(settings))?;
-        Ok(Self { listeners, metrics, admin, takeover, purposes })
+        Ok(Self {
+            listeners,
+            metrics,
+            admin,
+            takeover,
+            purposes,
+        })
     }
 
     pub fn for_successor(&self) -> io::Result<Inheritance> {
         use std::os::fd::AsFd;
-        let dns = self
-            .listeners
+        let dns = self.listeners.iter().flat_map(|listener| {
+            listener
+                .sockets
+                .iter()
+                .map(|socket| (&listener.purpose, socket.as_fd()))
+        });
+        let others = [
+            self.metrics.as_ref().map(AsFd::as_fd),
+            Some(self.admin.as_fd()),
+            Some(self.takeover.as_fd()),
+        ];
+        let others = self
+            .purposes
             .iter()
-            .flat_map(|listener| listener.sockets.iter().map(|socket| (&listener.purpose, socket.as_fd())));
-        let others = [self.metrics.as_ref().map(AsFd::as_fd), Some(self.admin.as_fd()), Some(self.takeover.as_fd())];
-        let others = self.purposes.iter().zip(others).filter_map(|(purpose, socket)| Some((purpose, socket?)));
-        dns.chain(others).map(|(purpose, socket)| Ok((purpose.clone(), socket.try_clone_to_owned()?))).collect()
+            .zip(others)
+            .filter_map(|(purpose, socket)| Some((purpose, socket?)));
+        dns.chain(others)
+            .map(|(purpose, socket)| Ok((purpose.clone(), socket.try_clone_to_owned()?)))
+            .collect()
     }
 }
 
 pub fn take(inherited: &mut Inheritance, purpose: &str) -> Vec<OwnedFd> {
-    inherited.extract_if(.., |(known, _)| known == purpose).map(|(_, socket)| socket).collect()
+    inherited
+        .extract_if(.., |(known, _)| known == purpose)
+        .map(|(_, socket)| socket)
+        .collect()
 }
 
 fn open_listeners(
@@ -93,14 +123,27 @@ fn open_listeners(
 ) -> anyhow::Result<Vec<Listener>> {
     let mut address = listen.address;
     // `[::]` serves IPv4 too, unless the settings give IPv4 a listener of its own on that port.
-    let is_v6_only =
-        settings.listen.iter().any(|other| other.address.is_ipv4() && other.address.port() == address.port());
-    let which = if address.port() == 0 { format!("{address} {index}") } else { address.to_string() };
+    let is_v6_only = settings
+        .listen
+        .iter()
+        .any(|other| other.address.is_ipv4() && other.address.port() == address.port());
+    let which = if address.port() == 0 {
+        format!("{address} {index}")
+    } else {
+        address.to_string()
+    };
     let mut listeners = Vec::new();
     for &transport in &listen.protocols {
         let purpose = format!("{transport} {which}");
-        let mut sockets: Vec<Socket> = take(inherited, &purpose).into_iter().map(Socket::from).collect();
-        let kind = if transport.is_datagram() { Type::DGRAM } else { Type::STREAM };
+        let mut sockets: Vec<Socket> = take(inherited, &purpose)
+            .into_iter()
+            .map(Socket::from)
+            .collect();
+        let kind = if transport.is_datagram() {
+            Type::DGRAM
+        } else {
+            Type::STREAM
+        };
         let mut fill = || -> io::Result<()> {
             if sockets.is_empty() {
                 // SO_REUSEPORT would let a second proxy share the port in silence, so first see that it is free.
@@ -116,13 +159,22 @@ fn open_listeners(
             Ok(())
         };
         fill().map_err(|error| explain(&transport.to_string(), listen.address, error))?;
-        listeners.push(Listener { transport, address, proxy_from: listen.proxy_from.clone(), sockets, purpose });
+        listeners.push(Listener {
+            transport,
+            address,
+            proxy_from: listen.proxy_from.clone(),
+            sockets,
+            purpose,
+        });
     }
     Ok(listeners)
 }
 
 pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
-    socket.local_addr()?.as_socket().ok_or_else(|| io::Error::other("not an IP socket"))
+    socket
+        .local_addr()?
+        .as_socket()
+        .ok_or_else(|| io::Error::other("not an IP socket"))
 }
 
 fn bind(address: SocketAddr, kind: Type, is_v6_only: bool, is_shared: bool) -> io::Result<Socket> {

@@ -21,7 +21,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use namegate_core::state::Ledger;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
@@ -56,26 +57,47 @@ pub fn socket_path(settings: &Settings) -> PathBuf {
 fn expect(stream: &mut UnixStream, wanted: u8) -> io::Result<()> {
     let mut byte = [0];
     stream.read_exact(&mut byte)?;
-    if byte == [wanted] { Ok(()) } else { Err(io::Error::other("an unexpected message")) }
+    if byte == [wanted] {
+        Ok(())
+    } else {
+        Err(io::Error::other("an unexpected message"))
+    }
 }
 
 /// Waits until a successor serves. The stream that it gives must stay open until this process ends.
-pub async fn await_successor(shared: Arc<Shared>, listener: tokio::net::UnixListener, lock: OwnedFd) -> UnixStream {
+pub async fn await_successor(
+    shared: Arc<Shared>,
+    listener: tokio::net::UnixListener,
+    lock: OwnedFd,
+) -> UnixStream {
     loop {
-        let Ok(stream) = listener.accept().await.and_then(|(stream, _)| stream.into_std()) else {
+        let Ok(stream) = listener
+            .accept()
+            .await
+            .and_then(|(stream, _)| stream.into_std())
+        else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
         match offer(&shared, stream, &lock).await {
             Ok(stream) => return stream,
-            Err(error) => tracing::error!(error = %format!("{error:#}"), "the takeover failed; this process goes on"),
+            Err(error) => {
+                tracing::error!(error = %format!("{error:#}"), "the takeover failed; this process goes on")
+            }
         }
-        shared.control.run(false, |control| control.is_frozen = false).await;
+        shared
+            .control
+            .run(false, |control| control.is_frozen = false)
+            .await;
         shared.admin_open.send_replace(true);
     }
 }
 
-async fn offer(shared: &Arc<Shared>, mut stream: UnixStream, lock: &OwnedFd) -> anyhow::Result<UnixStream> {
+async fn offer(
+    shared: &Arc<Shared>,
+    mut stream: UnixStream,
+    lock: &OwnedFd,
+) -> anyhow::Result<UnixStream> {
     stream.set_nonblocking(false)?;
     shared.admin_open.send_replace(false);
     let ledger = shared.control.run(true, |control| {
@@ -84,17 +106,26 @@ async fn offer(shared: &Arc<Shared>, mut stream: UnixStream, lock: &OwnedFd) -> 
         control.controller.ledger().to_lines()
     });
     let ledger = String::from_utf8(ledger.await)?;
-    let mut descriptors = shared.sockets.get().context("there are no sockets yet")?.for_successor()?;
+    let mut descriptors = shared
+        .sockets
+        .get()
+        .context("there are no sockets yet")?
+        .for_successor()?;
     descriptors.push((LOCK.into(), lock.try_clone()?));
     tracing::info!("a successor is taking over");
     tokio::task::spawn_blocking(move || {
         stream.set_write_timeout(Some(START_LIMIT))?;
         let offer = serde_json::to_vec(&Offer {
             ledger,
-            purposes: descriptors.iter().map(|(purpose, _)| purpose.clone()).collect(),
+            purposes: descriptors
+                .iter()
+                .map(|(purpose, _)| purpose.clone())
+                .collect(),
         })?;
         stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
-        descriptors.iter().try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
+        descriptors
+            .iter()
+            .try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
         stream.set_read_timeout(Some(START_LIMIT))?;
         expect(&mut stream, READY).context("the successor did not get ready")?;
         // From here the successor may be serving, so only its death lets this process apply again.
@@ -116,18 +147,32 @@ impl Predecessor {
     /// Gives nothing if no proxy is running.
     pub fn find(settings: &Settings) -> anyhow::Result<Option<(Self, Inheritance)>> {
         let mut stream = match sockets::connect_unix(&socket_path(settings)) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                ) =>
+            {
                 return Ok(None);
             }
             connected => connected.context("the running proxy cannot be reached")?,
         };
         stream.set_read_timeout(Some(START_LIMIT))?;
         let mut length = [0; 4];
-        stream.read_exact(&mut length).context("the running proxy made no offer")?;
-        let offer: Offer = serde_json::from_reader(Read::take(&stream, u32::from_be_bytes(length).into()))?;
+        stream
+            .read_exact(&mut length)
+            .context("the running proxy made no offer")?;
+        let offer: Offer =
+            serde_json::from_reader(Read::take(&stream, u32::from_be_bytes(length).into()))?;
         let (ledger, is_whole) = Ledger::from_lines(offer.ledger.as_bytes());
-        ensure!(is_whole, "the running proxy has gates that this version cannot read");
-        let inherited = offer.purposes.into_iter().map(|purpose| Ok((purpose, receive_descriptor(&stream)?)));
+        ensure!(
+            is_whole,
+            "the running proxy has gates that this version cannot read"
+        );
+        let inherited = offer
+            .purposes
+            .into_iter()
+            .map(|purpose| Ok((purpose, receive_descriptor(&stream)?)));
         let inherited = inherited.collect::<io::Result<_>>()?;
         Ok(Some((Self { stream, ledger }, inherited)))
     }
@@ -145,7 +190,10 @@ impl Predecessor {
         let _ = self.stream.write_all(&[SERVING]);
         self.stream.set_nonblocking(true)?;
         let mut stream = tokio::net::UnixStream::from_std(self.stream)?;
-        let pid = stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
+        let pid = stream
+            .peer_cred()
+            .ok()
+            .and_then(|peer| Pid::from_raw(peer.pid()?));
         let mut sink = tokio::io::sink();
         let mut ended = std::pin::pin!(tokio::io::copy(&mut stream, &mut sink));
         if tokio::time::timeout(EXIT_LIMIT, &mut ended).await.is_err() {
@@ -158,20 +206,37 @@ impl Predecessor {
 }
 
 fn send_descriptor(stream: &UnixStream, descriptor: &OwnedFd) -> io::Result<()> {
-    let (mut space, descriptors) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor.as_fd()]);
+    let (mut space, descriptors) = (
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        [descriptor.as_fd()],
+    );
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    rustix::net::sendmsg(
+        stream,
+        &[IoSlice::new(&[0])],
+        &mut control,
+        SendFlags::empty(),
+    )?;
     Ok(())
 }
 
 fn receive_descriptor(stream: &UnixStream) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?;
-    let received = control
-        .drain()
-        .find_map(|message| if let RecvAncillaryMessage::ScmRights(mut all) = message { all.next() } else { None });
+    rustix::net::recvmsg(
+        stream,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        RecvFlags::empty(),
+    )?;
+    let received = control.drain().find_map(|message| {
+        if let RecvAncillaryMessage::ScmRights(mut all) = message {
+            all.next()
+        } else {
+            None
+        }
+    });
     let descriptor = received.ok_or_else(|| io::Error::other("a socket did not arrive"))?;
     // The compiler's child processes must not hold it.
     rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC)?;

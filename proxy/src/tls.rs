@@ -13,7 +13,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig,
+    SignatureScheme, WantsVerifier,
 };
 
 use crate::control::read_limited;
@@ -21,17 +22,29 @@ use crate::settings::{Certificate, Tls};
 
 const MAX_PEM_BYTES: usize = 1 << 20;
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly with only a C compiler")]
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds quickly with only a C compiler"
+)]
 fn provider() -> Arc<CryptoProvider> {
     // A client sends a key for the first group only, and P-384 takes milliseconds.
-    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
-    Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() })
+    let kx_groups = vec![
+        ring::kx_group::X25519,
+        ring::kx_group::SECP256R1,
+        ring::kx_group::SECP384R1,
+    ];
+    Arc::new(CryptoProvider {
+        kx_groups,
+        ..ring::default_provider()
+    })
 }
 
 /// Whatever the order, a rustls server picks P-384 if both sides have it, and spends a round trip to ask for it.
 fn listener_provider() -> Arc<CryptoProvider> {
     let mut provider = Arc::unwrap_or_clone(provider());
-    provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    provider
+        .kx_groups
+        .retain(|group| group.name() != rustls::NamedGroup::secp384r1);
     Arc::new(provider)
 }
 
@@ -61,14 +74,20 @@ impl Certificates {
 
     /// Keeps the old ones unless all the new ones load.
     pub fn reload(&self, settings: &Tls) -> anyhow::Result<()> {
-        let all = [&settings.default].into_iter().chain(&settings.more).map(load_certificate);
+        let all = [&settings.default]
+            .into_iter()
+            .chain(&settings.more)
+            .map(load_certificate);
         self.0.store(Arc::new(all.collect::<Result<_, _>>()?));
         Ok(())
     }
 
     pub fn server_config(self: &Arc<Self>, transport: Transport) -> anyhow::Result<ServerConfig> {
-        let builder = ServerConfig::builder_with_provider(listener_provider()).with_safe_default_protocol_versions()?;
-        let mut config = builder.with_no_client_auth().with_cert_resolver(self.clone());
+        let builder = ServerConfig::builder_with_provider(listener_provider())
+            .with_safe_default_protocol_versions()?;
+        let mut config = builder
+            .with_no_client_auth()
+            .with_cert_resolver(self.clone());
         config.alpn_protocols = alpn(transport);
         config.ticketer = ring::Ticketer::new()?;
         Ok(config)
@@ -78,7 +97,9 @@ impl Certificates {
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let all = self.0.load();
-        let wanted = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
+        let wanted = hello
+            .server_name()
+            .and_then(|name| ServerName::try_from(name).ok());
         let covers = |key: &&Arc<CertifiedKey>| {
             let leaf = ParsedCertificate::try_from(&key.cert[0]).ok();
             leaf.zip(wanted.as_ref())
@@ -89,14 +110,27 @@ impl ResolvesServerCert for Certificates {
 }
 
 fn load_certificate(files: &Certificate) -> anyhow::Result<Arc<CertifiedKey>> {
-    let read =
-        |path: &Path| read_limited(path, MAX_PEM_BYTES).with_context(|| format!("{} cannot be read", path.display()));
-    let chain = certificates(&read(&files.certificate)?).with_context(|| files.certificate.display().to_string())?;
-    let key = PrivateKeyDer::from_pem_slice(without_bom(&read(&files.key)?))
-        .map_err(|_| anyhow!("{} holds no private key in PEM, or it is encrypted", files.key.display()))?;
+    let read = |path: &Path| {
+        read_limited(path, MAX_PEM_BYTES)
+            .with_context(|| format!("{} cannot be read", path.display()))
+    };
+    let chain = certificates(&read(&files.certificate)?)
+        .with_context(|| files.certificate.display().to_string())?;
+    let key = PrivateKeyDer::from_pem_slice(without_bom(&read(&files.key)?)).map_err(|_| {
+        anyhow!(
+            "{} holds no private key in PEM, or it is encrypted",
+            files.key.display()
+        )
+    })?;
     let pair = CertifiedKey::from_der(chain, key, &provider());
     Ok(pair
-        .with_context(|| format!("{} is not the key of {}", files.key.display(), files.certificate.display()))?
+        .with_context(|| {
+            format!(
+                "{} is not the key of {}",
+                files.key.display(),
+                files.certificate.display()
+            )
+        })?
         .into())
 }
 
@@ -114,17 +148,23 @@ fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 /// Trusts the roots in `pem`, or else the system's.
 pub fn trusting(pem: Option<&[u8]>) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(
-        pem.map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?,
-    );
+    roots.add_parsable_certificates(pem.map_or_else(
+        || Ok(rustls_native_certs::load_native_certs().certs),
+        certificates,
+    )?);
     ensure!(!roots.is_empty(), "there is no usable root certificate");
-    Ok(client_builder().with_root_certificates(roots).with_no_client_auth())
+    Ok(client_builder()
+        .with_root_certificates(roots)
+        .with_no_client_auth())
 }
 
 /// Accepts any certificate. For the proxy's probes of its own listeners and for load tests, never for backends.
 pub fn unverified() -> ClientConfig {
     let verifier = Arc::new(AnyCertificate(provider()));
-    client_builder().dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()
+    client_builder()
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth()
 }
 
 #[derive(Debug)]
@@ -150,7 +190,12 @@ impl ServerCertVerifier for AnyCertificate {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
-        crypto::verify_tls12_signature(message, leaf, signed, &self.0.signature_verification_algorithms)
+        crypto::verify_tls12_signature(
+            message,
+            leaf,
+            signed,
+            &self.0.signature_verification_algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -159,7 +204,12 @@ impl ServerCertVerifier for AnyCertificate {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Verified<HandshakeSignatureValid> {
-        crypto::verify_tls13_signature(message, leaf, signed, &self.0.signature_verification_algorithms)
+        crypto::verify_tls13_signature(
+            message,
+            leaf,
+            signed,
+            &self.0.signature_verification_algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -170,6 +220,7 @@ impl ServerCertVerifier for AnyCertificate {
 /// A self-signed certificate and its key, in PEM.
 pub fn self_signed(names: &[&str]) -> anyhow::Result<(String, String)> {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-    let request = rcgen::CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+    let request =
+        rcgen::CertificateParams::new(names.iter().map(ToString::to_string).collect::<Vec<_>>())?;
     Ok((request.self_signed(&key)?.pem(), key.serialize_pem()))
 }

@@ -10,10 +10,16 @@ use namegate_tests::*;
 /// Gives what is wrong with `value`, by the schema at `pointer` in a file of config/schemas.
 pub fn violations(file: &str, pointer: &str, value: &Value) -> Option<String> {
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
-    let document = serde_json::from_str(&read(repository(&format!("config/schemas/{file}.json")))).unwrap();
+    let document =
+        serde_json::from_str(&read(repository(&format!("config/schemas/{file}.json")))).unwrap();
     compiler.add_resource("urn:schema", document).unwrap();
-    let schema = compiler.compile(&format!("urn:schema#{pointer}"), &mut schemas).unwrap();
-    schemas.validate(value, schema).err().map(|error| format!("{error:#}"))
+    let schema = compiler
+        .compile(&format!("urn:schema#{pointer}"), &mut schemas)
+        .unwrap();
+    schemas
+        .validate(value, schema)
+        .err()
+        .map(|error| format!("{error:#}"))
 }
 
 #[test]
@@ -21,11 +27,15 @@ fn every_operation_answers_as_the_openapi_file_says() {
     let backend = Backend::start("main");
     let rules = two_tenants(&backend);
     let proxy = Proxy::start(&rules);
-    let document: Value = serde_json::from_str(&read(repository("config/schemas/openapi.json"))).unwrap();
+    let document: Value =
+        serde_json::from_str(&read(repository("config/schemas/openapi.json"))).unwrap();
     assert_eq!(proxy.get("/v1/openapi.json"), document);
     eventually("it is ready", || proxy.is_ok("/readyz"));
 
-    let (text, upload) = (rules.to_string(), format!("/v1/modules/{}", Digest::of(b"list").hex()));
+    let (text, upload) = (
+        rules.to_string(),
+        format!("/v1/modules/{}", Digest::of(b"list").hex()),
+    );
     let bundle = json!({ "name": "sent.json", "text": text }).to_string();
     let calls = [
         ("GET", "/metrics", "", 200),
@@ -57,7 +67,12 @@ fn every_operation_answers_as_the_openapi_file_says() {
     let paths = document["paths"].as_object().unwrap();
     let mut untried: BTreeSet<(&String, String)> = paths
         .iter()
-        .flat_map(|(path, item)| item.as_object().unwrap().keys().map(move |it| (path, it.clone())))
+        .flat_map(|(path, item)| {
+            item.as_object()
+                .unwrap()
+                .keys()
+                .map(move |it| (path, it.clone()))
+        })
         .collect();
     for (method, path, body, expected) in calls {
         let (status, reply) = proxy.http(method, path, body);
@@ -65,36 +80,83 @@ fn every_operation_answers_as_the_openapi_file_says() {
         let segments: Vec<&str> = path.split('?').next().unwrap().split('/').collect();
         let fits = |pattern: &&String| {
             pattern.split('/').count() == segments.len()
-                && pattern.split('/').zip(&segments).all(|(wanted, given)| wanted == *given || wanted.starts_with('{'))
+                && pattern
+                    .split('/')
+                    .zip(&segments)
+                    .all(|(wanted, given)| wanted == *given || wanted.starts_with('{'))
         };
         let (pattern, method) = (paths.keys().find(fits).unwrap(), method.to_lowercase());
-        let is_listed = paths[pattern][&method]["responses"].get(status.to_string()).is_some();
-        let escaped = pattern.replace('/', "~1").replace('{', "%7B").replace('}', "%7D");
-        let status = if is_listed { status.to_string() } else { "default".into() };
+        let is_listed = paths[pattern][&method]["responses"]
+            .get(status.to_string())
+            .is_some();
+        let escaped = pattern
+            .replace('/', "~1")
+            .replace('{', "%7B")
+            .replace('}', "%7D");
+        let status = if is_listed {
+            status.to_string()
+        } else {
+            "default".into()
+        };
         if !["/metrics", "/v1/openapi.json"].contains(&path) {
-            let pointer = format!("/paths/{escaped}/{method}/responses/{status}/content/application~1json/schema");
-            assert_eq!(violations("openapi", &pointer, &reply), None, "{method} {path}");
+            let pointer = format!(
+                "/paths/{escaped}/{method}/responses/{status}/content/application~1json/schema"
+            );
+            assert_eq!(
+                violations("openapi", &pointer, &reply),
+                None,
+                "{method} {path}"
+            );
         }
         untried.remove(&(pattern, method));
     }
     assert_eq!(untried, BTreeSet::new());
-    assert_eq!([proxy.http("POST", "/v1/status", "").0, proxy.http("GET", "/v2", "").0], [405, 404]);
+    assert_eq!(
+        [
+            proxy.http("POST", "/v1/status", "").0,
+            proxy.http("GET", "/v2", "").0
+        ],
+        [405, 404]
+    );
 }
 
 #[test]
 fn what_get_gives_put_takes_back_and_one_tenant_changes_under_a_lock() {
     let backend = Backend::start("main");
-    let proxy =
-        Proxy::start(&patched(&two_tenants(&backend), json!({ "version": 3, "policies": [misbehaving("own")] })));
-    assert_eq!(proxy.http("PUT", "/v1/rules", proxy.get("/v1/rules").to_string()).1["outcome"], "unchanged");
+    let proxy = Proxy::start(&patched(
+        &two_tenants(&backend),
+        json!({ "version": 3, "policies": [misbehaving("own")] }),
+    ));
+    assert_eq!(
+        proxy
+            .http("PUT", "/v1/rules", proxy.get("/v1/rules").to_string())
+            .1["outcome"],
+        "unchanged"
+    );
 
-    let digest = format!("\"{}\"", proxy.get("/v1/status")["digest"].as_str().unwrap());
+    let digest = format!(
+        "\"{}\"",
+        proxy.get("/v1/status")["digest"].as_str().unwrap()
+    );
     let tenant = json!({ "addresses": [NOBODY], "routes": { ".": "main" } }).to_string();
-    let put = |name| proxy.try_http("PUT", &format!("/v1/tenants/{name}"), &[("if-match", &digest)], &tenant).unwrap();
+    let put = |name| {
+        proxy
+            .try_http(
+                "PUT",
+                &format!("/v1/tenants/{name}"),
+                &[("if-match", &digest)],
+                &tenant,
+            )
+            .unwrap()
+    };
     assert_eq!(put("new").1["version"], 3);
     assert_eq!(proxy.ask(NOBODY, "a.test").tenant(), NOBODY);
     assert_eq!(put("newer").0, 412);
-    assert_eq!(proxy.http("PUT", "/v1/tenants/new", "").1["outcome"], "rejected", "an empty body withdraws nothing");
+    assert_eq!(
+        proxy.http("PUT", "/v1/tenants/new", "").1["outcome"],
+        "rejected",
+        "an empty body withdraws nothing"
+    );
 }
 
 #[test]
@@ -102,11 +164,27 @@ fn the_socket_is_private_and_takes_no_path_nor_too_much() {
     let backend = Backend::start("main");
     let rules = two_tenants(&backend);
     let proxy = Proxy::start(&rules);
-    assert_eq!(std::fs::metadata(proxy.path("state/admin.sock")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        std::fs::metadata(proxy.path("state/admin.sock"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
     let refusal = |body: String| proxy.http("PUT", "/v1/rules", body).1["errors"].to_string();
-    assert_has(&refusal(patched(&rules, json!({ "policies": [misbehaving("own")] })).to_string()), &["opens no path"]);
-    assert_has(&refusal(format!("{{\"tenants\":{}", "[".repeat(100_000))), &["nest more than 32"]);
-    assert_has(&refusal(format!("tenants = {}", "[".repeat(100_000))), &["not valid TOML"]);
+    assert_has(
+        &refusal(patched(&rules, json!({ "policies": [misbehaving("own")] })).to_string()),
+        &["opens no path"],
+    );
+    assert_has(
+        &refusal(format!("{{\"tenants\":{}", "[".repeat(100_000))),
+        &["nest more than 32"],
+    );
+    assert_has(
+        &refusal(format!("tenants = {}", "[".repeat(100_000))),
+        &["not valid TOML"],
+    );
 
     let curl = |arguments: &str| {
         let mut command = Command::new("curl");
@@ -121,8 +199,17 @@ fn the_socket_is_private_and_takes_no_path_nor_too_much() {
         &curl("--unix-socket state/admin.sock -T large http://namegate/v1/tenants/acme"),
         &["over 4 MiB", "413"],
     );
-    assert_has(&curl(&format!("http://{}/healthz", proxy.metrics_address())), &["200"]);
-    assert_has(&curl(&format!("-X DELETE http://{}/v1/tenants/acme", proxy.metrics_address())), &["404"]);
+    assert_has(
+        &curl(&format!("http://{}/healthz", proxy.metrics_address())),
+        &["200"],
+    );
+    assert_has(
+        &curl(&format!(
+            "-X DELETE http://{}/v1/tenants/acme",
+            proxy.metrics_address()
+        )),
+        &["404"],
+    );
 }
 
 #[test]
@@ -131,16 +218,29 @@ fn the_example_sidecar_retries_until_its_digest_serves() {
     let mut proxy = Proxy::prepare("# rules", &two_tenants(&backend));
     let sidecar = |rules| {
         let mut command = Command::new(repository("config/sidecar"));
-        command.args([rules, "state/admin.sock"]).env("PATH", path_with_binary());
+        command
+            .args([rules, "state/admin.sock"])
+            .env("PATH", path_with_binary());
         command
     };
     let mut pushing = proxy.spawn(&mut sidecar("rules.json"));
-    eventually("its first try fails", || pushing.log().contains("cannot be reached"));
+    eventually("its first try fails", || {
+        pushing.log().contains("cannot be reached")
+    });
     proxy.restart();
     assert_eq!(pushing.wait(), 0);
-    assert_has(&pushing.log(), &[&format!("serving {}", proxy.get("/v1/status")["digest"].as_str().unwrap())]);
+    assert_has(
+        &pushing.log(),
+        &[&format!(
+            "serving {}",
+            proxy.get("/v1/status")["digest"].as_str().unwrap()
+        )],
+    );
     assert_eq!(proxy.ask(ACME, "a.test").tenant(), ACME);
 
-    proxy.write("old.json", patched(&two_tenants(&backend), json!({ "version": 0 })).to_string());
+    proxy.write(
+        "old.json",
+        patched(&two_tenants(&backend), json!({ "version": 0 })).to_string(),
+    );
     assert_eq!(proxy.spawn(&mut sidecar("old.json")).wait(), 5);
 }

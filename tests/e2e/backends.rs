@@ -9,32 +9,56 @@ use rustix::process::Signal;
 
 fn start(pool: Value) -> (Backend, Proxy) {
     let backend = Backend::start("main");
-    let proxy =
-        Proxy::start_with("workers = 1", &patched(&two_tenants(&backend), json!({ "pools": { "main": pool } })));
+    let proxy = Proxy::start_with(
+        "workers = 1",
+        &patched(&two_tenants(&backend), json!({ "pools": { "main": pool } })),
+    );
     (backend, proxy)
 }
 
 #[test]
 fn the_header_is_as_the_specification_lays_it_out() {
     let backend = Backend::start("main");
-    let proxy =
-        Proxy::start(&patched(&two_tenants(&backend), json!({ "tenants": { "globex": { "addresses": ["::1"] } } })));
+    let proxy = Proxy::start(&patched(
+        &two_tenants(&backend),
+        json!({ "tenants": { "globex": { "addresses": ["::1"] } } }),
+    ));
     let signature = b"\r\n\r\n\0\r\nQUIT\n";
     proxy.ask(ACME, "a.test");
     assert_eq!(
         backend.last("a.test").header,
-        [signature, &[0x21, 0x11, 0, 12, 127, 0, 1, 1, 127, 0, 1, 1, 0, 53, 0, 53][..]].concat()
+        [
+            signature,
+            &[0x21, 0x11, 0, 12, 127, 0, 1, 1, 127, 0, 1, 1, 0, 53, 0, 53][..]
+        ]
+        .concat()
     );
     proxy.ask("::1", "a.test");
     let one = &1u128.to_be_bytes()[..];
     assert_eq!(
         backend.last("a.test").header,
-        [signature, &[0x21, 0x21, 0, 36][..], one, one, &[0, 53, 0, 53]].concat()
+        [
+            signature,
+            &[0x21, 0x21, 0, 36][..],
+            one,
+            one,
+            &[0, 53, 0, 53]
+        ]
+        .concat()
     );
 
     let local = [signature, &[0x20, 0, 0, 0][..]].concat();
-    let probes: Vec<Seen> = backend.seen("").into_iter().filter(|seen| seen.header == local).collect();
-    assert!(!probes.is_empty() && probes.iter().all(|seen| seen.name == "." && seen.view().flags() & flag::RD == 0));
+    let probes: Vec<Seen> = backend
+        .seen("")
+        .into_iter()
+        .filter(|seen| seen.header == local)
+        .collect();
+    assert!(
+        !probes.is_empty()
+            && probes
+                .iter()
+                .all(|seen| seen.name == "." && seen.view().flags() & flag::RD == 0)
+    );
 }
 
 #[test]
@@ -46,15 +70,36 @@ fn each_identity_tells_what_it_promises_and_shares_what_it_may() {
         ("none", "main - -", 1),
     ] {
         let (backend, proxy) = start(json!({ "identity": identity }));
-        let askers = [("127.0.9.1", GLOBEX), ("127.0.9.2", GLOBEX), ("127.0.9.1", ACME), ("127.0.9.2", ACME)].repeat(2);
-        let mut clients: Vec<Client> =
-            askers.iter().map(|(from, to)| proxy.client_from(from, Transport::Udp, to)).collect();
-        assert_eq!(clients.iter_mut().map(|client| client.ask("a.test").text()).collect::<Vec<_>>()[7], told);
+        let askers = [
+            ("127.0.9.1", GLOBEX),
+            ("127.0.9.2", GLOBEX),
+            ("127.0.9.1", ACME),
+            ("127.0.9.2", ACME),
+        ]
+        .repeat(2);
+        let mut clients: Vec<Client> = askers
+            .iter()
+            .map(|(from, to)| proxy.client_from(from, Transport::Udp, to))
+            .collect();
+        assert_eq!(
+            clients
+                .iter_mut()
+                .map(|client| client.ask("a.test").text())
+                .collect::<Vec<_>>()[7],
+            told
+        );
         assert_eq!(backend.connections_for("a.test"), connections, "{identity}");
-        let port = backend.last("a.test").addresses().map(|(_, asked)| asked.port());
+        let port = backend
+            .last("a.test")
+            .addresses()
+            .map(|(_, asked)| asked.port());
         assert_eq!(
             port,
-            (identity != "none").then(|| if identity == "proxy-exact" { proxy.port(Transport::Udp) } else { 53 })
+            (identity != "none").then(|| if identity == "proxy-exact" {
+                proxy.port(Transport::Udp)
+            } else {
+                53
+            })
         );
     }
 }
@@ -71,20 +116,47 @@ fn the_keyed_option_names_the_tenant_and_cannot_be_forged_or_seen() {
         proxy.write("edns.key", "\u{feff}s3cret-\r\n");
         let mut proxy = proxy.started();
 
-        let reply = proxy.ask(ACME, Query::from("a.test").option(65431, b"s3cret-127.0.1.2"));
-        assert_eq!((&*reply.tenant(), reply.option(65431)), ("s3cret-127.0.1.1", None));
-        assert_eq!(backend.last("a.test").view().options().len(), 4 + 16, "the client's copy is gone");
+        let reply = proxy.ask(
+            ACME,
+            Query::from("a.test").option(65431, b"s3cret-127.0.1.2"),
+        );
+        assert_eq!(
+            (&*reply.tenant(), reply.option(65431)),
+            ("s3cret-127.0.1.1", None)
+        );
+        assert_eq!(
+            backend.last("a.test").view().options().len(),
+            4 + 16,
+            "the client's copy is gone"
+        );
         let reply = proxy.ask(GLOBEX, Query::from("a.test").opt(None));
-        assert_eq!((&*reply.tenant(), reply.view().has_opt()), ("s3cret-127.0.1.2", false));
+        assert_eq!(
+            (&*reply.tenant(), reply.view().has_opt()),
+            ("s3cret-127.0.1.2", false)
+        );
 
-        let shown =
-            [proxy.log(), proxy.metrics(), proxy.get("/v1/status").to_string(), proxy.get("/v1/rules").to_string()];
+        let shown = [
+            proxy.log(),
+            proxy.metrics(),
+            proxy.get("/v1/status").to_string(),
+            proxy.get("/v1/rules").to_string(),
+        ];
         let explained = proxy.cli("explain a.test --to 127.0.1.1 --json").ok();
-        assert!(![shown.concat(), explained, read(proxy.path("state/rules.retained"))].concat().contains("s3cret"));
+        assert!(
+            ![
+                shown.concat(),
+                explained,
+                read(proxy.path("state/rules.retained"))
+            ]
+            .concat()
+            .contains("s3cret")
+        );
 
         proxy.write("edns.key", "rotated-");
         proxy.process().signal(Signal::HUP);
-        eventually("the new key is used", || proxy.ask(ACME, "a.test").tenant() == "rotated-127.0.1.1");
+        eventually("the new key is used", || {
+            proxy.ask(ACME, "a.test").tenant() == "rotated-127.0.1.1"
+        });
     }
 }
 
@@ -99,12 +171,21 @@ fn connections_stay_capped_while_clients_vary_their_port_and_tenants_take_turns(
         );
         let proxy = Proxy::start(&rules);
         let addresses: Vec<String> = (1..=12).map(|last| format!("127.0.2.{last}")).collect();
-        let load = Load::start(addresses.iter().map(|address| proxy.target(Transport::Udp, address)), "a.test");
+        let load = Load::start(
+            addresses
+                .iter()
+                .map(|address| proxy.target(Transport::Udp, address)),
+            "a.test",
+        );
         for _ in 0..20 {
             assert_eq!(proxy.ask(GLOBEX, "a.test").tenant(), GLOBEX);
             assert!(proxy.metric("backend_connections", "") <= cap);
         }
-        assert!(load.results().iter().all(|result| result.split(": ").next() == result.rsplit(' ').next()));
+        assert!(
+            load.results()
+                .iter()
+                .all(|result| result.split(": ").next() == result.rsplit(' ').next())
+        );
         eventually("the backend agrees, beside the health check's one", || {
             backend.open_connections() as u64 <= cap + 1
         });
@@ -122,7 +203,14 @@ fn only_a_reply_that_matches_counts() {
                 reply
             };
             let replies = if seen.name == "a.test" {
-                vec![wrong(0), wrong(2), wrong(13), wrong(21), wrong(23), vec![0; 5]]
+                vec![
+                    wrong(0),
+                    wrong(2),
+                    wrong(13),
+                    wrong(21),
+                    wrong(23),
+                    vec![0; 5],
+                ]
             } else {
                 Vec::new()
             };
@@ -131,9 +219,15 @@ fn only_a_reply_that_matches_counts() {
         assert_eq!(proxy.ask(ACME, "a.test").backend(), "main");
         assert!(proxy.metric("backend_discarded_replies_total", "") >= 6);
 
-        backend.behave(|seen| Act::Reply([&seen.bytes[..2], &[0x80, REFUSED as u8], &[0; 8]].concat()));
+        backend.behave(|seen| {
+            Act::Reply([&seen.bytes[..2], &[0x80, REFUSED as u8], &[0; 8]].concat())
+        });
         let reply = proxy.ask(ACME, "b.test");
-        assert_eq!((reply.rcode(), reply.message.queries.len()), (REFUSED, 1), "an error may lack its question");
+        assert_eq!(
+            (reply.rcode(), reply.message.queries.len()),
+            (REFUSED, 1),
+            "an error may lack its question"
+        );
     }
 }
 
@@ -142,12 +236,29 @@ fn udp_backends_get_unpredictable_queries_and_tcp_when_it_is_needed() {
     let (backend, proxy) = start(json!({ "transport": "udp", "identity": "none" }));
     let mut client = proxy.client(Transport::Udp, ACME);
     (0..600).for_each(|_| _ = client.ask("a.test"));
-    let ids: Vec<u16> = backend.seen("a.test").iter().map(|seen| seen.view().id()).collect();
-    assert!(ids.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect::<BTreeSet<_>>().len() > 550);
+    let ids: Vec<u16> = backend
+        .seen("a.test")
+        .iter()
+        .map(|seen| seen.view().id())
+        .collect();
+    assert!(
+        ids.windows(2)
+            .map(|pair| pair[1].wrapping_sub(pair[0]))
+            .collect::<BTreeSet<_>>()
+            .len()
+            > 550
+    );
     assert!(backend.connections_for("a.test") >= 3 && backend.last("a.test").is_udp);
 
     assert!(client.ask("big-20.test").has(flag::TC));
-    assert_eq!(backend.seen("big-20.test").iter().map(|seen| seen.is_udp).collect::<Vec<_>>(), [true, false]);
+    assert_eq!(
+        backend
+            .seen("big-20.test")
+            .iter()
+            .map(|seen| seen.is_udp)
+            .collect::<Vec<_>>(),
+        [true, false]
+    );
     proxy.client(Transport::Tcp, ACME).ask("stream.test");
     assert!(backend.seen("stream.test").iter().all(|seen| !seen.is_udp));
 }
@@ -165,11 +276,17 @@ fn tls_backends_are_verified() {
         patched(&two_tenants(&backend), json!({ "pools": { "main": pool } }))
     };
     let proxy = Proxy::start(&trusting("localhost", inner.path("cert.pem")));
-    assert_eq!([ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").tenant()), [ACME, GLOBEX]);
+    assert_eq!(
+        [ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").tenant()),
+        [ACME, GLOBEX]
+    );
     eventually("it is ready", || proxy.is_ok("/readyz"));
 
     proxy.write("stranger.pem", tls::self_signed(&["localhost"]).unwrap().0);
-    for rules in [trusting("other.test", inner.path("cert.pem")), trusting("localhost", proxy.path("stranger.pem"))] {
+    for rules in [
+        trusting("other.test", inner.path("cert.pem")),
+        trusting("localhost", proxy.path("stranger.pem")),
+    ] {
         proxy.apply(&rules, "applied");
         assert_eq!(proxy.ask(ACME, "a.test").why(), (SERVFAIL, Some(23)));
     }
@@ -178,38 +295,67 @@ fn tls_backends_are_verified() {
 #[test]
 fn a_backends_name_is_followed_as_it_changes() {
     let (resolver, port) = (Backend::start("resolver"), free_port());
-    let _backends =
-        [("first", 1), ("second", 2)].map(|(name, last)| Backend::start_at(name, ([127, 0, 3, last], port).into()));
+    let _backends = [("first", 1), ("second", 2)]
+        .map(|(name, last)| Backend::start_at(name, ([127, 0, 3, last], port).into()));
     let point_at = |last: u8| {
-        resolver
-            .behave(move |seen| Act::Reply(seen.reply(0, [&[Seen::record(rtype::A, 1, &[127, 0, 3, last])], &[]], &[])))
+        resolver.behave(move |seen| {
+            Act::Reply(seen.reply(
+                0,
+                [&[Seen::record(rtype::A, 1, &[127, 0, 3, last])], &[]],
+                &[],
+            ))
+        })
     };
     point_at(1);
     let rules = patched(
         &two_tenants(&resolver),
         json!({ "pools": { "main": { "backends": [format!("DNS.internal.:{port}")] } } }),
     );
-    let mut proxy = Proxy::start_with(&format!("resolver = {{ servers = ['{}'] }}", resolver.address), &rules);
+    let mut proxy = Proxy::start_with(
+        &format!("resolver = {{ servers = ['{}'] }}", resolver.address),
+        &rules,
+    );
 
     let load = Load::start([proxy.target(Transport::Udp, ACME)], "a.test");
     point_at(2);
-    eventually("it moves", || proxy.ask(ACME, "a.test").backend() == "second");
-    assert_eq!(load.results(), ["127.0.1.1: first 127.0.1.1 127.0.1.1", "127.0.1.1: second 127.0.1.1 127.0.1.1"]);
+    eventually("it moves", || {
+        proxy.ask(ACME, "a.test").backend() == "second"
+    });
+    assert_eq!(
+        load.results(),
+        [
+            "127.0.1.1: first 127.0.1.1 127.0.1.1",
+            "127.0.1.1: second 127.0.1.1 127.0.1.1"
+        ]
+    );
 
     resolver.behave(|seen| seen.code(SERVFAIL));
     proxy.restart();
-    assert_eq!((proxy.ask(ACME, "a.test").why(), proxy.is_ok("/readyz")), ((SERVFAIL, Some(14)), false));
+    assert_eq!(
+        (proxy.ask(ACME, "a.test").why(), proxy.is_ok("/readyz")),
+        ((SERVFAIL, Some(14)), false)
+    );
     point_at(1);
-    eventually("it recovers", || proxy.ask(ACME, "a.test").backend() == "first");
+    eventually("it recovers", || {
+        proxy.ask(ACME, "a.test").backend() == "first"
+    });
 }
 
 #[test]
 fn the_proxy_is_never_its_own_backend() {
     let (backend, port) = (Backend::start("main"), free_port());
-    let proxy = Proxy::start_with(&format!("listen = [{{ address = '0.0.0.0:{port}' }}]"), &two_tenants(&backend));
-    let looping =
-        patched(&two_tenants(&backend), json!({ "pools": { "main": { "backends": [format!("{ACME}:{port}")] } } }));
-    assert_has(&proxy.apply(&looping, "rejected").to_string(), &["this proxy itself"]);
+    let proxy = Proxy::start_with(
+        &format!("listen = [{{ address = '0.0.0.0:{port}' }}]"),
+        &two_tenants(&backend),
+    );
+    let looping = patched(
+        &two_tenants(&backend),
+        json!({ "pools": { "main": { "backends": [format!("{ACME}:{port}")] } } }),
+    );
+    assert_has(
+        &proxy.apply(&looping, "rejected").to_string(),
+        &["this proxy itself"],
+    );
 }
 
 #[test]
@@ -225,7 +371,10 @@ fn a_late_reply_is_never_taken_for_a_later_query() {
         }
     });
     let load = Load::start([proxy.target(Transport::Udp, ACME)], "a.test");
-    assert_eq!(proxy.ask(ACME, Query::from("a.test").flags(flag::CD)).why(), (SERVFAIL, Some(22)));
+    assert_eq!(
+        proxy.ask(ACME, Query::from("a.test").flags(flag::CD)).why(),
+        (SERVFAIL, Some(22))
+    );
     load.wait_for(15);
     assert!(!load.results().contains(&"127.0.1.1: NXDOMAIN".into()));
 }

@@ -5,8 +5,10 @@ use namegate_tests::*;
 
 fn start(settings: &str, pool: Value) -> (Backend, Proxy, Value) {
     let backend = Backend::start("main");
-    let rules =
-        patched(&two_tenants(&backend), json!({ "pools": { "main": patched(&json!({ "cache": true }), pool) } }));
+    let rules = patched(
+        &two_tenants(&backend),
+        json!({ "pools": { "main": patched(&json!({ "cache": true }), pool) } }),
+    );
     let proxy = Proxy::start_with(settings, &rules);
     (backend, proxy, rules)
 }
@@ -21,18 +23,33 @@ fn it_is_off_by_default() {
 #[test]
 fn a_hit_is_made_for_its_asker_on_any_worker() {
     let (backend, proxy, _) = start("", json!({}));
-    let first = proxy.ask(ACME, Query::from("big-5.test").option(edns::COOKIE, b"12345678").option(edns::NSID, &[]));
+    let first = proxy.ask(
+        ACME,
+        Query::from("big-5.test")
+            .option(edns::COOKIE, b"12345678")
+            .option(edns::NSID, &[]),
+    );
     assert!(first.view().options().is_empty() && backend.last("test").view().options().is_empty());
     for id in 0..20 {
         let hit = proxy.ask(ACME, Query::from("BiG-5.tEsT").id(id));
         assert_eq!(
-            (hit.view().id(), hit.view().name(), hit.message.answers.len()),
+            (
+                hit.view().id(),
+                hit.view().name(),
+                hit.message.answers.len()
+            ),
             (id, &b"\x05BiG-5\x04tEsT\0"[..], 6)
         );
     }
     let small = proxy.ask(ACME, Query::from("big-5.test").opt(None));
     assert!(small.has(flag::TC) && !small.view().has_opt());
-    assert_eq!((backend.seen("test").len(), proxy.metric("queries_total", "cache")), (1, 21));
+    assert_eq!(
+        (
+            backend.seen("test").len(),
+            proxy.metric("queries_total", "cache")
+        ),
+        (1, 21)
+    );
 }
 
 #[test]
@@ -40,7 +57,10 @@ fn all_that_can_shape_an_answer_is_in_the_key() {
     for identity in ["proxy-tenant", "proxy-client", "none"] {
         let (backend, proxy, rules) = start("", json!({ "identity": identity }));
         proxy.apply(
-            &patched(&rules, json!({ "tenants": { "acme": { "addresses": [ACME, "127.0.1.11"] } } })),
+            &patched(
+                &rules,
+                json!({ "tenants": { "acme": { "addresses": [ACME, "127.0.1.11"] } } }),
+            ),
             "applied",
         );
         let query = Query::from("nx.test");
@@ -52,16 +72,41 @@ fn all_that_can_shape_an_answer_is_in_the_key() {
             ("127.0.9.1", ACME, "nx.test A".into(), true),
             ("127.0.9.1", ACME, query.clone().class(3), true),
             ("127.0.9.1", ACME, query.clone().flags(0), true),
-            ("127.0.9.1", ACME, query.clone().flags(flag::RD | flag::CD), true),
-            ("127.0.9.1", ACME, query.clone().flags(flag::RD | flag::AD), true),
-            ("127.0.9.1", ACME, query.clone().opt(Some((1232, edns::DNSSEC_OK))), true),
+            (
+                "127.0.9.1",
+                ACME,
+                query.clone().flags(flag::RD | flag::CD),
+                true,
+            ),
+            (
+                "127.0.9.1",
+                ACME,
+                query.clone().flags(flag::RD | flag::AD),
+                true,
+            ),
+            (
+                "127.0.9.1",
+                ACME,
+                query.clone().opt(Some((1232, edns::DNSSEC_OK))),
+                true,
+            ),
         ];
         for (index, (from, to, query, is_new)) in variants.into_iter().enumerate() {
             let before = backend.seen("test").len();
             (0..2).for_each(|_| {
-                assert_eq!(proxy.client_from(from, Transport::Udp, to).ask(query.clone()).rcode(), NXDOMAIN)
+                assert_eq!(
+                    proxy
+                        .client_from(from, Transport::Udp, to)
+                        .ask(query.clone())
+                        .rcode(),
+                    NXDOMAIN
+                )
             });
-            assert_eq!(backend.seen("test").len() - before, usize::from(is_new), "variant {index} under {identity}");
+            assert_eq!(
+                backend.seen("test").len() - before,
+                usize::from(is_new),
+                "variant {index} under {identity}"
+            );
         }
     }
 }
@@ -72,11 +117,19 @@ fn only_what_may_be_kept_is_kept() {
     backend.behave(|seen| match &*seen.name {
         "nosoa.test" => seen.code(NXDOMAIN),
         "nodata.test" => Act::Reply(seen.reply(0, [&[], &[Seen::soa(30, 900)]], &[])),
-        "long.test" => Act::Reply(seen.reply(0, [&[Seen::record(rtype::TXT, u32::MAX, b"\x01x")], &[]], &[])),
+        "long.test" => Act::Reply(seen.reply(
+            0,
+            [&[Seen::record(rtype::TXT, u32::MAX, b"\x01x")], &[]],
+            &[],
+        )),
         "refused.test" => seen.code(REFUSED),
         "badcookie.test" => seen.code(23),
         "tc.test" => Act::Reply(
-            seen.answer().into_iter().enumerate().map(|(at, byte)| if at == 2 { byte | 2 } else { byte }).collect(),
+            seen.answer()
+                .into_iter()
+                .enumerate()
+                .map(|(at, byte)| if at == 2 { byte | 2 } else { byte })
+                .collect(),
         ),
         _ => seen.as_named(),
     });
@@ -91,18 +144,30 @@ fn only_what_may_be_kept_is_kept() {
         ("long.test", 1, Some(86_400)),
         ("fail.test", 1, None),
     ] {
-        let second = [proxy.ask(ACME, name), proxy.ask(ACME, name)].into_iter().next_back().unwrap();
+        let second = [proxy.ask(ACME, name), proxy.ask(ACME, name)]
+            .into_iter()
+            .next_back()
+            .unwrap();
         assert_eq!(backend.seen(name).len(), fetches, "{name}");
-        assert!(ttl.is_none_or(|ttl: u32| (ttl - 5..=ttl).contains(&second.ttl())), "{name}");
+        assert!(
+            ttl.is_none_or(|ttl: u32| (ttl - 5..=ttl).contains(&second.ttl())),
+            "{name}"
+        );
     }
 }
 
 #[test]
 fn identical_misses_share_one_backend_query() {
     let (backend, proxy, _) = start("", json!({}));
-    let mut streams: Vec<Stream> = (0..20).map(|_| Stream::connect(&proxy.target(Transport::Tcp, ACME))).collect();
-    streams.iter_mut().for_each(|stream| _ = stream.write(&Query::from("slow-200.test").frame()));
-    streams.iter_mut().for_each(|stream| assert_eq!(stream.reply().unwrap().tenant(), ACME));
+    let mut streams: Vec<Stream> = (0..20)
+        .map(|_| Stream::connect(&proxy.target(Transport::Tcp, ACME)))
+        .collect();
+    streams
+        .iter_mut()
+        .for_each(|stream| _ = stream.write(&Query::from("slow-200.test").frame()));
+    streams
+        .iter_mut()
+        .for_each(|stream| assert_eq!(stream.reply().unwrap().tenant(), ACME));
     assert_eq!(backend.seen("test").len(), 1);
 }
 
@@ -114,16 +179,29 @@ fn stale_answers_serve_while_the_pool_is_down_but_never_past_a_withdrawal() {
     backend.stop();
     pause(1100);
     let stale = proxy.ask(ACME, "ttl-1.test");
-    assert_eq!((stale.why(), stale.ttl(), &*stale.tenant()), ((NOERROR, Some(3)), 30, ACME));
-    assert_eq!(proxy.ask(ACME, Query::from("ttl-1.test").flags(0)).rcode(), SERVFAIL);
+    assert_eq!(
+        (stale.why(), stale.ttl(), &*stale.tenant()),
+        ((NOERROR, Some(3)), 30, ACME)
+    );
+    assert_eq!(
+        proxy.ask(ACME, Query::from("ttl-1.test").flags(0)).rcode(),
+        SERVFAIL
+    );
     assert_eq!(proxy.ask(GLOBEX, "ttl-1.test").rcode(), SERVFAIL);
 
     proxy.cli("gate acme").ok();
     assert_eq!(proxy.ask(ACME, "ttl-1.test").why(), (SERVFAIL, Some(14)));
     proxy.cli("ungate acme").ok();
-    proxy.apply(&patched(&rules, json!({ "tenants": { "acme": null } })), "applied");
+    proxy.apply(
+        &patched(&rules, json!({ "tenants": { "acme": null } })),
+        "applied",
+    );
     proxy.apply(&rules, "applied");
-    assert_eq!(proxy.ask(ACME, "ttl-1.test").why(), (SERVFAIL, Some(23)), "a successor inherits nothing");
+    assert_eq!(
+        proxy.ask(ACME, "ttl-1.test").why(),
+        (SERVFAIL, Some(23)),
+        "a successor inherits nothing"
+    );
 }
 
 #[test]
@@ -142,7 +220,10 @@ fn a_tenant_that_stops_caching_frees_its_share() {
     let (_backend, proxy, rules) = start("", json!({}));
     proxy.ask(ACME, "a.test");
     assert_eq!(proxy.metric("cache_entries", ""), 1);
-    proxy.apply(&patched(&rules, json!({ "pools": { "main": { "cache": false } } })), "applied");
+    proxy.apply(
+        &patched(&rules, json!({ "pools": { "main": { "cache": false } } })),
+        "applied",
+    );
     assert_eq!(proxy.metric("cache_entries", ""), 0);
 }
 
@@ -151,9 +232,11 @@ fn flush_forgets_by_tenant_and_zone_and_an_unchanged_apply_forgets_nothing() {
     let (backend, proxy, rules) = start("", json!({}));
     let fetches = || {
         let before = backend.seen("test").len();
-        [ACME, GLOBEX]
-            .iter()
-            .for_each(|tenant| ["a.one.test", "a.two.test"].iter().for_each(|name| _ = proxy.ask(tenant, name)));
+        [ACME, GLOBEX].iter().for_each(|tenant| {
+            ["a.one.test", "a.two.test"]
+                .iter()
+                .for_each(|name| _ = proxy.ask(tenant, name))
+        });
         backend.seen("test").len() - before
     };
     assert_eq!(fetches(), 4);
@@ -165,8 +248,14 @@ fn flush_forgets_by_tenant_and_zone_and_an_unchanged_apply_forgets_nothing() {
         (" --tenant globex", 2),
         (" --suffix test", 4),
     ] {
-        assert_eq!(proxy.cli(&format!("cache flush --json{filter}")).json()["flushed"], flushed);
+        assert_eq!(
+            proxy.cli(&format!("cache flush --json{filter}")).json()["flushed"],
+            flushed
+        );
         assert_eq!(fetches(), flushed);
     }
-    assert_has(&proxy.cli("cache flush --tenant acne").exits(2).stderr, &["did you mean \"acme\""]);
+    assert_has(
+        &proxy.cli("cache flush --tenant acne").exits(2).stderr,
+        &["did you mean \"acme\""],
+    );
 }

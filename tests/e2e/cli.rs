@@ -15,8 +15,9 @@ fn the_demo_gives_two_tenants_different_answers_on_every_transport() {
         .iter()
         .map(|it| format!("{} {} {}", it["tenant"], it["transport"], it["answer"]))
         .collect();
-    let expected = [("acme", 1), ("globex", 2)]
-        .map(|(name, n)| ["udp", "tcp", "doq"].map(|over| format!("\"{name}\" \"{over}\" \"10.{n}.0.5\"")));
+    let expected = [("acme", 1), ("globex", 2)].map(|(name, n)| {
+        ["udp", "tcp", "doq"].map(|over| format!("\"{name}\" \"{over}\" \"10.{n}.0.5\""))
+    });
     assert_eq!(rows, expected.concat());
 }
 
@@ -24,14 +25,36 @@ fn the_demo_gives_two_tenants_different_answers_on_every_transport() {
 fn init_writes_files_that_check_and_never_overwrites() {
     let directory = tempfile::tempdir().unwrap();
     let cli = |arguments: &[&str]| namegate(directory.path(), arguments);
-    assert_has(&cli(&["status"]).exits(2).stderr, &["namegate.toml", "namegate init"]);
+    assert_has(
+        &cli(&["status"]).exits(2).stderr,
+        &["namegate.toml", "namegate init"],
+    );
     cli(&["init"]).ok();
-    assert_has(&cli(&["check"]).ok(), &["ok: 1 tenant, 2 pools, 1 policy", "digest sha256:"]);
-    assert_has(&cli(&["check", "namegate.toml"]).exits(2).stderr, &["these are settings"]);
-    assert_has(&cli(&["status", "--config", "rules.toml"]).exits(2).stderr, &["this is a rule set", "--socket"]);
-    assert_has(cli(&["gate", "--json"]).exits(2).json()["error"].as_str().unwrap(), &["<TENANT>"]);
+    assert_has(
+        &cli(&["check"]).ok(),
+        &["ok: 1 tenant, 2 pools, 1 policy", "digest sha256:"],
+    );
+    assert_has(
+        &cli(&["check", "namegate.toml"]).exits(2).stderr,
+        &["these are settings"],
+    );
+    assert_has(
+        &cli(&["status", "--config", "rules.toml"]).exits(2).stderr,
+        &["this is a rule set", "--socket"],
+    );
+    assert_has(
+        cli(&["gate", "--json"]).exits(2).json()["error"]
+            .as_str()
+            .unwrap(),
+        &["<TENANT>"],
+    );
     assert_has(&cli(&["init"]).exits(2).stderr, &["exists already"]);
-    assert_has(cli(&["status", "--json"]).exits(1).json()["fix"].as_str().unwrap(), &["namegate run"]);
+    assert_has(
+        cli(&["status", "--json"]).exits(1).json()["fix"]
+            .as_str()
+            .unwrap(),
+        &["namegate run"],
+    );
 }
 
 #[test]
@@ -61,55 +84,121 @@ fn explain_shows_the_same_way_live_and_from_a_file() {
         "tenants": { "acme": { "pools": ["db"], "policies": [steer] } },
     });
     let proxy = Proxy::start(&patched(&two_tenants(&backend), change));
-    let explain = |rest: &str| proxy.cli(&format!("explain DB.test. AAAA --from 10.0.0.7 --to {rest}")).ok();
+    let explain = |rest: &str| {
+        proxy
+            .cli(&format!(
+                "explain DB.test. AAAA --from 10.0.0.7 --to {rest}"
+            ))
+            .ok()
+    };
     let live = explain(ACME);
     assert_has(
         &live,
-        &["tenant     acme", ". -> pool main", "steer: pool db", "source 10.0.0.7:53, destination 127.0.1.1:53"],
+        &[
+            "tenant     acme",
+            ". -> pool main",
+            "steer: pool db",
+            "source 10.0.0.7:53, destination 127.0.1.1:53",
+        ],
     );
     assert_eq!(live, explain("127.0.1.1 --rules rules.json"));
     assert_has(&explain(NOBODY), &["REFUSED (unknown_tenant)"]);
-    proxy.cli("gate acme --config absent.toml --socket state/admin.sock").ok();
+    proxy
+        .cli("gate acme --config absent.toml --socket state/admin.sock")
+        .ok();
     assert_has(&explain(ACME), &["SERVFAIL (gated)"]);
-    assert_has(&proxy.cli("status").ok(), &["acme: everything, by hand", "main: verified"]);
+    assert_has(
+        &proxy.cli("status").ok(),
+        &["acme: everything, by hand", "main: verified"],
+    );
     assert!(backend.seen("db.test").is_empty());
 }
 
 #[test]
 fn tail_and_top_show_live_queries_as_text() {
     let backend = Backend::start("main");
-    let blocked = json!({ "tenants": { "acme": { "routes": { "ads.test": { "action": "nxdomain" } } } } });
+    let blocked =
+        json!({ "tenants": { "acme": { "routes": { "ads.test": { "action": "nxdomain" } } } } });
     let mut proxy = Proxy::start(&patched(&two_tenants(&backend), blocked));
     let ask = |tenant, name| Load::start([proxy.target(Transport::Udp, tenant)], name);
-    let _loads = [ask(ACME, "\x1b[2J.ads.test"), ask(ACME, "a.test"), ask(GLOBEX, "b.test")];
+    let _loads = [
+        ask(ACME, "\x1b[2J.ads.test"),
+        ask(ACME, "a.test"),
+        ask(GLOBEX, "b.test"),
+    ];
 
     let mut tail = |filter: &str| {
-        let mut tail = proxy.spawn(Command::new(binary()).args(["tail", "-n", "5"]).args(filter.split(' ')));
+        let mut tail = proxy.spawn(
+            Command::new(binary())
+                .args(["tail", "-n", "5"])
+                .args(filter.split(' ')),
+        );
         assert_eq!(tail.wait(), 0);
-        tail.log().lines().skip(1).map(String::from).collect::<Vec<_>>()
+        tail.log()
+            .lines()
+            .skip(1)
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
     for (filter, parts) in [
-        ("--outcome refused", ["acme", r"\027[2j.ads.test TXT -> NXDOMAIN", "route ads.test"]),
-        ("--tenant globex", ["globex", "b.test TXT -> NOERROR (backend)", "pool main"]),
-        ("--name A.test --json", ["\"acme\"", "\"name\":\"a.test\"", "\"answered\""]),
+        (
+            "--outcome refused",
+            [
+                "acme",
+                r"\027[2j.ads.test TXT -> NXDOMAIN",
+                "route ads.test",
+            ],
+        ),
+        (
+            "--tenant globex",
+            ["globex", "b.test TXT -> NOERROR (backend)", "pool main"],
+        ),
+        (
+            "--name A.test --json",
+            ["\"acme\"", "\"name\":\"a.test\"", "\"answered\""],
+        ),
     ] {
         let lines = tail(filter);
         assert_eq!(lines.len(), 5);
         lines.iter().for_each(|line| assert_has(line, &parts));
     }
     let top = proxy.cli("top --once").ok();
-    assert_has(&top, &["globex", "b.test", "127.0.0.1 in acme", "route_action", "alive"]);
+    assert_has(
+        &top,
+        &[
+            "globex",
+            "b.test",
+            "127.0.0.1 in acme",
+            "route_action",
+            "alive",
+        ],
+    );
     assert!(!top.contains('\x1b'));
 }
 
 #[test]
 fn the_debian_package_holds_a_working_program_and_a_sound_unit() {
     let directory = tempfile::tempdir().unwrap();
-    let package = run(Command::new(repository("config/deb/build")).arg(binary()).arg(directory.path())).ok();
-    let inside = Namespace::new(directory.path(), &format!("dpkg-deb --extract {} root", package.trim()));
-    assert_has(&inside.run("root/usr/bin/namegate demo --once"), &["10.2.0.5"]);
-    assert_has(&inside.run("root/usr/bin/namegate check --config root/etc/namegate/namegate.toml"), &["ok: 1 tenant"]);
-    assert_has(&inside.run("zcat root/usr/share/man/man1/namegate.1.gz"), &["NAMEGATE POLICY BUILD"]);
+    let package = run(Command::new(repository("config/deb/build"))
+        .arg(binary())
+        .arg(directory.path()))
+    .ok();
+    let inside = Namespace::new(
+        directory.path(),
+        &format!("dpkg-deb --extract {} root", package.trim()),
+    );
+    assert_has(
+        &inside.run("root/usr/bin/namegate demo --once"),
+        &["10.2.0.5"],
+    );
+    assert_has(
+        &inside.run("root/usr/bin/namegate check --config root/etc/namegate/namegate.toml"),
+        &["ok: 1 tenant"],
+    );
+    assert_has(
+        &inside.run("zcat root/usr/share/man/man1/namegate.1.gz"),
+        &["NAMEGATE POLICY BUILD"],
+    );
     inside.run(". root/usr/share/bash-completion/completions/namegate; complete -p namegate");
     let verify = "sed \"s|/usr/bin/|$PWD/root&|; s|/bin/kill|/bin/true|\" root/lib/systemd/system/namegate.service >namegate.service
                   mount -t tmpfs none /run; systemd-analyze verify --man=no ./namegate.service 2>&1";

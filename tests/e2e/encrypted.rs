@@ -18,7 +18,9 @@ fn start(settings: &str) -> (Backend, Proxy) {
 }
 
 fn quic(proxy: &Proxy) -> quinn::Connection {
-    let Connection::Quic(connection) = proxy.client(Transport::Doq, ACME).0 else { unreachable!() };
+    let Connection::Quic(connection) = proxy.client(Transport::Doq, ACME).0 else {
+        unreachable!()
+    };
     connection
 }
 
@@ -26,7 +28,10 @@ fn quic(proxy: &Proxy) -> quinn::Connection {
 fn verifying(proxy: &Proxy, transport: Transport, name: &str, certificate: &str) -> Option<Client> {
     let mut config = tls::trusting(Some(certificate.as_bytes())).unwrap();
     config.alpn_protocols = tls::alpn(transport);
-    Client::try_connect(&Target { tls: Some((Arc::new(config), name.into())), ..proxy.target(transport, ACME) })
+    Client::try_connect(&Target {
+        tls: Some((Arc::new(config), name.into())),
+        ..proxy.target(transport, ACME)
+    })
 }
 
 #[test]
@@ -35,16 +40,30 @@ fn doq_closes_the_connection_on_each_protocol_error() {
     let frame = Query::from("a.test").frame();
     for (what, bytes, ends, is_bidirectional) in [
         ("an ID", Query::from("a.test").id(1).frame(), true, true),
-        ("an end inside the message", frame[..20].to_vec(), true, true),
+        (
+            "an end inside the message",
+            frame[..20].to_vec(),
+            true,
+            true,
+        ),
         ("two queries", frame.repeat(2), true, true),
         ("no end", frame.clone(), false, true),
-        ("keepalive", Query::from("a.test").option(edns::KEEPALIVE, &[]).frame(), true, true),
+        (
+            "keepalive",
+            Query::from("a.test").option(edns::KEEPALIVE, &[]).frame(),
+            true,
+            true,
+        ),
         ("a one-way stream", frame.clone(), true, false),
     ] {
         let connection = quic(&proxy);
         let closed = block_on(async {
             let (mut send, _receive) = match is_bidirectional {
-                true => connection.open_bi().await.map(|(send, receive)| (send, Some(receive))).unwrap(),
+                true => connection
+                    .open_bi()
+                    .await
+                    .map(|(send, receive)| (send, Some(receive)))
+                    .unwrap(),
                 false => (connection.open_uni().await.unwrap(), None),
             };
             send.write_all(&bytes).await.unwrap();
@@ -68,14 +87,26 @@ fn doq_cancels_one_stream_at_a_time_and_outlasts_a_flood_of_resets() {
         "limits = { streams = 16 }",
         &patched(&two_tenants(&backend), json!({ "policies": [policy] })),
     );
-    let (connection, load) = (quic(&proxy), Load::start([proxy.target(Transport::Doq, GLOBEX)], "a.test"));
+    let (connection, load) = (
+        quic(&proxy),
+        Load::start([proxy.target(Transport::Doq, GLOBEX)], "a.test"),
+    );
     block_on(async {
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
-        send.write_all(&Query::from("drop.test").frame()).await.and(Ok(send.finish())).unwrap().unwrap();
-        assert_eq!(receive.read_to_end(999).await, Err(ReadToEndError::Read(ReadError::Reset(1u32.into()))));
+        send.write_all(&Query::from("drop.test").frame())
+            .await
+            .and(Ok(send.finish()))
+            .unwrap()
+            .unwrap();
+        assert_eq!(
+            receive.read_to_end(999).await,
+            Err(ReadToEndError::Read(ReadError::Reset(1u32.into())))
+        );
         for round in 0..600 {
             let (mut send, mut receive) = connection.open_bi().await.unwrap();
-            send.write_all(&Query::from("slow-100.test").frame()).await.unwrap();
+            send.write_all(&Query::from("slow-100.test").frame())
+                .await
+                .unwrap();
             if round % 2 == 0 {
                 send.reset(3u32.into()).unwrap()
             } else {
@@ -83,31 +114,56 @@ fn doq_cancels_one_stream_at_a_time_and_outlasts_a_flood_of_resets() {
             }
         }
     });
-    assert_eq!(Client(Connection::Quic(connection)).ask("a.test").tenant(), ACME);
+    assert_eq!(
+        Client(Connection::Quic(connection)).ask("a.test").tenant(),
+        ACME
+    );
     assert_eq!(load.results(), ["127.0.1.2: main 127.0.1.2 127.0.1.2"]);
-    eventually("nothing is left in flight", || proxy.metric("queries_in_flight", "") == 0);
+    eventually("nothing is left in flight", || {
+        proxy.metric("queries_in_flight", "") == 0
+    });
 }
 
 #[test]
 fn a_query_that_is_too_large_gets_formerr_on_every_stream() {
     let (_backend, proxy) = start("");
     for transport in [Transport::Tcp, Transport::Dot, Transport::Doq] {
-        assert_eq!(proxy.client(transport, ACME).ask(Query::from("a.test").option(65001, &[0; 5000])).rcode(), FORMERR);
+        assert_eq!(
+            proxy
+                .client(transport, ACME)
+                .ask(Query::from("a.test").option(65001, &[0; 5000]))
+                .rcode(),
+            FORMERR
+        );
     }
 }
 
 #[test]
 fn a_doq_client_may_move_and_is_checked_again_where_it_arrives() {
     let backend = Backend::start("main");
-    let rules = patched(&two_tenants(&backend), json!({ "tenants": { "acme": { "clients": ["127.0.9.1"] } } }));
+    let rules = patched(
+        &two_tenants(&backend),
+        json!({ "tenants": { "acme": { "clients": ["127.0.9.1"] } } }),
+    );
     let proxy = Proxy::start_with("limits = { quic_retry = true }", &rules);
-    let endpoint = block_on(async { quinn::Endpoint::client("127.0.9.1:0".parse().unwrap()).unwrap() });
-    let mut client = Client(Connection::Quic(block_on(proxy.target(Transport::Doq, ACME).quic(&endpoint)).unwrap()));
-    for (source, expected) in [("127.0.9.1", ACME), ("127.0.9.1", ACME), ("127.0.9.1", ACME), ("127.0.9.2", "REFUSED")]
-    {
+    let endpoint =
+        block_on(async { quinn::Endpoint::client("127.0.9.1:0".parse().unwrap()).unwrap() });
+    let mut client = Client(Connection::Quic(
+        block_on(proxy.target(Transport::Doq, ACME).quic(&endpoint)).unwrap(),
+    ));
+    for (source, expected) in [
+        ("127.0.9.1", ACME),
+        ("127.0.9.1", ACME),
+        ("127.0.9.1", ACME),
+        ("127.0.9.2", "REFUSED"),
+    ] {
         client.ask("a.test");
         pause(50);
-        block_on(async { endpoint.rebind(std::net::UdpSocket::bind((source, 0)).unwrap()).unwrap() });
+        block_on(async {
+            endpoint
+                .rebind(std::net::UdpSocket::bind((source, 0)).unwrap())
+                .unwrap()
+        });
         assert_eq!(client.ask("a.test").tenant(), expected);
     }
 }
@@ -116,10 +172,22 @@ fn a_doq_client_may_move_and_is_checked_again_where_it_arrives() {
 fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
     let (backend, proxy) = start("");
     for transport in TRANSPORTS {
-        let padded = proxy.client(transport, ACME).ask(Query::from("a.test").option(edns::PADDING, &[0; 30]));
-        assert_eq!(padded.bytes.len() == 468, transport.is_encrypted(), "{transport}");
+        let padded = proxy
+            .client(transport, ACME)
+            .ask(Query::from("a.test").option(edns::PADDING, &[0; 30]));
+        assert_eq!(
+            padded.bytes.len() == 468,
+            transport.is_encrypted(),
+            "{transport}"
+        );
         assert_eq!(backend.last("a.test").option(edns::PADDING), None);
-        assert_eq!(proxy.client(transport, ACME).ask("a.test").option(edns::PADDING), None);
+        assert_eq!(
+            proxy
+                .client(transport, ACME)
+                .ask("a.test")
+                .option(edns::PADDING),
+            None
+        );
     }
 
     // DoQ pads its packets, so even without EDNS a short reply looks like a longer one.
@@ -136,10 +204,19 @@ fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
 fn dot_never_speaks_clear_text_and_says_goodbye() {
     let (backend, proxy) = start("limits = { idle_timeout_ms = 300 }");
     let target = proxy.target(Transport::Dot, ACME);
-    assert!(Stream::connect(&target).write(&Query::from("a.test").frame()).ends().len() < 12);
+    assert!(
+        Stream::connect(&target)
+            .write(&Query::from("a.test").frame())
+            .ends()
+            .len()
+            < 12
+    );
     assert!(backend.seen("a.test").is_empty());
     // rustls reports an end without close_notify as an error.
-    assert_eq!(block_on(async { target.stream().await.unwrap().read(&mut [0; 9]).await }).unwrap(), 0);
+    assert_eq!(
+        block_on(async { target.stream().await.unwrap().read(&mut [0; 9]).await }).unwrap(),
+        0
+    );
 }
 
 #[test]
@@ -148,7 +225,9 @@ fn a_handshake_takes_one_round_trip_and_its_session_resumes_on_any_worker() {
     let config = Arc::new(tls::unverified());
     let kinds: Vec<_> = (0..8)
         .map(|_| {
-            let mut session = rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
+            let mut session =
+                rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap())
+                    .unwrap();
             let mut socket = Stream::connect(&proxy.target(Transport::Dot, ACME)).0;
             let mut stream = rustls::Stream::new(&mut session, &mut socket);
             std::io::Write::write_all(&mut stream, &Query::from("a.test").frame()).unwrap();
@@ -163,30 +242,45 @@ fn a_handshake_takes_one_round_trip_and_its_session_resumes_on_any_worker() {
 #[test]
 fn certificates_are_chosen_by_name_and_reloaded_without_dropping_anyone() {
     let backend = Backend::start("main");
-    let settings =
-        "tls = { certificate = 'cert.pem', key = 'key.pem', more = [{ certificate = 'b.pem', key = 'b.key' }] }";
+    let settings = "tls = { certificate = 'cert.pem', key = 'key.pem', more = [{ certificate = 'b.pem', key = 'b.key' }] }";
     let proxy = Proxy::prepare(settings, &two_tenants(&backend));
     let issue = |proxy: &Proxy| {
         let (certificate, key) = tls::self_signed(&["*.b.test"]).unwrap();
-        proxy.write("b.pem", format!("\u{feff}{}", certificate.replace('\n', "\r\n")));
+        proxy.write(
+            "b.pem",
+            format!("\u{feff}{}", certificate.replace('\n', "\r\n")),
+        );
         proxy.write("b.key", key);
         certificate
     };
     let first = issue(&proxy);
     let mut proxy = proxy.started();
     let mut open = [Transport::Doq, Transport::Dot, Transport::Doh].map(|transport| {
-        assert!(verifying(&proxy, transport, "localhost", &read(proxy.path("cert.pem"))).is_some());
+        assert!(
+            verifying(
+                &proxy,
+                transport,
+                "localhost",
+                &read(proxy.path("cert.pem"))
+            )
+            .is_some()
+        );
         verifying(&proxy, transport, "dns.b.test", &first).unwrap()
     });
 
     let second = issue(&proxy);
     proxy.process().signal(Signal::HUP);
-    eventually("the new one serves", || verifying(&proxy, Transport::Doq, "dns.b.test", &second).is_some());
-    open.iter_mut().for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
+    eventually("the new one serves", || {
+        verifying(&proxy, Transport::Doq, "dns.b.test", &second).is_some()
+    });
+    open.iter_mut()
+        .for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
 
     proxy.write("b.key", "half a file");
     proxy.process().signal(Signal::HUP);
-    eventually("it complains", || proxy.log().contains("certificates not reloaded"));
+    eventually("it complains", || {
+        proxy.log().contains("certificates not reloaded")
+    });
     assert!(verifying(&proxy, Transport::Dot, "dns.b.test", &second).is_some());
 }
 
@@ -205,17 +299,35 @@ fn doh_follows_rfc_8484_for_curl() {
     };
     let post = |name: &str, version| {
         proxy.write("query", Query::from(name).bytes());
-        curl("/dns-query", &[version, "-H", "Content-Type: application/dns-message", "--data-binary", "@query"])
+        curl(
+            "/dns-query",
+            &[
+                version,
+                "-H",
+                "Content-Type: application/dns-message",
+                "--data-binary",
+                "@query",
+            ],
+        )
     };
     let body = || Reply::new(std::fs::read(proxy.path("body")).unwrap());
     for (flag, version) in [("--http2", "2"), ("--http1.1", "1.1")] {
         for (name, age) in [("ttl-42.test", 42), ("nx.test", 60), ("fail.test", 0)] {
-            assert_eq!(post(name, flag), format!("{version} 200 application/dns-message private, max-age={age}"));
+            assert_eq!(
+                post(name, flag),
+                format!("{version} 200 application/dns-message private, max-age={age}")
+            );
         }
         assert_eq!(body().rcode(), SERVFAIL);
-        assert_has(&curl("/dns-query?dns=AAABAAABAAAAAAAAAWEEdGVzdAAAEAAB", &[flag]), &[" 200 "]);
+        assert_has(
+            &curl("/dns-query?dns=AAABAAABAAAAAAAAAWEEdGVzdAAAEAAB", &[flag]),
+            &[" 200 "],
+        );
         assert_eq!(body().tenant(), ACME);
-        assert_has(&curl("/dns-query", &[flag, "--data-binary", "@query"]), &[" 415 "]);
+        assert_has(
+            &curl("/dns-query", &[flag, "--data-binary", "@query"]),
+            &[" 415 "],
+        );
         assert_has(&curl("/dns-query?dns=AAAB", &[flag]), &[" 400 "]);
         assert_has(&curl("/dns-query?dns=!", &[flag]), &[" 400 "]);
         assert_has(&curl("/dns-query", &[flag, "-X", "DELETE"]), &[" 405 "]);
@@ -228,20 +340,36 @@ fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
     let (backend, proxy) = start(
         "limits = { handshake_timeout_ms = 1500, idle_timeout_ms = 1500, connections_per_client = 20, streams = 16 }",
     );
-    let load = Load::start(TRANSPORTS.map(|transport| proxy.target(transport, GLOBEX)), "a.test");
+    let load = Load::start(
+        TRANSPORTS.map(|transport| proxy.target(transport, GLOBEX)),
+        "a.test",
+    );
 
     let stall = |transport| Stream::connect(&proxy.target(transport, ACME));
-    let mut stalled: Vec<Stream> = [Transport::Dot, Transport::Doh].repeat(20).into_iter().map(stall).collect();
-    stalled.iter_mut().for_each(|stream| _ = stream.write(&[0x16, 3, 1, 2, 0, 1]));
+    let mut stalled: Vec<Stream> = [Transport::Dot, Transport::Doh]
+        .repeat(20)
+        .into_iter()
+        .map(stall)
+        .collect();
+    stalled
+        .iter_mut()
+        .for_each(|stream| _ = stream.write(&[0x16, 3, 1, 2, 0, 1]));
     stalled.iter_mut().for_each(|stream| _ = stream.ends());
-    eventually("all are counted", || proxy.metric("clients_shed_total", "") == 40);
+    eventually("all are counted", || {
+        proxy.metric("clients_shed_total", "") == 40
+    });
     assert_eq!(
-        (proxy.metric("clients_shed_total", "limit"), proxy.metric("clients_shed_total", "handshake")),
+        (
+            proxy.metric("clients_shed_total", "limit"),
+            proxy.metric("clients_shed_total", "handshake")
+        ),
         (20, 20)
     );
 
-    let http1 =
-        Target { tls: Some((tls::unverified().into(), "localhost".into())), ..proxy.target(Transport::Doh, ACME) };
+    let http1 = Target {
+        tls: Some((tls::unverified().into(), "localhost".into())),
+        ..proxy.target(Transport::Doh, ACME)
+    };
     let post = "POST /dns-query HTTP/1.1\r\ncontent-type: application/dns-message\r\ncontent-length: 40\r\n\r\nhalf";
     for half in ["GET /dns-qu", post] {
         let said = block_on(async {
@@ -255,13 +383,32 @@ fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
 
     // HTTP/2 "rapid reset": each request is cancelled as soon as it is sent.
     let path = b"/dns-query?dns=AAABAAABAAAAAAAABnNpbGVudAR0ZXN0AAAQAAE";
-    let fields = [&[0x82, 0x87, 0x01, 1, b'x', 0x04, path.len() as u8][..], path].concat();
+    let fields = [
+        &[0x82, 0x87, 0x01, 1, b'x', 0x04, path.len() as u8][..],
+        path,
+    ]
+    .concat();
     let frame = |kind, flags, id: u32, payload: &[u8]| {
-        [&[0, 0, payload.len() as u8, kind, flags][..], &id.to_be_bytes(), payload].concat()
+        [
+            &[0, 0, payload.len() as u8, kind, flags][..],
+            &id.to_be_bytes(),
+            payload,
+        ]
+        .concat()
     };
-    let flood =
-        (0..20_000).flat_map(|n| [frame(1, 5, 2 * n + 1, &fields), frame(3, 0, 2 * n + 1, &[0, 0, 0, 8])].concat());
-    let flood = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), frame(4, 0, 0, &[]), flood.collect()].concat();
+    let flood = (0..20_000).flat_map(|n| {
+        [
+            frame(1, 5, 2 * n + 1, &fields),
+            frame(3, 0, 2 * n + 1, &[0, 0, 0, 8]),
+        ]
+        .concat()
+    });
+    let flood = [
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(),
+        frame(4, 0, 0, &[]),
+        flood.collect(),
+    ]
+    .concat();
     block_on(async {
         let mut stream = proxy.target(Transport::Doh, ACME).stream().await.unwrap();
         let _ = stream.write_all(&flood).await;
@@ -271,6 +418,8 @@ fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
         backend.seen("silent.test").len() <= 3 * 1024,
         "the tenant's in-flight cap bounds what reaches the backend"
     );
-    eventually("the flood is cut off", || proxy.metric("clients_shed_total", "protocol") > 0);
+    eventually("the flood is cut off", || {
+        proxy.metric("clients_shed_total", "protocol") > 0
+    });
     assert_eq!(load.results(), ["127.0.1.2: main 127.0.1.2 127.0.1.2"]);
 }

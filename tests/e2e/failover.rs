@@ -19,7 +19,9 @@ fn shares(proxy: &Proxy, names: impl Iterator<Item = String>) -> BTreeMap<String
 
 fn everyone(proxy: &Proxy) -> Load {
     Load::start(
-        TRANSPORTS.iter().flat_map(|transport| [ACME, GLOBEX].map(|tenant| proxy.target(*transport, tenant))),
+        TRANSPORTS
+            .iter()
+            .flat_map(|transport| [ACME, GLOBEX].map(|tenant| proxy.target(*transport, tenant))),
         "a.test",
     )
 }
@@ -27,16 +29,26 @@ fn everyone(proxy: &Proxy) -> Load {
 #[track_caller]
 fn assert_all_answered(load: Load) {
     let results = load.finish();
-    assert!(results.keys().all(|result| result.split(": ").next() == result.rsplit(' ').next()), "{results:?}");
+    assert!(
+        results
+            .keys()
+            .all(|result| result.split(": ").next() == result.rsplit(' ').next()),
+        "{results:?}"
+    );
 }
 
 #[test]
 fn one_of_two_backends_is_killed_then_frozen_and_no_query_fails() {
-    for patch in [json!({}), json!({ "balance": "failover" }), json!({ "balance": "round-robin" })] {
+    for patch in [
+        json!({}),
+        json!({ "balance": "failover" }),
+        json!({ "balance": "round-robin" }),
+    ] {
         let (a, _b, rules) = pair(patch);
         let proxy = Proxy::start(&rules);
         let load = everyone(&proxy);
-        let is_up = |address: std::net::SocketAddr| proxy.metric("backend_up", &address.to_string()) == 1;
+        let is_up =
+            |address: std::net::SocketAddr| proxy.metric("backend_up", &address.to_string()) == 1;
         a.stop();
         load.wait_for(50);
 
@@ -54,11 +66,24 @@ fn backends_come_and_go_by_apply_without_losing_a_query() {
     let (a, b, rules) = pair(json!({}));
     let proxy = Proxy::start(&rules);
     let load = everyone(&proxy);
-    for backends in [json!([a.address]), json!([b.address]), json!([a.address, b.address]), json!([b.address])] {
-        proxy.apply(&patched(&rules, json!({ "pools": { "main": { "backends": backends } } })), "applied");
+    for backends in [
+        json!([a.address]),
+        json!([b.address]),
+        json!([a.address, b.address]),
+        json!([b.address]),
+    ] {
+        proxy.apply(
+            &patched(
+                &rules,
+                json!({ "pools": { "main": { "backends": backends } } }),
+            ),
+            "applied",
+        );
         load.wait_for(10);
     }
-    eventually("the one that left has no connection", || a.open_connections() == 0);
+    eventually("the one that left has no connection", || {
+        a.open_connections() == 0
+    });
     assert_all_answered(load);
 }
 
@@ -67,8 +92,10 @@ fn each_way_of_balancing_does_what_it_says() {
     let (a, b, rules) = pair(json!({}));
     let with = |pool: Value| patched(&rules, json!({ "pools": { "main": pool } }));
     let same = || (0..40).map(|_| "a.test".to_owned());
-    let proxy =
-        Proxy::start_with("workers = 1", &with(json!({ "balance": "failover", "backends": [b.address, a.address] })));
+    let proxy = Proxy::start_with(
+        "workers = 1",
+        &with(json!({ "balance": "failover", "backends": [b.address, a.address] })),
+    );
     assert_eq!(shares(&proxy, same()), [("b".into(), 40)].into());
 
     proxy.apply(
@@ -79,16 +106,30 @@ fn each_way_of_balancing_does_what_it_says() {
 
     proxy.apply(&with(json!({ "balance": "hash" })), "applied");
     assert_eq!(shares(&proxy, same().chain(["A.TEST".into()])).len(), 1);
-    assert!(shares(&proxy, (0..100).map(|n| format!("n{n}.test"))).values().all(|share| (25..=75).contains(share)));
+    assert!(
+        shares(&proxy, (0..100).map(|n| format!("n{n}.test")))
+            .values()
+            .all(|share| (25..=75).contains(share))
+    );
 
     proxy.apply(&with(json!({ "timeout_ms": 20_000 })), "applied");
-    a.behave(|seen| if seen.name == "a.test" { Act::Ignore } else { seen.as_named() });
+    a.behave(|seen| {
+        if seen.name == "a.test" {
+            Act::Ignore
+        } else {
+            seen.as_named()
+        }
+    });
     let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
     for _ in 0..4 {
         stream.write(&Query::from("a.test").frame());
         pause(20);
     }
-    assert_eq!(shares(&proxy, (0..40).map(|_| "b.test".into())), [("b".into(), 40)].into(), "least outstanding");
+    assert_eq!(
+        shares(&proxy, (0..40).map(|_| "b.test".into())),
+        [("b".into(), 40)].into(),
+        "least outstanding"
+    );
 }
 
 #[test]
@@ -99,19 +140,36 @@ fn a_pool_that_is_down_says_why_and_never_falls_through() {
         "tenants": { "acme": { "routes": { "internal": "private" } } },
     });
     let proxy = Proxy::start(&patched(&two_tenants(&public), patch));
-    assert_eq!(proxy.ask(ACME, "silent.internal").why(), (SERVFAIL, Some(22)));
+    assert_eq!(
+        proxy.ask(ACME, "silent.internal").why(),
+        (SERVFAIL, Some(22))
+    );
     assert!(private.seen("silent.internal").len() <= 3);
-    assert_eq!(proxy.ask(ACME, "db.internal").backend(), "private", "one ignored name does not eject it");
+    assert_eq!(
+        proxy.ask(ACME, "db.internal").backend(),
+        "private",
+        "one ignored name does not eject it"
+    );
 
     private.stop();
     assert_eq!(proxy.ask(ACME, "db.internal").why(), (SERVFAIL, Some(23)));
-    eventually("it is marked down", || proxy.metric("backends_down", "") == 1);
+    eventually("it is marked down", || {
+        proxy.metric("backends_down", "") == 1
+    });
     assert_eq!(
-        (proxy.is_ok("/readyz"), proxy.is_ok("/readyz?tenant=globex"), proxy.is_ok("/servingz")),
+        (
+            proxy.is_ok("/readyz"),
+            proxy.is_ok("/readyz?tenant=globex"),
+            proxy.is_ok("/servingz")
+        ),
         (false, true, true)
     );
     let _private = Backend::start_at("private", private.address);
-    assert_eq!(proxy.ask(ACME, "db.internal").backend(), "private", "a pool that is all down is still tried");
+    assert_eq!(
+        proxy.ask(ACME, "db.internal").backend(),
+        "private",
+        "a pool that is all down is still tried"
+    );
     assert!(public.seen("internal").is_empty());
 }
 
@@ -121,12 +179,27 @@ fn a_query_that_makes_backends_close_fails_alone() {
     let proxy = Proxy::start_with("workers = 1", &two_tenants(&backend));
     let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
     for round in 0..5 {
-        let names = (0..30).map(|n| if n == 3 { format!("close.r{round}.test") } else { format!("slow-5.n{n}.test") });
-        stream.write(&names.flat_map(|name| Query::from(name).frame()).collect::<Vec<_>>());
-        let failed: Vec<Reply> =
-            (0..30).map(|_| stream.reply().unwrap()).filter(|reply| reply.rcode() != NOERROR).collect();
+        let names = (0..30).map(|n| {
+            if n == 3 {
+                format!("close.r{round}.test")
+            } else {
+                format!("slow-5.n{n}.test")
+            }
+        });
+        stream.write(
+            &names
+                .flat_map(|name| Query::from(name).frame())
+                .collect::<Vec<_>>(),
+        );
+        let failed: Vec<Reply> = (0..30)
+            .map(|_| stream.reply().unwrap())
+            .filter(|reply| reply.rcode() != NOERROR)
+            .collect();
         assert_eq!(
-            failed.iter().map(|reply| reply.message.queries[0].name.to_string()).collect::<Vec<_>>(),
+            failed
+                .iter()
+                .map(|reply| reply.message.queries[0].name.to_string())
+                .collect::<Vec<_>>(),
             [format!("close.r{round}.test.")]
         );
         assert!(backend.seen(&format!("close.r{round}.test")).len() <= 3);
@@ -153,12 +226,19 @@ fn a_backend_that_answers_serially_gets_more_connections() {
     });
     let proxy = Proxy::start_with("workers = 1", &two_tenants(&backend));
     let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
-    stream.write(&["stuck.test", "a.test", "b.test"].map(|name| Query::from(name).frame()).concat());
+    stream.write(
+        &["stuck.test", "a.test", "b.test"]
+            .map(|name| Query::from(name).frame())
+            .concat(),
+    );
     let first_two: BTreeSet<String> = (0..2)
         .map(|_| stream.reply().unwrap())
         .map(|it| format!("{} {}", it.message.queries[0].name, it.tenant()))
         .collect();
-    assert_eq!(first_two, ["a.test. 127.0.1.1".into(), "b.test. 127.0.1.1".into()].into());
+    assert_eq!(
+        first_two,
+        ["a.test. 127.0.1.1".into(), "b.test. 127.0.1.1".into()].into()
+    );
 }
 
 #[test]
@@ -175,7 +255,11 @@ fn a_connection_that_is_accepted_but_never_served_is_given_up() {
     });
     let mut client = proxy.client(Transport::Udp, GLOBEX);
     (0..10).for_each(|_| assert_eq!(client.ask("a.test").tenant(), GLOBEX));
-    assert_eq!(backend.seen("a.test").len(), 11, "only the first query went to it");
+    assert_eq!(
+        backend.seen("a.test").len(),
+        11,
+        "only the first query went to it"
+    );
 }
 
 #[test]
@@ -183,11 +267,18 @@ fn retries_cannot_swamp_a_sick_pool() {
     let backend = Backend::start("main");
     let proxy = Proxy::start_with(
         "workers = 1\nlimits = { streams = 1000 }",
-        &patched(&two_tenants(&backend), json!({ "pools": { "main": { "timeout_ms": 600 } } })),
+        &patched(
+            &two_tenants(&backend),
+            json!({ "pools": { "main": { "timeout_ms": 600 } } }),
+        ),
     );
     let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
     stream.write(&Query::from("silent.test").frame().repeat(1000));
     (0..1000).for_each(|_| assert_eq!(stream.reply().unwrap().rcode(), SERVFAIL));
-    assert!((1010..1400).contains(&backend.seen("silent.test").len()), "{}", backend.seen("silent.test").len());
+    assert!(
+        (1010..1400).contains(&backend.seen("silent.test").len()),
+        "{}",
+        backend.seen("silent.test").len()
+    );
     assert!(proxy.metric("backend_retries_total", "over_budget") > 0);
 }

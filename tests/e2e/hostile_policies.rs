@@ -36,18 +36,40 @@ fn each_fault_costs_the_one_query() {
         ("pool.theirs", "verdict"),
     ] {
         let before = proxy.metric("policy_failures_total", kind);
-        assert_eq!(proxy.ask(ACME, format!("{name}.test")).why(), (SERVFAIL, Some(0)), "{name}");
-        assert_eq!(proxy.metric("policy_failures_total", kind), before + 1, "{name}");
-        eventually("its next query is answered", || proxy.ask(ACME, "a.test").tenant() == ACME);
+        assert_eq!(
+            proxy.ask(ACME, format!("{name}.test")).why(),
+            (SERVFAIL, Some(0)),
+            "{name}"
+        );
+        assert_eq!(
+            proxy.metric("policy_failures_total", kind),
+            before + 1,
+            "{name}"
+        );
+        eventually("its next query is answered", || {
+            proxy.ask(ACME, "a.test").tenant() == ACME
+        });
     }
     assert_eq!(neighbour.results(), UNHARMED);
-    assert_has(&proxy.log(), &["panicked at misbehaving/src/lib.rs:", "asked to, for panic.test"]);
+    assert_has(
+        &proxy.log(),
+        &[
+            "panicked at misbehaving/src/lib.rs:",
+            "asked to, for panic.test",
+        ],
+    );
 }
 
 #[test]
 fn on_failure_chooses_what_the_query_gets() {
     for (choice, code) in [("refuse", REFUSED), ("pass", NOERROR)] {
-        assert_eq!(start(json!({ "on_failure": choice })).1.ask(ACME, "panic.test").rcode(), code);
+        assert_eq!(
+            start(json!({ "on_failure": choice }))
+                .1
+                .ask(ACME, "panic.test")
+                .rcode(),
+            code
+        );
     }
 }
 
@@ -55,15 +77,24 @@ fn on_failure_chooses_what_the_query_gets() {
 fn one_that_keeps_failing_or_burning_is_held_back_for_its_tenant_alone() {
     for (name, kind) in [("pool.theirs.test", "back_off"), ("burn.test", "budget")] {
         let (_backend, proxy, _) = start(json!({}));
-        assert_eq!(proxy.ask(ACME, "burn.test").tenant(), ACME, "it is just under the limit");
-        let (neighbour, mut stream) = (neighbour(&proxy), Stream::connect(&proxy.target(Transport::Tcp, ACME)));
+        assert_eq!(
+            proxy.ask(ACME, "burn.test").tenant(),
+            ACME,
+            "it is just under the limit"
+        );
+        let (neighbour, mut stream) = (
+            neighbour(&proxy),
+            Stream::connect(&proxy.target(Transport::Tcp, ACME)),
+        );
         eventually(kind, || {
             stream.write(&Query::from(name).frame().repeat(250));
             (0..250).for_each(|_| drop(stream.reply().unwrap()));
             proxy.metric("policy_failures_total", kind) > 0
         });
         assert_eq!(neighbour.results(), UNHARMED);
-        eventually("it is tried again", || proxy.ask(ACME, "a.test").tenant() == ACME);
+        eventually("it is tried again", || {
+            proxy.ask(ACME, "a.test").tenant() == ACME
+        });
     }
 }
 
@@ -77,7 +108,14 @@ fn logs_and_metrics_are_capped_and_stay_text() {
     let log = proxy.log();
     assert!(log.matches("flood").count() as f64 <= 11.0 + 10.0 * started.elapsed().as_secs_f64());
     assert!(!log.contains('\x1b') && !log.contains("\nforged"));
-    assert_eq!(proxy.metrics().lines().filter(|line| line.starts_with("namegate_policy_events_total")).count(), 16);
+    assert_eq!(
+        proxy
+            .metrics()
+            .lines()
+            .filter(|line| line.starts_with("namegate_policy_events_total"))
+            .count(),
+        16
+    );
 }
 
 #[test]
@@ -85,9 +123,18 @@ fn one_that_hangs_while_starting_is_refused_or_fails_alone() {
     let soon = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 + 5000;
     let (_backend, proxy, rules) = start(json!({ "settings": { "hang_after_ms": soon } }));
     let neighbour = neighbour(&proxy);
-    let hanging = patched(&misbehaving("own"), json!({ "settings": { "hang_at_start": true } }));
-    let report = proxy.apply(&patched(&rules, json!({ "policies": [hanging] })), "rejected");
-    assert_has(&report["errors"].to_string(), &["fails to start", "ran out of"]);
+    let hanging = patched(
+        &misbehaving("own"),
+        json!({ "settings": { "hang_at_start": true } }),
+    );
+    let report = proxy.apply(
+        &patched(&rules, json!({ "policies": [hanging] })),
+        "rejected",
+    );
+    assert_has(
+        &report["errors"].to_string(),
+        &["fails to start", "ran out of"],
+    );
 
     eventually("it hangs on each start", || {
         proxy.ask(ACME, "panic.test");
@@ -100,14 +147,26 @@ fn one_that_hangs_while_starting_is_refused_or_fails_alone() {
 fn a_module_that_is_too_large_or_slow_to_compile_holds_up_no_query_and_no_withdrawal() {
     let (_backend, proxy, rules) = start(json!({}));
     let neighbour = neighbour(&proxy);
-    let with_module = |file| patched(&rules, json!({ "policies": [{ "name": "heavy", "module": file }] }));
+    let with_module = |file| {
+        patched(
+            &rules,
+            json!({ "policies": [{ "name": "heavy", "module": file }] }),
+        )
+    };
     proxy.write("large.wasm", vec![0; (4 << 20) + 1]);
-    assert_has(&proxy.apply(&with_module("large.wasm"), "rejected")["errors"].to_string(), &["is over 4 MiB"]);
+    assert_has(
+        &proxy.apply(&with_module("large.wasm"), "rejected")["errors"].to_string(),
+        &["is over 4 MiB"],
+    );
 
     // Very many branches, with very many values alive across them.
     let branches: String = (0..60_000)
         .map(|n| {
-            format!("(if (local.get {}) (then (local.set {} (i32.load (local.get 0)))))", n % 3000, (n * 7) % 3000)
+            format!(
+                "(if (local.get {}) (then (local.set {} (i32.load (local.get 0)))))",
+                n % 3000,
+                (n * 7) % 3000
+            )
         })
         .collect();
     let slow = format!(
@@ -117,12 +176,23 @@ fn a_module_that_is_too_large_or_slow_to_compile_holds_up_no_query_and_no_withdr
     proxy.write("slow.wasm", wat::parse_str(slow).unwrap());
     std::thread::scope(|scope| {
         let applying = scope.spawn(|| {
-            proxy.apply(&patched(&with_module("slow.wasm"), json!({ "tenants": { "acme": null } })), "gated")
+            proxy.apply(
+                &patched(
+                    &with_module("slow.wasm"),
+                    json!({ "tenants": { "acme": null } }),
+                ),
+                "gated",
+            )
         });
-        eventually("the withdrawal holds", || proxy.ask(ACME, "a.test").why() == (SERVFAIL, Some(14)));
+        eventually("the withdrawal holds", || {
+            proxy.ask(ACME, "a.test").why() == (SERVFAIL, Some(14))
+        });
         assert!(proxy.is_ok("/readyz"), "no apply has failed yet");
         assert!(!applying.is_finished(), "it did not wait for the compiler");
-        assert_has(&applying.join().unwrap()["errors"].to_string(), &["its module", "compile"]);
+        assert_has(
+            &applying.join().unwrap()["errors"].to_string(),
+            &["its module", "compile"],
+        );
     });
     assert_eq!(neighbour.results(), UNHARMED);
 }

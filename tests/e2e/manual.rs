@@ -8,15 +8,25 @@ use namegate_tests::*;
 use crate::admin::violations;
 
 fn pages() -> Vec<PathBuf> {
-    let docs = std::fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
-    docs.filter(|path| path.extension().is_some_and(|it| it == "md")).chain([repository("README.md")]).collect()
+    let docs = std::fs::read_dir(repository("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    docs.filter(|path| path.extension().is_some_and(|it| it == "md"))
+        .chain([repository("README.md")])
+        .collect()
 }
 
 /// Each fenced block, after the words that open it.
 fn blocks(page: &Path) -> Vec<(String, String)> {
     let text = read(page);
-    let fenced = text.split("\n```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap());
-    fenced.map(|(words, body)| (words.into(), format!("{body}\n"))).collect()
+    let fenced = text
+        .split("\n```")
+        .skip(1)
+        .step_by(2)
+        .map(|block| block.split_once('\n').unwrap());
+    fenced
+        .map(|(words, body)| (words.into(), format!("{body}\n")))
+        .collect()
 }
 
 /// A page as a script: its commands, its files, and a check that the output holds each line that the page shows.
@@ -24,8 +34,10 @@ fn script(page: &str) -> String {
     let step = |(words, body): (String, String)| match words.split_once(' ') {
         None if words == "sh" => format!("{{\n{body}}} >\"$OUTPUT\"\n"),
         None if words == "text" => {
-            let lines =
-                body.lines().map(|line| line.split("...").next().unwrap().trim()).filter(|line| !line.is_empty());
+            let lines = body
+                .lines()
+                .map(|line| line.split("...").next().unwrap().trim())
+                .filter(|line| !line.is_empty());
             lines
                 .map(|line| {
                     format!(
@@ -44,7 +56,10 @@ fn script(page: &str) -> String {
 #[test]
 fn getting_started_works_as_written() {
     let directory = tempfile::tempdir().unwrap();
-    let network = Namespace::new(directory.path(), &format!("cp -r {} .", repository("config").display()));
+    let network = Namespace::new(
+        directory.path(),
+        &format!("cp -r {} .", repository("config").display()),
+    );
     network.run(&script("docs/getting-started.md"));
     assert_has(&read(directory.path().join("output")), &["SERVFAIL"]);
 }
@@ -53,7 +68,9 @@ fn getting_started_works_as_written() {
 fn the_policy_tutorial_works_as_written() {
     let directory = tempfile::tempdir().unwrap();
     let mut bash = Command::new("bash");
-    bash.args(["-ec", &script("docs/policy-tutorial.md")]).current_dir(&directory).env("PATH", path_with_binary());
+    bash.args(["-ec", &script("docs/policy-tutorial.md")])
+        .current_dir(&directory)
+        .env("PATH", path_with_binary());
     run(bash.env("CARGO_TARGET_DIR", repository("policies/target"))).ok();
     assert_has(&read(directory.path().join("output")), &["tunnels: refuse"]);
 }
@@ -62,20 +79,36 @@ fn the_policy_tutorial_works_as_written() {
 #[track_caller]
 fn load(kind: &str, text: &str) {
     let proxy = Proxy::prepare("", &json!({ "tenants": {} }));
-    ["ads.txt", "allow.txt"].into_iter().for_each(|list| proxy.write(list, "ads.example\n"));
+    ["ads.txt", "allow.txt"]
+        .into_iter()
+        .for_each(|list| proxy.write(list, "ads.example\n"));
     proxy.write("ca.pem", read(proxy.path("cert.pem")));
     proxy.write("rules.toml", "tenants = {}\n[end]");
     proxy.write("example.toml", text);
-    let ran = proxy.cli(if kind == "rules" { "check example.toml" } else { "check --config example.toml" });
+    let ran = proxy.cli(if kind == "rules" {
+        "check example.toml"
+    } else {
+        "check --config example.toml"
+    });
     assert_eq!((ran.code, &*ran.stderr), (0, ""), "{text}");
-    let value = namegate_core::config::Document::parse("", text).unwrap().root.to_json();
-    assert_eq!(violations(&format!("{kind}-schema"), "", &value), None, "{text}");
+    let value = namegate_core::config::Document::parse("", text)
+        .unwrap()
+        .root
+        .to_json();
+    assert_eq!(
+        violations(&format!("{kind}-schema"), "", &value),
+        None,
+        "{text}"
+    );
 }
 
 #[test]
 fn every_example_in_the_manual_loads() {
-    let examples: Vec<_> =
-        pages().iter().flat_map(|page| blocks(page)).filter(|(words, _)| words.starts_with("toml")).collect();
+    let examples: Vec<_> = pages()
+        .iter()
+        .flat_map(|page| blocks(page))
+        .filter(|(words, _)| words.starts_with("toml"))
+        .collect();
     assert!(examples.len() >= 10);
     for (words, body) in examples {
         match &*words {
@@ -88,24 +121,44 @@ fn every_example_in_the_manual_loads() {
                     .iter()
                     .filter(|it| !body.contains(*it))
                     .map(|it| format!("{it}\nbackends = ['192.0.2.1']\n"));
-                load("rules", &format!("{body}{}[tenants.other]\naddresses = []\n[end]\n", pools.collect::<String>()));
+                load(
+                    "rules",
+                    &format!(
+                        "{body}{}[tenants.other]\naddresses = []\n[end]\n",
+                        pools.collect::<String>()
+                    ),
+                );
             }
-            _ => assert!(words.contains('.'), "mark this block as settings, rules or a file:\n{body}"),
+            _ => assert!(
+                words.contains('.'),
+                "mark this block as settings, rules or a file:\n{body}"
+            ),
         }
     }
 }
 
 #[test]
 fn the_files_in_config_load_and_the_schemas_are_current() {
-    for file in ["config/backends/rules.toml", "config/network/rules.toml", "proxy/assets/starter/rules.toml"] {
+    for file in [
+        "config/backends/rules.toml",
+        "config/network/rules.toml",
+        "proxy/assets/starter/rules.toml",
+    ] {
         load("rules", &read(repository(file)));
     }
-    for file in ["config/deb/namegate.toml", "proxy/assets/starter/namegate.toml"] {
+    for file in [
+        "config/deb/namegate.toml",
+        "proxy/assets/starter/namegate.toml",
+    ] {
         load("settings", &read(repository(file)));
     }
-    for manifest in ["daemonset", "sidecar-pod"].map(|name| read(repository(&format!("config/kubernetes/{name}.yaml"))))
+    for manifest in ["daemonset", "sidecar-pod"]
+        .map(|name| read(repository(&format!("config/kubernetes/{name}.yaml"))))
     {
-        for (kind, key) in [("settings", "namegate.toml: |\n"), ("rules", "rules.toml: |\n")] {
+        for (kind, key) in [
+            ("settings", "namegate.toml: |\n"),
+            ("rules", "rules.toml: |\n"),
+        ] {
             let lines = manifest
                 .split_once(key)
                 .unwrap()
@@ -122,13 +175,24 @@ fn the_files_in_config_load_and_the_schemas_are_current() {
             "run: namegate generate {name} >{file}"
         );
     }
-    assert!(violations("rules-schema", "", &json!({ "tenants": { "acme": { "adresses": [] } } })).is_some());
+    assert!(
+        violations(
+            "rules-schema",
+            "",
+            &json!({ "tenants": { "acme": { "adresses": [] } } })
+        )
+        .is_some()
+    );
 }
 
 #[test]
 fn every_link_leads_somewhere() {
     for page in pages() {
-        for link in read(&page).split("](").skip(1).map(|rest| rest.split([')', '#']).next().unwrap()) {
+        for link in read(&page)
+            .split("](")
+            .skip(1)
+            .map(|rest| rest.split([')', '#']).next().unwrap())
+        {
             assert!(
                 link.starts_with("https:") || page.with_file_name("").join(link).exists(),
                 "{}: {link}",

@@ -16,7 +16,14 @@ impl Prometheus {
     fn scraping(nodes: &[Proxy]) -> Self {
         let (home, port) = (&nodes[0], free_port());
         let rules = read(repository("config/monitoring/rules.yaml"));
-        home.write("alerts.yaml", rules.lines().filter(|line| !line.contains(" for: ")).collect::<Vec<_>>().join("\n"));
+        home.write(
+            "alerts.yaml",
+            rules
+                .lines()
+                .filter(|line| !line.contains(" for: "))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        );
         let targets: Vec<&str> = nodes.iter().map(Proxy::metrics_address).collect();
         let config = json!({
             "global": { "scrape_interval": "1s", "evaluation_interval": "1s" },
@@ -30,7 +37,13 @@ impl Prometheus {
             "--storage.tsdb.path=series",
             &format!("--web.listen-address=127.0.0.1:{port}"),
         ]);
-        Self { _process: Process::spawn(command.current_dir(home.path("")), home.path("prometheus.log")), port }
+        Self {
+            _process: Process::spawn(
+                command.current_dir(home.path("")),
+                home.path("prometheus.log"),
+            ),
+            port,
+        }
     }
 
     fn query(&self, expression: &str) -> Vec<Value> {
@@ -45,7 +58,10 @@ impl Prometheus {
         ]));
         let reply: Value = serde_json::from_str(&ran.stdout).unwrap_or_default();
         assert_ne!(reply["status"], "error", "{expression}: {reply}");
-        reply["data"]["result"].as_array().cloned().unwrap_or_default()
+        reply["data"]["result"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default()
     }
 }
 
@@ -59,19 +75,38 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
     let backend = Backend::start("main");
     let shadow = patched(&misbehaving("shadow"), json!({ "mode": "shadow" }));
     let acme = json!({ "tenants": { "acme": { "metrics": true, "policies": [shadow, misbehaving("own")] } } });
-    let nodes = [Proxy::start_with("dnstap = { file = 'queries.tap' }", &patched(&two_tenants(&backend), acme))];
-    let _loads = ["panic.test", "metrics.test"].map(|name| Load::start([nodes[0].target(Transport::Udp, ACME)], name));
+    let nodes = [Proxy::start_with(
+        "dnstap = { file = 'queries.tap' }",
+        &patched(&two_tenants(&backend), acme),
+    )];
+    let _loads = ["panic.test", "metrics.test"]
+        .map(|name| Load::start([nodes[0].target(Transport::Udp, ACME)], name));
     let prometheus = Prometheus::scraping(&nodes);
 
-    let dashboard: Value = serde_json::from_str(&read(repository("config/monitoring/dashboard.json"))).unwrap();
-    for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())
+    let dashboard: Value =
+        serde_json::from_str(&read(repository("config/monitoring/dashboard.json"))).unwrap();
+    for target in dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap())
     {
-        let expression = target["expr"].as_str().unwrap().replace("$instance", ".*").replace("$__rate_interval", "1m");
+        let expression = target["expr"]
+            .as_str()
+            .unwrap()
+            .replace("$instance", ".*")
+            .replace("$__rate_interval", "1m");
         eventually(&expression, || !prometheus.query(&expression).is_empty());
     }
     let rules = read(repository("config/monitoring/rules.yaml"));
-    let recorded = rules.lines().filter_map(|line| line.split("record: ").nth(1));
-    for name in metric_names(&rules).into_iter().chain(recorded).chain(["ALERTS{alertname='NamegatePolicyFailing'}"]) {
+    let recorded = rules
+        .lines()
+        .filter_map(|line| line.split("record: ").nth(1));
+    for name in metric_names(&rules)
+        .into_iter()
+        .chain(recorded)
+        .chain(["ALERTS{alertname='NamegatePolicyFailing'}"])
+    {
         eventually(name, || !prometheus.query(name).is_empty());
     }
     run(Command::new("promtool")
@@ -81,21 +116,43 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
 
     let (text, manual) = (nodes[0].metrics(), read(repository("docs/metrics.md")));
     nodes[0].write("scraped", &text);
-    run(Command::new("sh").args(["-c", "promtool check metrics <scraped"]).current_dir(nodes[0].path(""))).ok();
-    let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
+    run(Command::new("sh")
+        .args(["-c", "promtool check metrics <scraped"])
+        .current_dir(nodes[0].path("")))
+    .ok();
+    let families = text
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     assert_eq!(families.collect::<BTreeSet<_>>(), metric_names(&manual));
-    let alerts: Vec<&str> = rules.lines().filter_map(|line| line.split("alert: ").nth(1)).collect();
+    let alerts: Vec<&str> = rules
+        .lines()
+        .filter_map(|line| line.split("alert: ").nth(1))
+        .collect();
     assert_has(&read(repository("docs/operations.md")), &alerts);
 }
 
 #[test]
 fn the_default_stays_under_a_thousand_series() {
-    let pool = |n| (format!("p{n}"), json!({ "backends": [format!("127.0.3.{n}:1")] }));
-    let tenant = |n: u16| (format!("t{n}"), json!({ "addresses": [format!("fd53::{n}")], "routes": { ".": "p1" } }));
+    let pool = |n| {
+        (
+            format!("p{n}"),
+            json!({ "backends": [format!("127.0.3.{n}:1")] }),
+        )
+    };
+    let tenant = |n: u16| {
+        (
+            format!("t{n}"),
+            json!({ "addresses": [format!("fd53::{n}")], "routes": { ".": "p1" } }),
+        )
+    };
     let proxy = Proxy::start(
         &json!({ "pools": (1..250).map(pool).collect::<Value>(), "tenants": (0..3000).map(tenant).collect::<Value>() }),
     );
-    let series = proxy.metrics().lines().filter(|line| line.starts_with("namegate_")).count();
+    let series = proxy
+        .metrics()
+        .lines()
+        .filter(|line| line.starts_with("namegate_"))
+        .count();
     // Policies may add 200.
     assert!((300..800).contains(&series), "{series}");
 }
@@ -117,8 +174,10 @@ fn twenty_nodes_follow_one_file_and_alerts_name_those_that_do_not() {
     let (stale, gated, other) = (3, 7, 11);
     let start = |index| {
         let rules = volume.path().join("rules.json");
-        let settings =
-            format!("workers = 1\nrules = {rules:?}\nwatch = {}\nkeys = {{ backends = 'edns.key' }}", index != stale);
+        let settings = format!(
+            "workers = 1\nrules = {rules:?}\nwatch = {}\nkeys = {{ backends = 'edns.key' }}",
+            index != stale
+        );
         let node = Proxy::prepare(&settings, &json!({}));
         node.write("edns.key", if index == gated { "" } else { "key" });
         node.started()
@@ -127,16 +186,42 @@ fn twenty_nodes_follow_one_file_and_alerts_name_those_that_do_not() {
     let prometheus = Prometheus::scraping(&nodes);
 
     let keyed = json!({ "identity": "edns", "edns": { "code": 65431, "key": "backends" } });
-    publish(&patched(&first, json!({ "version": 2, "pools": { "main": keyed }, "tenants": { "globex": null } })));
-    eventually("the others follow", || nodes.iter().filter(|node| node.metric("rules_version", "") == 2).count() == 18);
-    assert_eq!(nodes[other].http("PUT", "/v1/tenants/extra", r#"{ "addresses": ["127.0.1.7"] }"#).0, 200);
-    for (alert, named) in
-        [("Gated", &[gated][..]), ("RulesStale", &[stale, gated]), ("DigestDiffers", &[stale, gated, other])]
-    {
-        let expected: BTreeSet<String> = named.iter().map(|index| nodes[*index].metrics_address().into()).collect();
+    publish(&patched(
+        &first,
+        json!({ "version": 2, "pools": { "main": keyed }, "tenants": { "globex": null } }),
+    ));
+    eventually("the others follow", || {
+        nodes
+            .iter()
+            .filter(|node| node.metric("rules_version", "") == 2)
+            .count()
+            == 18
+    });
+    assert_eq!(
+        nodes[other]
+            .http(
+                "PUT",
+                "/v1/tenants/extra",
+                r#"{ "addresses": ["127.0.1.7"] }"#
+            )
+            .0,
+        200
+    );
+    for (alert, named) in [
+        ("Gated", &[gated][..]),
+        ("RulesStale", &[stale, gated]),
+        ("DigestDiffers", &[stale, gated, other]),
+    ] {
+        let expected: BTreeSet<String> = named
+            .iter()
+            .map(|index| nodes[*index].metrics_address().into())
+            .collect();
         eventually(alert, || {
             let firing = prometheus.query(&format!("ALERTS{{alertname='Namegate{alert}'}}"));
-            firing.iter().map(|it| it["metric"]["instance"].as_str().unwrap().into()).collect::<BTreeSet<_>>()
+            firing
+                .iter()
+                .map(|it| it["metric"]["instance"].as_str().unwrap().into())
+                .collect::<BTreeSet<_>>()
                 == expected
         });
     }
@@ -145,9 +230,14 @@ fn twenty_nodes_follow_one_file_and_alerts_name_those_that_do_not() {
     for (index, node) in nodes.iter_mut().enumerate() {
         let digest = node.get("/v1/status")["digest"].clone();
         node.restart();
-        let globex =
-            [(stale, NOERROR), (gated, SERVFAIL)].into_iter().find(|it| it.0 == index).map_or(REFUSED, |it| it.1);
-        assert_eq!([ACME, GLOBEX].map(|tenant| node.ask(tenant, "a.test").rcode()), [NOERROR, globex]);
+        let globex = [(stale, NOERROR), (gated, SERVFAIL)]
+            .into_iter()
+            .find(|it| it.0 == index)
+            .map_or(REFUSED, |it| it.1);
+        assert_eq!(
+            [ACME, GLOBEX].map(|tenant| node.ask(tenant, "a.test").rcode()),
+            [NOERROR, globex]
+        );
         assert_eq!(node.get("/v1/status")["digest"], digest);
     }
 }
@@ -155,12 +245,19 @@ fn twenty_nodes_follow_one_file_and_alerts_name_those_that_do_not() {
 #[test]
 fn a_dnstap_reader_that_stalls_costs_counted_entries_and_no_query() {
     let backend = Backend::start("main");
-    let proxy = Proxy::prepare("dnstap = { socket = 'tap.sock', sample = 2 }", &two_tenants(&backend));
+    let proxy = Proxy::prepare(
+        "dnstap = { socket = 'tap.sock', sample = 2 }",
+        &two_tenants(&backend),
+    );
     let listener = std::os::unix::net::UnixListener::bind(proxy.path("tap.sock")).unwrap();
     let (proxy, (mut reader, _)) = (proxy.started(), listener.accept().unwrap());
     let mut frame = [0; 42];
     reader.read_exact(&mut frame).unwrap();
-    assert_eq!((frame[11], &frame[20..]), (4, &b"protobuf:dnstap.Dnstap"[..]), "READY");
+    assert_eq!(
+        (frame[11], &frame[20..]),
+        (4, &b"protobuf:dnstap.Dnstap"[..]),
+        "READY"
+    );
     frame[11] = 1;
     reader.write_all(&frame).unwrap();
 
@@ -171,5 +268,7 @@ fn a_dnstap_reader_that_stalls_costs_counted_entries_and_no_query() {
     }
     assert!(proxy.metric("dnstap_queries_total", "dropped") > 0);
     std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
-    eventually("about half were chosen", || (14_000..16_000).contains(&proxy.metric("dnstap_queries_total", "")));
+    eventually("about half were chosen", || {
+        (14_000..16_000).contains(&proxy.metric("dnstap_queries_total", ""))
+    });
 }

@@ -9,8 +9,15 @@ const LISTENERS: &str = "listen = [{ address = '[::]:53' }, { address = '[::]:85
 
 /// The proxy, not yet started, among copies of config/backends.
 fn prepare(settings: &str, setup: &str) -> (Proxy, Namespace) {
-    let proxy = Proxy::prepare(&format!("{LISTENERS}\nrules = 'rules.toml'\n{settings}"), &json!({}));
-    run(Command::new("cp").arg("-r").arg(repository("config/backends/.")).arg(proxy.path(""))).ok();
+    let proxy = Proxy::prepare(
+        &format!("{LISTENERS}\nrules = 'rules.toml'\n{settings}"),
+        &json!({}),
+    );
+    run(Command::new("cp")
+        .arg("-r")
+        .arg(repository("config/backends/."))
+        .arg(proxy.path("")))
+    .ok();
     let network = Namespace::new(&proxy.path(""), setup);
     (proxy, network)
 }
@@ -31,8 +38,19 @@ fn gives_each_tenant_its_own_answer(server: &str) {
         assert_has(&ask(NOBODY), &["REFUSED"]);
     }
     // Some servers close the connection on each of these, if they ever see one.
-    for odd in ["+opcode=15", "+tcflag", "+header-only", "+opcode=notify", "+edns=1 +noednsneg"] {
-        assert!(!network.run(&format!("dig @{ACME} db.internal {odd}")).contains("NOERROR"), "{odd}");
+    for odd in [
+        "+opcode=15",
+        "+tcflag",
+        "+header-only",
+        "+opcode=notify",
+        "+edns=1 +noednsneg",
+    ] {
+        assert!(
+            !network
+                .run(&format!("dig @{ACME} db.internal {odd}"))
+                .contains("NOERROR"),
+            "{odd}"
+        );
     }
     proxy.write("queries", "db.internal A\n");
     let report = network.run(&format!("dnsperf -s {GLOBEX} -d queries -n 2000 -q 50"));
@@ -58,27 +76,56 @@ fn powerdns_recursor() {
 #[test]
 fn bind() {
     let root = provided("NAMEGATE_TRIXIE");
-    let inside = format!("mount --bind . {root}/mnt; exec chroot {root} env -C /mnt named -g -n 1 -c named.conf");
+    let inside = format!(
+        "mount --bind . {root}/mnt; exec chroot {root} env -C /mnt named -g -n 1 -c named.conf"
+    );
     gives_each_tenant_its_own_answer(&format!("sh -ec '{inside}'"));
 }
 
 #[test]
 fn haproxy_in_front_and_dnstap_behind() {
-    let (mut proxy, network) = prepare("dnstap = { file = 'queries.tap', tenants = ['globex'] }", "");
+    let (mut proxy, network) = prepare(
+        "dnstap = { file = 'queries.tap', tenants = ['globex'] }",
+        "",
+    );
     let _unbound = network.spawn("unbound", "unbound -d -c unbound.conf");
-    let _haproxy =
-        network.spawn("haproxy", &format!("haproxy -n 100 -f {}", repository("config/haproxy.cfg").display()));
+    let _haproxy = network.spawn(
+        "haproxy",
+        &format!(
+            "haproxy -n 100 -f {}",
+            repository("config/haproxy.cfg").display()
+        ),
+    );
     start(&mut proxy, &network);
-    eventually("HAProxy listens", || network.run("ss -ltn").contains(":5300"));
+    eventually("HAProxy listens", || {
+        network.run("ss -ltn").contains(":5300")
+    });
     for (address, answer) in [(ACME, "10.1.0.5\n"), (GLOBEX, "10.2.0.5\n")] {
-        assert_eq!(network.run(&format!("dig +short +tcp -b 127.0.7.7 -p 5300 @{address} db.internal")), answer);
+        assert_eq!(
+            network.run(&format!(
+                "dig +short +tcp -b 127.0.7.7 -p 5300 @{address} db.internal"
+            )),
+            answer
+        );
     }
     proxy.process().signal(Signal::TERM);
     assert_eq!(proxy.process().wait(), 0);
 
     let entries = network.run("dnstap-read -p queries.tap");
-    assert_has(&entries, &[" CQ 127.0.7.7:", " CR 127.0.7.7:", "127.0.1.2:5300 TCP", "db.internal/IN/A", "10.2.0.5"]);
-    assert!(!entries.contains("10.1.0.5"), "only the chosen tenant is logged");
+    assert_has(
+        &entries,
+        &[
+            " CQ 127.0.7.7:",
+            " CR 127.0.7.7:",
+            "127.0.1.2:5300 TCP",
+            "db.internal/IN/A",
+            "10.2.0.5",
+        ],
+    );
+    assert!(
+        !entries.contains("10.1.0.5"),
+        "only the chosen tenant is logged"
+    );
 }
 
 #[test]
@@ -88,16 +135,24 @@ fn workloads_resolve_three_classes_of_name_and_only_as_their_own_tenant() {
     let (mut proxy, node) = prepare("", setup);
     proxy.write("rules.toml", read(repository("config/network/rules.toml")));
     let stand_in = |name: &str, port, zone, record| {
-        let lines = format!("interface: 127.0.0.1@{port}\nlocal-zone: '{zone}' static\nlocal-data: '{record}'");
+        let lines = format!(
+            "interface: 127.0.0.1@{port}\nlocal-zone: '{zone}' static\nlocal-data: '{record}'"
+        );
         proxy.write(
             name,
-            format!("server:\nusername: ''\nchroot: ''\npidfile: ''\nuse-syslog: no\n{lines}\n").replace('\'', "\""),
+            format!("server:\nusername: ''\nchroot: ''\npidfile: ''\nuse-syslog: no\n{lines}\n")
+                .replace('\'', "\""),
         );
         node.spawn(name, &format!("unbound -d -c {name}"))
     };
     let _servers = [
         node.spawn("private", "unbound -d -c unbound.conf"),
-        stand_in("platform", 5302, "platform.test", "api.platform.test A 10.0.0.80"),
+        stand_in(
+            "platform",
+            5302,
+            "platform.test",
+            "api.platform.test A 10.0.0.80",
+        ),
         stand_in("public", 5303, ".", "www.example A 192.0.2.80"),
     ];
     start(&mut proxy, &node);
@@ -116,16 +171,28 @@ fn workloads_resolve_three_classes_of_name_and_only_as_their_own_tenant() {
     let names = "getent hosts db.internal api.platform.test www.example";
     assert_has(&acme.run(names), &["10.1.0.5", "10.0.0.80", "192.0.2.80"]);
     assert_has(&globex.run(names), &["10.2.0.5", "10.0.0.80", "192.0.2.80"]);
-    assert_has(&acme.run("getent hosts secret.acme.internal"), &["10.1.0.9"]);
+    assert_has(
+        &acme.run("getent hosts secret.acme.internal"),
+        &["10.1.0.9"],
+    );
 
     let steals = || run(&mut globex.command("getent hosts secret.acme.internal")).code == 0;
     assert!(!steals());
     globex.run("sed s/::2/::1/ resolv2 >changed; cat changed >resolv2");
     assert!(!steals(), "`clients` keeps it out");
-    proxy.write("open.toml", read(proxy.path("rules.toml")).replace("fd00:1::/64", "fd00::/16"));
+    proxy.write(
+        "open.toml",
+        read(proxy.path("rules.toml")).replace("fd00:1::/64", "fd00::/16"),
+    );
     proxy.cli("apply open.toml").ok();
-    assert!(steals(), "with neither `clients` nor the network, whoever reaches the address is the tenant");
-    node.run(&format!("{} fd53::/64 tenant1=fd53::1 tenant2=fd53::2", repository("config/network/isolate").display()));
+    assert!(
+        steals(),
+        "with neither `clients` nor the network, whoever reaches the address is the tenant"
+    );
+    node.run(&format!(
+        "{} fd53::/64 tenant1=fd53::1 tenant2=fd53::2",
+        repository("config/network/isolate").display()
+    ));
     assert!(!steals(), "the network keeps it out");
     assert_has(&acme.run(names), &["10.1.0.5"]);
 }

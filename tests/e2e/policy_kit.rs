@@ -6,37 +6,86 @@ use namegate_tests::*;
 
 #[test]
 fn the_c_example_builds_and_passes_its_cases() {
-    let (directory, example) = (tempfile::tempdir().unwrap(), repository("policies/example-c"));
-    let flags = ["--target=wasm32", "-O2", "-nostdlib", "-Wl,--no-entry", "-o", "core.wasm"];
-    run(Command::new("clang").args(flags).arg(example.join("policy.c")).current_dir(&directory)).ok();
+    let (directory, example) = (
+        tempfile::tempdir().unwrap(),
+        repository("policies/example-c"),
+    );
+    let flags = [
+        "--target=wasm32",
+        "-O2",
+        "-nostdlib",
+        "-Wl,--no-entry",
+        "-o",
+        "core.wasm",
+    ];
+    run(Command::new("clang")
+        .args(flags)
+        .arg(example.join("policy.c"))
+        .current_dir(&directory))
+    .ok();
     let kit = |arguments: &[&str]| namegate(directory.path(), &[&["policy"], arguments].concat());
-    assert_has(&kit(&["inspect", "core.wasm"]).exits(2).stderr, &["is a core module", "namegate policy build"]);
+    assert_has(
+        &kit(&["inspect", "core.wasm"]).exits(2).stderr,
+        &["is a core module", "namegate policy build"],
+    );
     kit(&["build", "core.wasm"]).ok();
-    assert_has(&kit(&["test", example.to_str().unwrap(), "--module", "policy.wasm"]).ok(), &["2 passed"]);
-    assert_has(&kit(&["run", "a.test", "--reply", "a.test A 192.0.2.1"]).exits(2).stderr, &["no response hook"]);
-    assert_has(&kit(&["run", "a.test", "--settings", "{ a = 1 }"]).exits(2).stderr, &["it takes no settings"]);
+    assert_has(
+        &kit(&["test", example.to_str().unwrap(), "--module", "policy.wasm"]).ok(),
+        &["2 passed"],
+    );
+    assert_has(
+        &kit(&["run", "a.test", "--reply", "a.test A 192.0.2.1"])
+            .exits(2)
+            .stderr,
+        &["no response hook"],
+    );
+    assert_has(
+        &kit(&["run", "a.test", "--settings", "{ a = 1 }"])
+            .exits(2)
+            .stderr,
+        &["it takes no settings"],
+    );
 }
 
 #[test]
 fn a_module_that_does_not_fit_is_told_what_to_do() {
     let directory = tempfile::tempdir().unwrap();
     for (text, parts) in [
-        (r#"(component (import "wasi:cli/exit@0.2.0" (instance)))"#, ["has no WASI", "wasm32-unknown-unknown"]),
+        (
+            r#"(component (import "wasi:cli/exit@0.2.0" (instance)))"#,
+            ["has no WASI", "wasm32-unknown-unknown"],
+        ),
         (
             r#"(component (import "namegate:policy/host@2.0.0" (instance)))"#,
             ["contract version 2.0.0", "upgrade namegate"],
         ),
-        ("(component)", ["does not fit the policy contract", "export_policy!"]),
+        (
+            "(component)",
+            ["does not fit the policy contract", "export_policy!"],
+        ),
     ] {
-        std::fs::write(directory.path().join("policy.wasm"), wat::parse_str(text).unwrap()).unwrap();
-        assert_has(&namegate(directory.path(), &["policy", "run", "a.test"]).exits(2).stderr, &parts);
+        std::fs::write(
+            directory.path().join("policy.wasm"),
+            wat::parse_str(text).unwrap(),
+        )
+        .unwrap();
+        assert_has(
+            &namegate(directory.path(), &["policy", "run", "a.test"])
+                .exits(2)
+                .stderr,
+            &parts,
+        );
     }
 }
 
 #[test]
 fn instructions_that_call_into_the_runtime_cost_fuel_to_match() {
     let directory = tempfile::tempdir().unwrap();
-    for (instruction, exit) in [("i32.const 0", 0), ("ref.func $room", 1), ("memory.grow (i32.const 0)", 1)] {
+    for (instruction, exit) in [
+        ("i32.const 0", 0),
+        ("ref.func $room", 1),
+        ("memory.grow (i32.const 0)", 1),
+    ] {
         let module = format!(
             r#"(module (memory (export "memory") 1)
                 (func $room (export "cabi_realloc") (param i32 i32 i32 i32) (result i32) (i32.const 64))
@@ -46,10 +95,16 @@ fn instructions_that_call_into_the_runtime_cost_fuel_to_match() {
                     (loop (drop ({instruction})) (br_if 0 (local.tee 0 (i32.sub (local.get 0) (i32.const 1)))))
                     (i32.const 0)))"#
         );
-        std::fs::write(directory.path().join("core.wasm"), wat::parse_str(module).unwrap()).unwrap();
+        std::fs::write(
+            directory.path().join("core.wasm"),
+            wat::parse_str(module).unwrap(),
+        )
+        .unwrap();
         namegate(directory.path(), &["policy", "build", "core.wasm"]).ok();
         assert_has(
-            &namegate(directory.path(), &["policy", "run", "a.test"]).exits(exit).stdout,
+            &namegate(directory.path(), &["policy", "run", "a.test"])
+                .exits(exit)
+                .stdout,
             &[["pass", "ran out"][exit as usize]],
         );
     }
@@ -57,21 +112,36 @@ fn instructions_that_call_into_the_runtime_cost_fuel_to_match() {
 
 #[test]
 fn a_panic_shows_its_line_and_a_failed_case_its_own() {
-    let (directory, module) = (tempfile::tempdir().unwrap(), provided("NAMEGATE_MISBEHAVING"));
-    let kit =
-        |arguments: &[&str]| namegate(directory.path(), &[&["policy"], arguments, &["--module", &module]].concat());
-    let line =
-        read(repository("policies/misbehaving/src/lib.rs")).lines().position(|line| line.contains("panic!")).unwrap()
-            + 1;
+    let (directory, module) = (
+        tempfile::tempdir().unwrap(),
+        provided("NAMEGATE_MISBEHAVING"),
+    );
+    let kit = |arguments: &[&str]| {
+        namegate(
+            directory.path(),
+            &[&["policy"], arguments, &["--module", &module]].concat(),
+        )
+    };
+    let line = read(repository("policies/misbehaving/src/lib.rs"))
+        .lines()
+        .position(|line| line.contains("panic!"))
+        .unwrap()
+        + 1;
     assert_has(
         &kit(&["run", "panic.test"]).exits(1).stdout,
-        &[&format!("src/lib.rs:{line}: asked to, for panic.test"), "fuel"],
+        &[
+            &format!("src/lib.rs:{line}: asked to, for panic.test"),
+            "fuel",
+        ],
     );
 
     let cases = "[[case]]\nquery = 'a.test'\nexpect = 'pass'\n[[case]]\nquery = 'a.test'\nexpect = 'drop'\n";
     std::fs::write(directory.path().join("cases.toml"), cases).unwrap();
     assert_has(
         &kit(&["test"]).exits(1).stdout,
-        &["cases.toml:5: a.test: expected drop, got pass", "1 passed, 1 failed"],
+        &[
+            "cases.toml:5: a.test: expected drop, got pass",
+            "1 passed, 1 failed",
+        ],
     );
 }

@@ -13,19 +13,37 @@ const BEHIND_BALANCER: &str = "listen = [
 
 fn start(settings: &str) -> (Backend, Proxy) {
     let backend = Backend::start("main");
-    let rules = patched(&two_tenants(&backend), json!({ "pools": { "main": { "identity": "proxy-client" } } }));
+    let rules = patched(
+        &two_tenants(&backend),
+        json!({ "pools": { "main": { "identity": "proxy-client" } } }),
+    );
     let proxy = Proxy::start_with(settings, &rules);
     (backend, proxy)
 }
 
 fn speaking_for(client: &str) -> Vec<u8> {
-    header(format!("{client}:999").parse().unwrap(), format!("{GLOBEX}:53").parse().unwrap())
+    header(
+        format!("{client}:999").parse().unwrap(),
+        format!("{GLOBEX}:53").parse().unwrap(),
+    )
 }
 
 fn ask(proxy: &Proxy, transport: Transport, from: &str, header: &[u8]) -> Option<String> {
-    let target = Target { source: from.parse().ok(), header: header.into(), ..proxy.target(transport, ACME) };
-    let wait = if transport == Transport::Udp { std::time::Duration::from_millis(300) } else { PATIENCE };
-    Some(Client::try_connect(&target)?.send(&Query::from("a.test").bytes(), wait)?.text())
+    let target = Target {
+        source: from.parse().ok(),
+        header: header.into(),
+        ..proxy.target(transport, ACME)
+    };
+    let wait = if transport == Transport::Udp {
+        std::time::Duration::from_millis(300)
+    } else {
+        PATIENCE
+    };
+    Some(
+        Client::try_connect(&target)?
+            .send(&Query::from("a.test").bytes(), wait)?
+            .text(),
+    )
 }
 
 #[test]
@@ -35,12 +53,28 @@ fn a_trusted_header_picks_tenant_and_client_and_no_other_does() {
     let mut with_tlv = [&good[..], b"\xe0\0\x03abc"].concat();
     set_u16(&mut with_tlv, 14, 18);
     let changed = |at: usize, byte| [&good[..at], &[byte], &good[at + 1..]].concat();
-    for transport in [Transport::Udp, Transport::Tcp, Transport::Dot, Transport::Doh] {
+    for transport in [
+        Transport::Udp,
+        Transport::Tcp,
+        Transport::Dot,
+        Transport::Doh,
+    ] {
         let trusted = |header: &[u8]| ask(&proxy, transport, "127.0.5.1", header);
         assert_eq!(trusted(&with_tlv).unwrap(), "main 10.1.2.3 127.0.1.2");
-        assert_eq!(backend.last("a.test").header.len(), 28, "TLVs are not passed on");
-        assert_eq!(trusted(&speaking_for("203.0.113.1")).unwrap(), "REFUSED", "the ACL sees the real client");
-        assert_eq!(trusted(&local_header()).unwrap(), "main 127.0.5.1 127.0.1.1");
+        assert_eq!(
+            backend.last("a.test").header.len(),
+            28,
+            "TLVs are not passed on"
+        );
+        assert_eq!(
+            trusted(&speaking_for("203.0.113.1")).unwrap(),
+            "REFUSED",
+            "the ACL sees the real client"
+        );
+        assert_eq!(
+            trusted(&local_header()).unwrap(),
+            "main 127.0.5.1 127.0.1.1"
+        );
         for bad in [
             Vec::new(),
             changed(0, 0),
@@ -53,16 +87,23 @@ fn a_trusted_header_picks_tenant_and_client_and_no_other_does() {
             assert_eq!(trusted(&bad), None, "{bad:?} over {transport}");
         }
         assert_eq!(ask(&proxy, transport, "127.0.6.1", &good), None);
-        assert_eq!(ask(&proxy, transport, "127.0.6.1", &local_header()).unwrap(), "REFUSED");
+        assert_eq!(
+            ask(&proxy, transport, "127.0.6.1", &local_header()).unwrap(),
+            "REFUSED"
+        );
     }
     assert!(proxy.is_ok("/servingz"));
 }
 
 #[test]
 fn a_header_may_come_in_pieces() {
-    let (_backend, proxy) = start("listen = [{ address = '0.0.0.0:0', proxy_from = ['127.0.0.0/8'] }]");
+    let (_backend, proxy) =
+        start("listen = [{ address = '0.0.0.0:0', proxy_from = ['127.0.0.0/8'] }]");
     let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
-    for piece in [speaking_for("10.0.0.1"), Query::from("a.test").frame()].concat().chunks(5) {
+    for piece in [speaking_for("10.0.0.1"), Query::from("a.test").frame()]
+        .concat()
+        .chunks(5)
+    {
         stream.write(piece);
         pause(5);
     }
@@ -72,7 +113,24 @@ fn a_header_may_come_in_pieces() {
 #[test]
 fn on_any_other_listener_a_header_is_a_malformed_query() {
     let (backend, proxy) = start("limits = { idle_timeout_ms = 300 }");
-    assert_eq!(ask(&proxy, Transport::Udp, "127.0.5.1", &speaking_for("10.0.0.1")).unwrap(), "NOTIMP");
-    assert_eq!(ask(&proxy, Transport::Tcp, "127.0.5.1", &speaking_for("10.0.0.1")), None);
+    assert_eq!(
+        ask(
+            &proxy,
+            Transport::Udp,
+            "127.0.5.1",
+            &speaking_for("10.0.0.1")
+        )
+        .unwrap(),
+        "NOTIMP"
+    );
+    assert_eq!(
+        ask(
+            &proxy,
+            Transport::Tcp,
+            "127.0.5.1",
+            &speaking_for("10.0.0.1")
+        ),
+        None
+    );
     assert!(backend.seen("a.test").is_empty());
 }

@@ -11,29 +11,47 @@ use namegate_tests::*;
 
 /// A few kilobytes, built from policies/example-c.
 fn small_module() -> PathBuf {
-    fs::read_dir(repository("tests/fixtures/state-format-1/modules")).unwrap().next().unwrap().unwrap().path()
+    fs::read_dir(repository("tests/fixtures/state-format-1/modules"))
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path()
 }
 
 fn files_in(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
-    paths.filter_map(|path| Some((path.clone(), fs::read(path).ok()?))).collect()
+    let paths = fs::read_dir(directory)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .filter_map(|path| Some((path.clone(), fs::read(path).ok()?)))
+        .collect()
 }
 
 #[test]
 fn the_state_directory_is_enough_and_outlasts_changed_settings() {
     let backend = Backend::start("main");
     let policy = json!({ "name": "own", "module": "own.wasm" });
-    let list = json!({ "name": "block", "module": "builtin:blocklist", "lists": { "ads": "ads.txt" } });
-    let rules = patched(&two_tenants(&backend), json!({ "policies": [policy, list] }));
+    let list =
+        json!({ "name": "block", "module": "builtin:blocklist", "lists": { "ads": "ads.txt" } });
+    let rules = patched(
+        &two_tenants(&backend),
+        json!({ "policies": [policy, list] }),
+    );
     let proxy = Proxy::prepare("", &rules);
     fs::copy(provided("NAMEGATE_MISBEHAVING"), proxy.path("own.wasm")).unwrap();
     proxy.write("ads.txt", "ads.test\n");
     let mut proxy = proxy.started();
     let digest = proxy.cli("check rules.json --json").json()["digest"].clone();
-    assert_has(&proxy.cli("run").exits(1).stderr, &["another namegate uses the state directory"]);
+    assert_has(
+        &proxy.cli("run").exits(1).stderr,
+        &["another namegate uses the state directory"],
+    );
 
     proxy.kill();
-    ["own.wasm", "ads.txt", "rules.json"].into_iter().for_each(|file| fs::remove_file(proxy.path(file)).unwrap());
+    ["own.wasm", "ads.txt", "rules.json"]
+        .into_iter()
+        .for_each(|file| fs::remove_file(proxy.path(file)).unwrap());
     fs::remove_dir_all(proxy.path("state/compiled")).unwrap();
     proxy.configure("workers = 1\nlisten = [{ address = '0.0.0.0:0' }]");
     proxy.restart();
@@ -48,10 +66,19 @@ fn the_state_directory_is_enough_and_outlasts_changed_settings() {
 fn with_nothing_retained_it_refuses_every_query_or_exits_on_bad_rules() {
     let proxy = Proxy::start_with("# rules", &json!({}));
     assert_eq!(proxy.ask(ACME, "a.test").why(), (REFUSED, Some(18)));
-    assert_eq!(proxy.http("DELETE", "/v1/tenants/acme", "").1["outcome"], "rejected");
-    assert_eq!(["/healthz", "/servingz", "/readyz"].map(|path| proxy.is_ok(path)), [true, false, false]);
+    assert_eq!(
+        proxy.http("DELETE", "/v1/tenants/acme", "").1["outcome"],
+        "rejected"
+    );
+    assert_eq!(
+        ["/healthz", "/servingz", "/readyz"].map(|path| proxy.is_ok(path)),
+        [true, false, false]
+    );
     assert_has(
-        &Proxy::prepare("", &json!({ "tenants": { "acme": {} } })).cli("run").exits(2).stderr,
+        &Proxy::prepare("", &json!({ "tenants": { "acme": {} } }))
+            .cli("run")
+            .exits(2)
+            .stderr,
         &["rules.json:1"],
     );
 }
@@ -59,7 +86,10 @@ fn with_nothing_retained_it_refuses_every_query_or_exits_on_bad_rules() {
 #[test]
 fn any_damage_stops_start_up_before_it_binds_and_is_left_untouched() {
     let backend = Backend::start("main");
-    let rules = patched(&two_tenants(&backend), json!({ "policies": [{ "name": "own", "module": small_module() }] }));
+    let rules = patched(
+        &two_tenants(&backend),
+        json!({ "policies": [{ "name": "own", "module": small_module() }] }),
+    );
     let mut proxy = Proxy::start(&rules);
     proxy.cli("gate globex").ok();
     proxy.kill();
@@ -68,9 +98,14 @@ fn any_damage_stops_start_up_before_it_binds_and_is_left_untouched() {
     let refuses = |name: &str, damaged: Option<&[u8]>, cause: &str| {
         let (path, state) = (proxy.path(&format!("state/{name}")), proxy.path("state"));
         let whole = fs::read(&path).unwrap();
-        damaged.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
+        damaged
+            .map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes))
+            .unwrap();
         let before = files_in(&state);
-        assert_has(&proxy.cli("run").exits(3).stderr, &[name, cause, "namegate state reset"]);
+        assert_has(
+            &proxy.cli("run").exits(3).stderr,
+            &[name, cause, "namegate state reset"],
+        );
         assert!(files_in(&state) == before, "it rewrote something");
         fs::write(&path, whole).unwrap();
     };
@@ -85,7 +120,11 @@ fn any_damage_stops_start_up_before_it_binds_and_is_left_untouched() {
     let newer = String::from_utf8(whole).unwrap().replacen(" 1 ", " 2 ", 1);
     refuses("rules.retained", Some(newer.as_bytes()), "newer namegate");
     let gates = fs::read(proxy.path("state/gates")).unwrap();
-    for (damaged, cause) in [(None, "is missing"), (Some(&[][..]), "is empty"), (Some(&gates[..200]), "is cut short")] {
+    for (damaged, cause) in [
+        (None, "is missing"),
+        (Some(&[][..]), "is empty"),
+        (Some(&gates[..200]), "is cut short"),
+    ] {
         refuses("gates", damaged, cause);
     }
     let module = format!("modules/{}", small_module().file_name().unwrap().display());
@@ -93,24 +132,47 @@ fn any_damage_stops_start_up_before_it_binds_and_is_left_untouched() {
     refuses(&module, Some(b"other"), "was altered");
 
     proxy.write("state/rules.retained", "");
-    assert_has(&proxy.cli("state reset").ok(), &["rules.retained.damaged-", "kept 1 gate"]);
+    assert_has(
+        &proxy.cli("state reset").ok(),
+        &["rules.retained.damaged-", "kept 1 gate"],
+    );
     proxy.configure("");
     proxy.restart();
-    assert_eq!([ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").rcode()), [NOERROR, SERVFAIL]);
+    assert_eq!(
+        [ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").rcode()),
+        [NOERROR, SERVFAIL]
+    );
 }
 
 /// The fixture was written by the first release, and is never to be made again.
 #[test]
 fn a_state_directory_of_format_1_opens_whole() {
     let proxy = Proxy::prepare("# rules", &json!({}));
-    run(Command::new("cp").arg("-r").arg(repository("tests/fixtures/state-format-1")).arg(proxy.path("state"))).ok();
+    run(Command::new("cp")
+        .arg("-r")
+        .arg(repository("tests/fixtures/state-format-1"))
+        .arg(proxy.path("state")))
+    .ok();
     let proxy = proxy.started();
     let status = proxy.get("/v1/status");
-    assert_eq!((&status["version"], &status["gated"]), (&json!(7), &json!(["globex", "initech"])));
+    assert_eq!(
+        (&status["version"], &status["gated"]),
+        (&json!(7), &json!(["globex", "initech"]))
+    );
     let source = repository("tests/fixtures/state-format-1.toml");
-    assert_eq!(status["digest"], proxy.cli(&format!("check {} --json", source.display())).json()["digest"]);
+    assert_eq!(
+        status["digest"],
+        proxy
+            .cli(&format!("check {} --json", source.display()))
+            .json()["digest"]
+    );
     assert_eq!(proxy.ask(ACME, "gone.test").rcode(), NXDOMAIN);
-    assert_eq!(proxy.ask(ACME, format!("{0}.{0}.test", "a".repeat(60))).why(), (REFUSED, Some(15)));
+    assert_eq!(
+        proxy
+            .ask(ACME, format!("{0}.{0}.test", "a".repeat(60)))
+            .why(),
+        (REFUSED, Some(15))
+    );
     assert_eq!(proxy.ask(GLOBEX, "a.test").why(), (SERVFAIL, Some(14)));
 }
 
@@ -121,22 +183,37 @@ fn two_hundred_kills_during_applies_never_lose_what_was_acknowledged() {
     let digest = Digest::of(&module);
     let rules = |version: u64| {
         let routes = json!({ "routes": { format!("v{version}.test"): { "action": "nxdomain" } } });
-        let policies = version.is_multiple_of(5).then(|| json!([{ "name": "own", "module": digest }]));
+        let policies = version
+            .is_multiple_of(5)
+            .then(|| json!([{ "name": "own", "module": digest }]));
         patched(
             &two_tenants(&backend),
             json!({ "version": version, "policies": policies, "tenants": { "acme": routes, "globex": routes } }),
         )
     };
-    let mut proxy = Proxy::start_with("workers = 1\nlisten = [{ address = '0.0.0.0:0' }]", &rules(1));
-    let (mut random, sent, acknowledged) = (fastrand::Rng::with_seed(9), AtomicU64::new(1), AtomicU64::new(1));
+    let mut proxy = Proxy::start_with(
+        "workers = 1\nlisten = [{ address = '0.0.0.0:0' }]",
+        &rules(1),
+    );
+    let (mut random, sent, acknowledged) = (
+        fastrand::Rng::with_seed(9),
+        AtomicU64::new(1),
+        AtomicU64::new(1),
+    );
     for _ in 0..200 {
         let id = rustix::process::Pid::from_raw(proxy.process().id() as i32).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 loop {
                     let version = sent.fetch_add(1, SeqCst) + 1;
-                    let _ = proxy.try_http("PUT", &format!("/v1/modules/{}", digest.hex()), &[], &module);
-                    let Some((status, report)) = proxy.try_http("PUT", "/v1/rules", &[], rules(version).to_string())
+                    let _ = proxy.try_http(
+                        "PUT",
+                        &format!("/v1/modules/{}", digest.hex()),
+                        &[],
+                        &module,
+                    );
+                    let Some((status, report)) =
+                        proxy.try_http("PUT", "/v1/rules", &[], rules(version).to_string())
                     else {
                         break;
                     };
@@ -150,20 +227,31 @@ fn two_hundred_kills_during_applies_never_lose_what_was_acknowledged() {
         proxy.restart();
         let served = proxy.get("/v1/rules");
         let version = served["version"].as_u64().unwrap();
-        assert!([acknowledged.load(SeqCst), sent.load(SeqCst)].contains(&version), "{version} serves");
+        assert!(
+            [acknowledged.load(SeqCst), sent.load(SeqCst)].contains(&version),
+            "{version} serves"
+        );
         assert_eq!(served, rules(version));
-        assert_eq!(proxy.ask(GLOBEX, format!("v{version}.test")).rcode(), NXDOMAIN);
+        assert_eq!(
+            proxy.ask(GLOBEX, format!("v{version}.test")).rcode(),
+            NXDOMAIN
+        );
         acknowledged.store(version, SeqCst);
     }
-    assert!(acknowledged.load(SeqCst) > 220, "hardly any apply was under way");
+    assert!(
+        acknowledged.load(SeqCst) > 220,
+        "hardly any apply was under way"
+    );
 }
 
-const ON_SMALL_DISK: &str =
-    "state_dir = 'disk'\nadmin = { socket = 'state/admin.sock' }\nlisten = [{ address = '0.0.0.0:53' }]";
+const ON_SMALL_DISK: &str = "state_dir = 'disk'\nadmin = { socket = 'state/admin.sock' }\nlisten = [{ address = '0.0.0.0:53' }]";
 
 /// Starts the proxy, and then fills its disk.
 fn on_small_disk(proxy: &mut Proxy) -> Namespace {
-    let inside = Namespace::new(&proxy.path(""), "mkdir disk; mount -t tmpfs -o size=1m none disk");
+    let inside = Namespace::new(
+        &proxy.path(""),
+        "mkdir disk; mount -t tmpfs -o size=1m none disk",
+    );
     proxy.launch(&mut inside.command("exec namegate run"));
     inside.run("! cat /dev/zero >disk/filler");
     inside
@@ -171,14 +259,25 @@ fn on_small_disk(proxy: &mut Proxy) -> Namespace {
 
 #[test]
 fn on_a_full_file_system_a_withdrawal_is_gated_durably_and_applied_once_there_is_room() {
-    let tenant = |address| json!({ "addresses": [address], "routes": { ".": { "action": "nxdomain" } } });
+    let tenant =
+        |address| json!({ "addresses": [address], "routes": { ".": { "action": "nxdomain" } } });
     let rules = json!({ "tenants": { "acme": tenant(ACME), "globex": tenant(GLOBEX) } });
     let mut proxy = Proxy::prepare(ON_SMALL_DISK, &rules);
     let inside = on_small_disk(&mut proxy);
-    let codes = || [ACME, GLOBEX].map(|tenant| inside.run(&format!("dig @{tenant} a.test | grep -o 'status: [A-Z]*'")));
-    let [served, gated, gone] = ["NXDOMAIN", "SERVFAIL", "REFUSED"].map(|code| format!("status: {code}\n"));
+    let codes = || {
+        [ACME, GLOBEX]
+            .map(|tenant| inside.run(&format!("dig @{tenant} a.test | grep -o 'status: [A-Z]*'")))
+    };
+    let [served, gated, gone] =
+        ["NXDOMAIN", "SERVFAIL", "REFUSED"].map(|code| format!("status: {code}\n"));
 
-    let report = proxy.apply(&patched(&rules, json!({ "tenants": { "acme": { "metrics": true } } })), "rejected");
+    let report = proxy.apply(
+        &patched(
+            &rules,
+            json!({ "tenants": { "acme": { "metrics": true } } }),
+        ),
+        "rejected",
+    );
     assert_has(&report["errors"].to_string(), &["No space left"]);
     let withdrawn = patched(&rules, json!({ "tenants": { "globex": null } }));
     assert_eq!(proxy.apply(&withdrawn, "gated")["durable"], true);
@@ -195,12 +294,20 @@ fn on_a_full_file_system_a_withdrawal_is_gated_durably_and_applied_once_there_is
 #[test]
 fn more_gates_than_were_given_room_still_outlast_a_kill() {
     let rules = |clients: Value| {
-        let tenant = |n| (format!("t{n}"), json!({ "addresses": [format!("127.0.2.{n}")], "clients": clients }));
+        let tenant = |n| {
+            (
+                format!("t{n}"),
+                json!({ "addresses": [format!("127.0.2.{n}")], "clients": clients }),
+            )
+        };
         json!({ "tenants": (1..=100).map(tenant).collect::<Value>() })
     };
     let mut proxy = Proxy::prepare(ON_SMALL_DISK, &rules(Value::Null));
     let inside = on_small_disk(&mut proxy);
-    assert_eq!(proxy.apply(&rules(json!(["10.1.2.3"])), "gated")["durable"], false);
+    assert_eq!(
+        proxy.apply(&rules(json!(["10.1.2.3"])), "gated")["durable"],
+        false
+    );
     proxy.kill();
     proxy.launch(&mut inside.command("exec namegate run"));
     assert_has(&inside.run("dig @127.0.2.100 a.test"), &["SERVFAIL"]);

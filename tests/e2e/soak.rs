@@ -19,8 +19,11 @@ fn no_answer_is_wrong_and_nothing_grows() {
     });
     let rules = patched(&two_tenants(&a), change);
     let mut proxy = Proxy::start(&rules);
-    let everyone =
-        || TRANSPORTS.iter().flat_map(|transport| [ACME, GLOBEX].map(|tenant| proxy.target(*transport, tenant)));
+    let everyone = || {
+        TRANSPORTS
+            .iter()
+            .flat_map(|transport| [ACME, GLOBEX].map(|tenant| proxy.target(*transport, tenant)))
+    };
     let loads = ["a.test", "ttl-2.cached.test"].map(|name| Load::start(everyone(), name));
     let failing = Load::start([proxy.target(Transport::Udp, NOBODY)], "panic.test");
 
@@ -33,9 +36,9 @@ fn no_answer_is_wrong_and_nothing_grows() {
             "applied",
         );
         // Each of these opens and closes a connection.
-        TRANSPORTS
-            .into_iter()
-            .for_each(|transport| assert_eq!(proxy.client(transport, ACME).ask("b.test").tenant(), ACME));
+        TRANSPORTS.into_iter().for_each(|transport| {
+            assert_eq!(proxy.client(transport, ACME).ask("b.test").tenant(), ACME)
+        });
         if swaps % 10 == 0 {
             a.stop();
             pause(3000);
@@ -43,18 +46,37 @@ fn no_answer_is_wrong_and_nothing_grows() {
         }
         pause(500);
         if started.elapsed() > Duration::from_secs(60) * (minutes.len() as u32 + 1) {
-            minutes.push([proxy.metric("resident_memory_bytes", "") >> 10, proxy.process().descriptors() as u64]);
-            println!("minute {}: {:?} KiB and descriptors", minutes.len(), minutes.last().unwrap());
+            minutes.push([
+                proxy.metric("resident_memory_bytes", "") >> 10,
+                proxy.process().descriptors() as u64,
+            ]);
+            println!(
+                "minute {}: {:?} KiB and descriptors",
+                minutes.len(),
+                minutes.last().unwrap()
+            );
         }
     }
 
-    println!("{swaps} swaps, {} queries", proxy.metric("queries_total", ""));
+    println!(
+        "{swaps} swaps, {} queries",
+        proxy.metric("queries_total", "")
+    );
     assert_eq!(failing.results(), [format!("{NOBODY}: SERVFAIL")]);
     for results in loads.map(Load::finish) {
-        assert!(results.keys().all(|result| result.split(": ").next() == result.rsplit(' ').next()), "{results:?}");
+        assert!(
+            results
+                .keys()
+                .all(|result| result.split(": ").next() == result.rsplit(' ').next()),
+            "{results:?}"
+        );
     }
     for (index, slack) in [(0, 4096), (1, 20)] {
-        let highest = |minutes: &[[u64; 2]]| minutes.iter().map(|sample| sample[index]).max().unwrap();
-        assert!(highest(&minutes[15..]) <= highest(&minutes[2..7]) + slack, "{minutes:?}");
+        let highest =
+            |minutes: &[[u64; 2]]| minutes.iter().map(|sample| sample[index]).max().unwrap();
+        assert!(
+            highest(&minutes[15..]) <= highest(&minutes[2..7]) + slack,
+            "{minutes:?}"
+        );
     }
 }

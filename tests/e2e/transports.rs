@@ -34,7 +34,12 @@ fn every_transport_gives_the_same_tenant_acl_gate_limit_and_policy() {
         (ACME, "a.test", "main 127.0.1.1 127.0.1.1", None),
         (GLOBEX, "a.test", "main 127.0.1.2 127.0.1.2", None),
         ("::1", "a.test", "main ::1 ::1", None),
-        ("127.0.2.77", "a.only.test", "main 127.0.2.77 127.0.2.77", None),
+        (
+            "127.0.2.77",
+            "a.only.test",
+            "main 127.0.2.77 127.0.2.77",
+            None,
+        ),
         ("127.0.2.77", "a.test", "REFUSED", Some(20)),
         (NOBODY, "a.test", "REFUSED", Some(18)),
         ("127.0.1.3", "a.test", "REFUSED", Some(18)),
@@ -47,14 +52,37 @@ fn every_transport_gives_the_same_tenant_acl_gate_limit_and_policy() {
     for transport in TRANSPORTS {
         for (address, name, text, ede) in table {
             let reply = proxy.client(transport, address).ask(name);
-            assert_eq!((&*reply.text(), reply.why().1), (text, ede), "{name} at {address} over {transport}");
+            assert_eq!(
+                (&*reply.text(), reply.why().1),
+                (text, ede),
+                "{name} at {address} over {transport}"
+            );
         }
-        assert_eq!(proxy.client_from("127.0.9.9", transport, "127.0.1.3").ask("a.test").tenant(), "127.0.1.3");
-        assert!(proxy.client(transport, ACME).gets_no_reply(&Query::from("dropped.test").bytes()), "{transport}");
-        assert_eq!(proxy.client(transport, ACME).ask("forced.test").has(flag::TC), transport == Transport::Udp);
+        assert_eq!(
+            proxy
+                .client_from("127.0.9.9", transport, "127.0.1.3")
+                .ask("a.test")
+                .tenant(),
+            "127.0.1.3"
+        );
+        assert!(
+            proxy
+                .client(transport, ACME)
+                .gets_no_reply(&Query::from("dropped.test").bytes()),
+            "{transport}"
+        );
+        assert_eq!(
+            proxy
+                .client(transport, ACME)
+                .ask("forced.test")
+                .has(flag::TC),
+            transport == Transport::Udp
+        );
 
         let mut limited = proxy.client(transport, "127.0.1.5");
-        let refused = (0..10).filter(|_| limited.ask("a.test").why() == (REFUSED, Some(0))).count();
+        let refused = (0..10)
+            .filter(|_| limited.ask("a.test").why() == (REFUSED, Some(0)))
+            .count();
         assert!(refused > 0, "{transport}");
         assert_eq!(
             proxy.metric("queries_total", &transport.to_string()),
@@ -70,25 +98,43 @@ fn a_withdrawal_holds_on_connections_that_were_open() {
     let rules = two_tenants(&backend);
     let proxy = Proxy::start(&rules);
     let mut clients = TRANSPORTS.map(|transport| proxy.client(transport, ACME));
-    clients.iter_mut().for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
+    clients
+        .iter_mut()
+        .for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
 
-    proxy.apply(&patched(&rules, json!({ "tenants": { "acme": { "clients": ["10.0.0.0/8"] } } })), "applied");
-    clients.iter_mut().for_each(|client| assert_eq!(client.ask("a.test").why(), (REFUSED, Some(18))));
+    proxy.apply(
+        &patched(
+            &rules,
+            json!({ "tenants": { "acme": { "clients": ["10.0.0.0/8"] } } }),
+        ),
+        "applied",
+    );
+    clients
+        .iter_mut()
+        .for_each(|client| assert_eq!(client.ask("a.test").why(), (REFUSED, Some(18))));
 }
 
 #[test]
 fn replies_leave_from_the_address_asked_on_every_kind_of_socket() {
     let backend = Backend::start("main");
     for address in ["0.0.0.0:0", "[::]:0"] {
-        let proxy = Proxy::start_with(&format!("listen = [{{ address = '{address}' }}]"), &two_tenants(&backend));
+        let proxy = Proxy::start_with(
+            &format!("listen = [{{ address = '{address}' }}]"),
+            &two_tenants(&backend),
+        );
         let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
         for tenant in [ACME, GLOBEX, NOBODY] {
             let asked = proxy.target(Transport::Udp, tenant).address;
-            socket.send_to(&Query::from("a.test").bytes(), asked).unwrap();
+            socket
+                .send_to(&Query::from("a.test").bytes(), asked)
+                .unwrap();
             assert_eq!(socket.recv_from(&mut [0; 512]).unwrap().1, asked);
         }
     }
-    let proxy = Proxy::start_with("listen = [{ address = '127.0.1.2:0' }]", &two_tenants(&backend));
+    let proxy = Proxy::start_with(
+        "listen = [{ address = '127.0.1.2:0' }]",
+        &two_tenants(&backend),
+    );
     assert_eq!(proxy.ask(GLOBEX, "a.test").tenant(), GLOBEX);
 }
 
@@ -97,7 +143,13 @@ fn the_readiness_name_is_answered_to_this_host_and_not_counted() {
     let backend = Backend::start("main");
     let proxy = Proxy::start(&patched(&two_tenants(&backend), json!({ "version": 7 })));
     for transport in TRANSPORTS {
-        assert_eq!(proxy.client(transport, NOBODY).ask(Query::from("Ready.Namegate").class(3)).text(), "version=7");
+        assert_eq!(
+            proxy
+                .client(transport, NOBODY)
+                .ask(Query::from("Ready.Namegate").class(3))
+                .text(),
+            "version=7"
+        );
     }
     assert_eq!(proxy.metric("queries_total", ""), 0);
 }
@@ -106,7 +158,10 @@ fn the_readiness_name_is_answered_to_this_host_and_not_counted() {
 fn replies_that_leave_together_arrive_apart_and_from_their_own_addresses() {
     let backend = Backend::start("main");
     let cached = json!({ "pools": { "main": { "cache": true, "identity": "edns", "transport": "udp", "edns": { "code": 65431, "key": "k" } } } });
-    let proxy = Proxy::prepare("keys = { k = 'edns.key' }", &patched(&two_tenants(&backend), cached));
+    let proxy = Proxy::prepare(
+        "keys = { k = 'edns.key' }",
+        &patched(&two_tenants(&backend), cached),
+    );
     proxy.write("edns.key", "-");
     let mut proxy = proxy.started();
     let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -114,14 +169,22 @@ fn replies_that_leave_together_arrive_apart_and_from_their_own_addresses() {
     let query = |id: u16| {
         (
             [ACME, GLOBEX][usize::from(id / 7 % 2)],
-            format!("{}.test.", "a".repeat([9, 9, 9, 3, 3, 20][usize::from(id % 6)])),
+            format!(
+                "{}.test.",
+                "a".repeat([9, 9, 9, 3, 3, 20][usize::from(id % 6)])
+            ),
         )
     };
     for _ in ["misses", "hits"] {
         // While it is stopped they pile up, and so it reads them as one batch.
         proxy.process().signal(Signal::STOP);
         for (id, (tenant, name)) in (0..100).map(|id| (id, query(id))) {
-            socket.send_to(&Query::from(name).id(id).bytes(), proxy.target(Transport::Udp, tenant).address).unwrap();
+            socket
+                .send_to(
+                    &Query::from(name).id(id).bytes(),
+                    proxy.target(Transport::Udp, tenant).address,
+                )
+                .unwrap();
         }
         proxy.process().signal(Signal::CONT);
         let mut unanswered: std::collections::BTreeSet<u16> = (0..100).collect();
@@ -131,7 +194,11 @@ fn replies_that_leave_together_arrive_apart_and_from_their_own_addresses() {
             let reply = Reply::new(bytes[..length].into());
             let (tenant, name) = query(unanswered.take(&reply.view().id()).unwrap());
             assert_eq!(
-                [from.ip().to_string(), reply.tenant(), reply.message.queries[0].name.to_string()],
+                [
+                    from.ip().to_string(),
+                    reply.tenant(),
+                    reply.message.queries[0].name.to_string()
+                ],
                 [tenant.into(), format!("-{tenant}"), name]
             );
         }
@@ -141,13 +208,23 @@ fn replies_that_leave_together_arrive_apart_and_from_their_own_addresses() {
 #[test]
 fn a_reply_that_the_interface_cannot_carry_is_truncated() {
     let records: Vec<String> = (0..50).map(|n| format!("big.test A 10.0.0.{n}")).collect();
-    let policy = json!({ "name": "local", "module": "builtin:records", "settings": { "records": records } });
+    let policy =
+        json!({ "name": "local", "module": "builtin:records", "settings": { "records": records } });
     let mut proxy = Proxy::prepare(
         "listen = [{ address = '0.0.0.0:53' }]",
         &json!({ "tenants": { "acme": { "addresses": [ACME], "policies": [policy] } } }),
     );
-    let network = Namespace::new(&proxy.path(""), "ip link set lo mtu 600; echo big.test A >queries");
+    let network = Namespace::new(
+        &proxy.path(""),
+        "ip link set lo mtu 600; echo big.test A >queries",
+    );
     proxy.launch(&mut network.command("exec namegate run"));
-    assert_has(&network.run(&format!("dig @{ACME} big.test")), &["Truncated, retrying in TCP", "ANSWER: 50"]);
-    assert_has(&network.run(&format!("dnsperf -e -s {ACME} -d queries -n 500")), &["NOERROR 500 "]);
+    assert_has(
+        &network.run(&format!("dig @{ACME} big.test")),
+        &["Truncated, retrying in TCP", "ANSWER: 50"],
+    );
+    assert_has(
+        &network.run(&format!("dnsperf -e -s {ACME} -d queries -n 500")),
+        &["NOERROR 500 "],
+    );
 }

@@ -23,14 +23,30 @@ struct Workers {
 }
 
 impl Runtime for Workers {
-    fn prepare(&mut self, file: &str, _: &RuleSet, _: FileSource<'_>, _: Effort) -> Result<Prepared, Unfinished> {
-        let problems = Vec::from_iter(self.fails_to_compile.then(|| Problem::new(file, 1, "it does not compile", "")));
-        Ok(Prepared { problems, ..Prepared::default() })
+    fn prepare(
+        &mut self,
+        file: &str,
+        _: &RuleSet,
+        _: FileSource<'_>,
+        _: Effort,
+    ) -> Result<Prepared, Unfinished> {
+        let problems = Vec::from_iter(
+            self.fails_to_compile
+                .then(|| Problem::new(file, 1, "it does not compile", "")),
+        );
+        Ok(Prepared {
+            problems,
+            ..Prepared::default()
+        })
     }
 
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String> {
         self.serving = snapshot;
-        if std::mem::take(&mut self.fails_to_swap) { Err("a worker is stuck".into()) } else { Ok(()) }
+        if std::mem::take(&mut self.fails_to_swap) {
+            Err("a worker is stuck".into())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -45,9 +61,16 @@ fn start(disk: &SimulatedDisk) -> Node {
 
 fn apply(node: &mut Node, rules: &Value) -> Report {
     let files = |digest: &Digest| {
-        [b"old", b"new"].into_iter().find(|it| Digest::of(*it) == *digest).map(|it| Arc::from(&it[..]))
+        [b"old", b"new"]
+            .into_iter()
+            .find(|it| Digest::of(*it) == *digest)
+            .map(|it| Arc::from(&it[..]))
     };
-    node.apply(Draft::read("rules", &rules.to_string(), &mut NoFiles), &files, Options::default())
+    node.apply(
+        Draft::read("rules", &rules.to_string(), &mut NoFiles),
+        &files,
+        Options::default(),
+    )
 }
 
 fn old() -> Value {
@@ -59,7 +82,11 @@ fn old() -> Value {
 }
 
 fn new(withdraws: bool) -> Value {
-    let tenants = if withdraws { json!({ "globex": null }) } else { json!({}) };
+    let tenants = if withdraws {
+        json!({ "globex": null })
+    } else {
+        json!({})
+    };
     patched(
         &old(),
         json!({ "version": 2, "policies": [{ "name": "own", "module": Digest::of(b"new") }], "tenants": tenants }),
@@ -76,8 +103,10 @@ enum Serves {
 #[track_caller]
 fn serves(node: &Node, withdraws: bool) -> Serves {
     let snapshot = &node.runtime.serving;
-    let is =
-        |rules: Value| *snapshot.rules == sound_draft(&rules.to_string()).rules && rules["version"] == snapshot.version;
+    let is = |rules: Value| {
+        *snapshot.rules == sound_draft(&rules.to_string()).rules
+            && rules["version"] == snapshot.version
+    };
     match &snapshot.gated_names()[..] {
         [] if is(old()) => Serves::Old,
         [] if is(new(withdraws)) => Serves::New,
@@ -90,18 +119,30 @@ fn serves(node: &Node, withdraws: bool) -> Serves {
 fn after_a_fault_at_any_step_exactly_what_was_promised_serves() {
     // A fault that lasts is also a crash: nothing reaches the disk after it.
     let disk_faults = (0..30).flat_map(|step| [step..step + 1, step..step + 2, step..usize::MAX]);
-    let faults = disk_faults
-        .flat_map(|steps| [(steps.clone(), false, false), (steps.clone(), true, false), (steps, false, true)]);
-    for ((steps, fails_to_compile, fails_to_swap), withdraws) in faults.flat_map(|it| [(it.clone(), false), (it, true)])
+    let faults = disk_faults.flat_map(|steps| {
+        [
+            (steps.clone(), false, false),
+            (steps.clone(), true, false),
+            (steps, false, true),
+        ]
+    });
+    for ((steps, fails_to_compile, fails_to_swap), withdraws) in
+        faults.flat_map(|it| [(it.clone(), false), (it, true)])
     {
-        let (disk, case) =
-            (SimulatedDisk::default(), format!("{steps:?} {fails_to_compile} {fails_to_swap} {withdraws}"));
+        let (disk, case) = (
+            SimulatedDisk::default(),
+            format!("{steps:?} {fails_to_compile} {fails_to_swap} {withdraws}"),
+        );
         let mut node = start(&disk);
         apply(&mut node, &old());
         disk.fail(steps.clone());
-        (node.runtime.fails_to_compile, node.runtime.fails_to_swap) = (fails_to_compile, fails_to_swap);
+        (node.runtime.fails_to_compile, node.runtime.fails_to_swap) =
+            (fails_to_compile, fails_to_swap);
         let report = apply(&mut node, &new(withdraws));
-        assert!(steps.start < 29 || !disk.has_failed(), "an apply has more steps than are tried here");
+        assert!(
+            steps.start < 29 || !disk.has_failed(),
+            "an apply has more steps than are tried here"
+        );
 
         let promised = match report.outcome {
             ApplyOutcome::Applied if !fails_to_compile && !fails_to_swap => Serves::New,
@@ -113,13 +154,20 @@ fn after_a_fault_at_any_step_exactly_what_was_promised_serves() {
         assert!(report.durable || disk.has_failed());
         for image in disk.after_crashes() {
             let restarted = serves(&start(&image), withdraws);
-            assert!(restarted == promised || !report.durable, "{restarted:?}, not {promised:?}, in {case}");
+            assert!(
+                restarted == promised || !report.durable,
+                "{restarted:?}, not {promised:?}, in {case}"
+            );
         }
 
         disk.fail(0..0);
         assert!(node.save());
         for image in disk.after_crashes() {
-            assert_eq!(serves(&start(&image), withdraws), promised, "once the disk is well, in {case}");
+            assert_eq!(
+                serves(&start(&image), withdraws),
+                promised,
+                "once the disk is well, in {case}"
+            );
         }
     }
 }
@@ -143,13 +191,25 @@ fn no_replay_restart_or_change_to_another_tenant_lifts_a_gate() {
         let mut disk = SimulatedDisk::default();
         let mut node = start(&disk);
         apply(&mut node, &old());
-        let taken = pick(random, &[json!(null), json!({ "addresses": [] }), json!({ "clients": ["10.0.0.0/8"] })]);
-        let failed =
-            json!({ "version": pick(random, &[None, Some(2), Some(5)]), "oops": 1, "tenants": { "globex": taken } });
-        assert_eq!(apply(&mut node, &patched(&old(), failed.clone())).outcome, ApplyOutcome::Gated);
+        let taken = pick(
+            random,
+            &[
+                json!(null),
+                json!({ "addresses": [] }),
+                json!({ "clients": ["10.0.0.0/8"] }),
+            ],
+        );
+        let failed = json!({ "version": pick(random, &[None, Some(2), Some(5)]), "oops": 1, "tenants": { "globex": taken } });
+        assert_eq!(
+            apply(&mut node, &patched(&old(), failed.clone())).outcome,
+            ApplyOutcome::Gated
+        );
 
-        let mut history =
-            vec![old(), patched(&old(), json!({ "version": failed["version"] })), patched(&old(), failed)];
+        let mut history = vec![
+            old(),
+            patched(&old(), json!({ "version": failed["version"] })),
+            patched(&old(), failed),
+        ];
         for _ in 0..30 {
             let acme = json!({ "addresses": [format!("10.0.1.{}", random.u8(..3))] });
             match random.u8(..5) {
@@ -158,15 +218,35 @@ fn no_replay_restart_or_change_to_another_tenant_lifts_a_gate() {
                     node = start(&disk);
                 }
                 1 => {
-                    let draft = Draft::with_tenant(&node.snapshot().rules, "acme", Some(&acme.to_string()));
-                    node.apply(draft, &|_| None, Options { keep_version: true, ..Options::default() });
+                    let draft =
+                        Draft::with_tenant(&node.snapshot().rules, "acme", Some(&acme.to_string()));
+                    node.apply(
+                        draft,
+                        &|_| None,
+                        Options {
+                            keep_version: true,
+                            ..Options::default()
+                        },
+                    );
                 }
-                2 => history.push(patched(&old(), json!({ "version": null, "tenants": { "acme": acme } }))),
+                2 => history.push(patched(
+                    &old(),
+                    json!({ "version": null, "tenants": { "acme": acme } }),
+                )),
                 _ => drop(apply(&mut node, &pick(random, &history))),
             }
-            assert!(node.runtime.serving.gated_names().contains(&"globex".into()));
+            assert!(
+                node.runtime
+                    .serving
+                    .gated_names()
+                    .contains(&"globex".into())
+            );
         }
         apply(&mut node, &patched(&old(), json!({ "version": 100 })));
-        assert_eq!(node.runtime.serving.gated_names(), [], "a higher version does");
+        assert_eq!(
+            node.runtime.serving.gated_names(),
+            [],
+            "a higher version does"
+        );
     });
 }

@@ -13,7 +13,9 @@ use fastrand::Rng;
 use namegate_core::rules::{Draft, NoFiles};
 
 fn for_seeds(count: u64, check: impl Fn(&mut Rng) + std::panic::RefUnwindSafe) {
-    let chosen = std::env::var("NAMEGATE_SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
+    let chosen = std::env::var("NAMEGATE_SEED")
+        .ok()
+        .map(|seed| seed.parse::<u64>().unwrap());
     for seed in chosen.map_or(0..count, |seed| seed..seed + 1) {
         let result = std::panic::catch_unwind(|| check(&mut Rng::with_seed(seed)));
         assert!(result.is_ok(), "replay it with NAMEGATE_SEED={seed}");
@@ -26,7 +28,8 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 
 #[track_caller]
 fn sound_draft(text: &str) -> Draft {
-    let draft = Draft::read("rules", text, &mut NoFiles).unwrap_or_else(|problems| panic!("{problems:?}\n{text}"));
+    let draft = Draft::read("rules", text, &mut NoFiles)
+        .unwrap_or_else(|problems| panic!("{problems:?}\n{text}"));
     assert_eq!(draft.problems, [], "{text}");
     draft
 }

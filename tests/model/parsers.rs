@@ -9,7 +9,11 @@ use namegate_tests::{read, repository};
 use crate::{checks, for_seeds, pick};
 
 fn random_message(random: &mut Rng) -> Vec<u8> {
-    let name = |random: &mut Rng| pick(random, &[".", "Example.", "a.example.", "b.a.example."]).parse().unwrap();
+    let name = |random: &mut Rng| {
+        pick(random, &[".", "Example.", "a.example.", "b.a.example."])
+            .parse()
+            .unwrap()
+    };
     let mut message = Message::query();
     message.metadata.id = random.u16(..);
     message.add_query(Question::query(name(random), RecordType::A));
@@ -23,8 +27,14 @@ fn random_message(random: &mut Rng) -> Vec<u8> {
                 (RecordType::SOA, "a.example. b.a.example. 1 2 3 4 5"),
             ],
         );
-        let record = Record::from_rdata(name(random), 60, RData::try_from_str(rtype, data).unwrap());
-        [&mut message.answers, &mut message.authorities, &mut message.additionals][random.usize(..3)].push(record);
+        let record =
+            Record::from_rdata(name(random), 60, RData::try_from_str(rtype, data).unwrap());
+        [
+            &mut message.answers,
+            &mut message.authorities,
+            &mut message.additionals,
+        ][random.usize(..3)]
+        .push(record);
     }
     message.edns = random.bool().then(Edns::new);
     message.to_vec().unwrap()
@@ -65,8 +75,8 @@ fn a_stream_gives_the_same_messages_however_it_is_cut() {
 
 #[test]
 fn a_state_file_reads_back_as_it_was_written_or_not_at_all() {
-    let files =
-        ["rules.retained", "gates"].map(|name| read(repository(&format!("tests/fixtures/state-format-1/{name}"))));
+    let files = ["rules.retained", "gates"]
+        .map(|name| read(repository(&format!("tests/fixtures/state-format-1/{name}"))));
     for_seeds(3000, |random| {
         let file = pick(random, &files);
         let tail = file.trim().splitn(random.usize(1..4), '\n').last().unwrap();

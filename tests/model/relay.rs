@@ -10,8 +10,19 @@ use crate::world::{Asked, Ended, Faults, World};
 use crate::{for_seeds, pick};
 
 fn random_pool(random: &mut Rng) -> Value {
-    let identity = pick(random, &["proxy-tenant", "proxy-client", "proxy-exact", "edns", "edns"]);
-    let backends: Vec<String> = (0..random.usize(1..=3)).map(|_| format!("192.0.2.{}", random.u8(1..4))).collect();
+    let identity = pick(
+        random,
+        &[
+            "proxy-tenant",
+            "proxy-client",
+            "proxy-exact",
+            "edns",
+            "edns",
+        ],
+    );
+    let backends: Vec<String> = (0..random.usize(1..=3))
+        .map(|_| format!("192.0.2.{}", random.u8(1..4)))
+        .collect();
     json!({
         "backends": backends,
         "identity": identity,
@@ -28,7 +39,12 @@ fn change(rules: &mut Value, random: &mut Rng) {
     let (address, id) = (random.u8(1..=4), random.u64(..).to_string());
     match random.u8(..5) {
         0 | 1 => rules["pools"][pick(random, &["one", "two"])] = random_pool(random),
-        2 => _ = rules["tenants"].as_object_mut().unwrap().remove(&format!("t{address}")),
+        2 => {
+            _ = rules["tenants"]
+                .as_object_mut()
+                .unwrap()
+                .remove(&format!("t{address}"))
+        }
         _ => {
             let routes = json!({ ".": pick(random, &["one", "two"]), "b.test": "two" });
             rules["tenants"][format!("t{address}")] =
@@ -42,9 +58,21 @@ fn every_query_ends_once_with_its_own_tenants_answer_and_nothing_leaks() {
     for_seeds(4000, |random| {
         let mut world = World::new(random.fork());
         let is_calm = random.u8(..4) == 0;
-        let mut rate = || if is_calm { 0 } else { pick(random, &[0, 0, 5, 30]) };
-        world.faults =
-            Faults { refuse: rate(), close: rate(), lose: rate(), delay: rate(), duplicate: rate(), garble: rate() };
+        let mut rate = || {
+            if is_calm {
+                0
+            } else {
+                pick(random, &[0, 0, 5, 30])
+            }
+        };
+        world.faults = Faults {
+            refuse: rate(),
+            close: rate(),
+            lose: rate(),
+            delay: rate(),
+            duplicate: rate(),
+            garble: rate(),
+        };
         let mut rules = json!({ "pools": { "one": random_pool(random), "two": random_pool(random) }, "tenants": {} });
         (0..8).for_each(|_| change(&mut rules, random));
         world.install(&rules, None);
@@ -59,23 +87,47 @@ fn every_query_ends_once_with_its_own_tenants_answer_and_nothing_leaks() {
                 _ => {
                     let source = ([10, 9, 0, random.u8(1..3)], random.u16(1..4)).into();
                     let query =
-                        Query::from(pick(random, &["a.test", "A.test", "b.test", "c.test"])).id(random.u16(..3));
-                    world.ask(pick(random, &TRANSPORTS), source, [10, 0, 0, random.u8(1..=4)].into(), query);
+                        Query::from(pick(random, &["a.test", "A.test", "b.test", "c.test"]))
+                            .id(random.u16(..3));
+                    world.ask(
+                        pick(random, &TRANSPORTS),
+                        source,
+                        [10, 0, 0, random.u8(1..=4)].into(),
+                        query,
+                    );
                 }
             }
         }
         world.pass(30_000);
 
         world.assert_nothing_is_left();
-        for Asked { query, at, ended, .. } in &world.asked {
-            let (Ended { at: ended_at, reply, owner }, bytes) = (ended.as_ref().expect("it ended"), query.bytes());
+        for Asked {
+            query, at, ended, ..
+        } in &world.asked
+        {
+            let (
+                Ended {
+                    at: ended_at,
+                    reply,
+                    owner,
+                },
+                bytes,
+            ) = (ended.as_ref().expect("it ended"), query.bytes());
             let question = reply.view().question();
             assert!(reply.view().id() == query.id && bytes[12..].starts_with(question));
-            assert!(*ended_at - *at <= Duration::from_millis(2010), "it took {:?}", *ended_at - *at);
+            assert!(
+                *ended_at - *at <= Duration::from_millis(2010),
+                "it took {:?}",
+                *ended_at - *at
+            );
             let name = namegate_core::name::to_text(reply.view().name());
             match owner {
-                Some(_) if !is_calm && reply.rcode() == SERVFAIL => assert!(reply.why().1.is_some()),
-                Some(owner) => assert_eq!(reply.text(), format!("{name} {owner}"), "{:?}", reply.why()),
+                Some(_) if !is_calm && reply.rcode() == SERVFAIL => {
+                    assert!(reply.why().1.is_some())
+                }
+                Some(owner) => {
+                    assert_eq!(reply.text(), format!("{name} {owner}"), "{:?}", reply.why())
+                }
                 None => assert!([(REFUSED, Some(18)), (SERVFAIL, Some(14))].contains(&reply.why())),
             }
         }
@@ -90,7 +142,12 @@ fn caching_world(random: &mut Rng) -> World {
 }
 
 fn ask(world: &mut World, name: &str) -> usize {
-    world.ask(Transport::Udp, ([10, 9, 0, 1], 1).into(), [10, 0, 0, 1].into(), name.into())
+    world.ask(
+        Transport::Udp,
+        ([10, 9, 0, 1], 1).into(),
+        [10, 0, 0, 1].into(),
+        name.into(),
+    )
 }
 
 #[test]
@@ -100,16 +157,30 @@ fn through_a_minutes_outage_cached_names_resolve_and_the_rest_fail_promptly() {
         ask(&mut world, "known.test");
         world.pass(100);
         world.faults = if is_frozen {
-            Faults { lose: 100, ..Faults::default() }
+            Faults {
+                lose: 100,
+                ..Faults::default()
+            }
         } else {
-            Faults { refuse: 100, close: 100, ..Faults::default() }
+            Faults {
+                refuse: 100,
+                close: 100,
+                ..Faults::default()
+            }
         };
         let mut seconds = Vec::new();
         for second in 0..60 {
             if second == 3 {
-                world.snapshot.servers.iter().for_each(|plan| plan.server.set_liveness(Liveness::Dead));
+                world
+                    .snapshot
+                    .servers
+                    .iter()
+                    .for_each(|plan| plan.server.set_liveness(Liveness::Dead));
             }
-            seconds.push([ask(&mut world, "known.test"), ask(&mut world, &format!("new{second}.test"))]);
+            seconds.push([
+                ask(&mut world, "known.test"),
+                ask(&mut world, &format!("new{second}.test")),
+            ]);
             world.pass(1000);
         }
         world.pass(1000);
@@ -119,18 +190,31 @@ fn through_a_minutes_outage_cached_names_resolve_and_the_rest_fail_promptly() {
                 (known.reply.text(), known.reply.why().1),
                 ("known.test acme#".into(), (second >= 5).then_some(3))
             );
-            assert_eq!(new.reply.why(), (SERVFAIL, Some(if is_frozen { 22 } else { 23 })));
-            assert!(new.at - world.asked[places[1]].at <= Duration::from_millis(if second < 3 { 2010 } else { 510 }));
+            assert_eq!(
+                new.reply.why(),
+                (SERVFAIL, Some(if is_frozen { 22 } else { 23 }))
+            );
+            assert!(
+                new.at - world.asked[places[1]].at
+                    <= Duration::from_millis(if second < 3 { 2010 } else { 510 })
+            );
         }
 
         world.faults = Faults::default();
         let recovered = ask(&mut world, "after.test");
         world.pass(3_600_000);
-        assert_eq!(world.asked[recovered].ended.as_ref().unwrap().reply.rcode(), NOERROR);
+        assert_eq!(
+            world.asked[recovered].ended.as_ref().unwrap().reply.rcode(),
+            NOERROR
+        );
         world.faults.refuse = 100;
         let too_old = ask(&mut world, "known.test");
         world.pass(1000);
-        assert_eq!(world.asked[too_old].ended.as_ref().unwrap().reply.rcode(), SERVFAIL, "stale lasts an hour");
+        assert_eq!(
+            world.asked[too_old].ended.as_ref().unwrap().reply.rcode(),
+            SERVFAIL,
+            "stale lasts an hour"
+        );
     });
 }
 
@@ -141,9 +225,16 @@ fn a_busy_name_ages_and_is_refreshed_before_it_expires() {
         ask(&mut world, "busy.test");
         world.pass(100);
     }
-    let hits = world.asked[1..].iter().map(|asked| (asked.at, asked.ended.as_ref().unwrap()));
-    let mut ttls: Vec<u32> =
-        hits.inspect(|(at, ended)| assert_eq!(*at, ended.at, "it waited")).map(|(_, it)| it.reply.ttl()).collect();
+    let hits = world.asked[1..]
+        .iter()
+        .map(|asked| (asked.at, asked.ended.as_ref().unwrap()));
+    let mut ttls: Vec<u32> = hits
+        .inspect(|(at, ended)| assert_eq!(*at, ended.at, "it waited"))
+        .map(|(_, it)| it.reply.ttl())
+        .collect();
     ttls.dedup();
-    assert_eq!((&ttls[..6], world.backend_queries), (&[5, 4, 3, 2, 1, 5][..], 4));
+    assert_eq!(
+        (&ttls[..6], world.backend_queries),
+        (&[5, 4, 3, 2, 1, 5][..], 4)
+    );
 }

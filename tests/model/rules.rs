@@ -10,7 +10,11 @@ use namegate_tests::{Value, json};
 
 use crate::{for_seeds, pick, sound_draft};
 
-const ZONES: [&[&str]; 3] = [&["."], &["a.test", "A.Test.", "\\097.test"], &["xn--bcher-kva.test", "Bücher.test."]];
+const ZONES: [&[&str]; 3] = [
+    &["."],
+    &["a.test", "A.Test.", "\\097.test"],
+    &["xn--bcher-kva.test", "Bücher.test."],
+];
 const POOLS: [&str; 3] = ["p0", "p1", "p2"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,24 +46,45 @@ impl Tenant {
             .map(|zone| (zone, pick(random, &[None, Some(0), Some(1), Some(2)])))
             .collect();
         let (id, clients) = (pick(random, &[None, Some(1), Some(2)]), random.u8(8..11));
-        Self { id, addresses: some(random, 0..3), clients, pools: some(random, 0..3), routes }
+        Self {
+            id,
+            addresses: some(random, 0..3),
+            clients,
+            pools: some(random, 0..3),
+            routes,
+        }
     }
 
     fn granted(&self) -> BTreeSet<usize> {
-        self.pools.iter().chain(self.routes.values().flatten()).copied().collect()
+        self.pools
+            .iter()
+            .chain(self.routes.values().flatten())
+            .copied()
+            .collect()
     }
 }
 
 impl Set {
     fn random(random: &mut Rng) -> Self {
-        let tenants = some(random, 0..4).into_iter().map(|name| (name, Tenant::random(random))).collect();
-        Self { timeout_ms: pick(random, &[2000, 500]), blocked_zone: random.usize(..3), tenants }
+        let tenants = some(random, 0..4)
+            .into_iter()
+            .map(|name| (name, Tenant::random(random)))
+            .collect();
+        Self {
+            timeout_ms: pick(random, &[2000, 500]),
+            blocked_zone: random.usize(..3),
+            tenants,
+        }
     }
 
     /// One thing is drawn again, and may come out the same.
     fn changed(&self, random: &mut Rng) -> Self {
-        let (mut next, other, fresh, name) =
-            (self.clone(), Self::random(random), Tenant::random(random), random.u8(..4));
+        let (mut next, other, fresh, name) = (
+            self.clone(),
+            Self::random(random),
+            Tenant::random(random),
+            random.u8(..4),
+        );
         match (random.u8(..9), next.tenants.get_mut(&name)) {
             (0, _) => next.timeout_ms = other.timeout_ms,
             (1, _) => next.blocked_zone = other.blocked_zone,
@@ -81,21 +106,36 @@ impl Set {
                 .addresses
                 .iter()
                 .map(|last| {
-                    pick(random, &[format!("fd53::{name}:{last}"), format!("FD53:0:0:0:0:0:000{name}:{last}/128")])
+                    pick(
+                        random,
+                        &[
+                            format!("fd53::{name}:{last}"),
+                            format!("FD53:0:0:0:0:0:000{name}:{last}/128"),
+                        ],
+                    )
                 })
                 .collect();
-            let mut pools: Vec<&str> =
-                tenant.pools.iter().flat_map(|pool| vec![POOLS[*pool]; random.usize(1..3)]).collect();
+            let mut pools: Vec<&str> = tenant
+                .pools
+                .iter()
+                .flat_map(|pool| vec![POOLS[*pool]; random.usize(1..3)])
+                .collect();
             random.shuffle(&mut addresses);
             random.shuffle(&mut pools);
             let routes = tenant.routes.iter().map(|(zone, pool)| {
                 let action = json!({ "action": pick(random, &["refuse", "REFUSE"]) });
-                (pick(random, ZONES[*zone]), pool.map_or(action, |pool| POOLS[pool].into()))
+                (
+                    pick(random, ZONES[*zone]),
+                    pool.map_or(action, |pool| POOLS[pool].into()),
+                )
             });
             let routes: Value = routes.collect();
             let clients = pick(
                 random,
-                &[format!("10.0.0.0/{}", tenant.clients), format!("::ffff:10.0.0.0/{}", 96 + tenant.clients)],
+                &[
+                    format!("10.0.0.0/{}", tenant.clients),
+                    format!("::ffff:10.0.0.0/{}", 96 + tenant.clients),
+                ],
             );
             tenants[format!("t{name}")] = json!({
                 "id": tenant.id.map(|id| id.to_string()), "addresses": addresses, "clients": [clients], "pools": pools, "routes": routes,
@@ -114,7 +154,11 @@ impl Set {
         let rule = json!({ "suffix": pick(random, ZONES[self.blocked_zone]), "qtypes": qtypes, "action": "drop" });
         let policies = json!([{ "name": "steer", "module": "builtin:router", "settings": { "rules": [rule] } }]);
         let all = json!({ "version": random.u8(..), "pools": pools, "policies": policies, "tenants": tenants });
-        if random.bool() { written(&all, ":", random) } else { entries(&all, "=", random).join("\r\n") + "\n[end]" }
+        if random.bool() {
+            written(&all, ":", random)
+        } else {
+            entries(&all, "=", random).join("\r\n") + "\n[end]"
+        }
     }
 }
 
@@ -123,16 +167,28 @@ fn written(value: &Value, sign: &str, random: &mut Rng) -> String {
     match value {
         Value::Object(_) => format!("{{{}}}", entries(value, sign, random).join(",")),
         Value::Array(items) => {
-            format!("[{}]", items.iter().map(|item| written(item, sign, random)).collect::<Vec<_>>().join(","))
+            format!(
+                "[{}]",
+                items
+                    .iter()
+                    .map(|item| written(item, sign, random))
+                    .collect::<Vec<_>>()
+                    .join(",")
+            )
         }
         _ => value.to_string(),
     }
 }
 
 fn entries(table: &Value, sign: &str, random: &mut Rng) -> Vec<String> {
-    let present = table.as_object().unwrap().iter().filter(|(_, value)| !value.is_null());
-    let mut entries: Vec<String> =
-        present.map(|(key, value)| format!("{}{sign}{}", json!(key), written(value, sign, random))).collect();
+    let present = table
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(_, value)| !value.is_null());
+    let mut entries: Vec<String> = present
+        .map(|(key, value)| format!("{}{sign}{}", json!(key), written(value, sign, random)))
+        .collect();
     random.shuffle(&mut entries);
     entries
 }
@@ -146,29 +202,50 @@ fn the_digest_follows_the_meaning_and_not_the_spelling() {
             [&set, &set, &other].map(|set| sound_draft(&set.spelt(random)).rules.canonical_json());
         assert_eq!(Digest::of(&first), Digest::of(&again));
         assert_eq!(Digest::of(&first) == Digest::of(&changed), set == other);
-        assert_eq!(sound_draft(str::from_utf8(&first).unwrap()).rules.canonical_json(), first);
+        assert_eq!(
+            sound_draft(str::from_utf8(&first).unwrap())
+                .rules
+                .canonical_json(),
+            first
+        );
     });
 }
 
 /// What a tenant loses, straight from the definition.
 fn lost(name: u8, old: &Tenant, new: Option<&Tenant>) -> Vec<Access> {
-    let Some(new) = new.filter(|new| old.id.is_none() || new.id == old.id) else { return vec![Access::Tenant] };
-    let address = |last: &u8| Ipv6Addr::new(0xfd53, 0, 0, 0, 0, 0, name.into(), (*last).into()).to_string();
-    let addresses =
-        old.addresses.difference(&new.addresses).map(|last| Access::Address(address(last).parse().unwrap()));
+    let Some(new) = new.filter(|new| old.id.is_none() || new.id == old.id) else {
+        return vec![Access::Tenant];
+    };
+    let address =
+        |last: &u8| Ipv6Addr::new(0xfd53, 0, 0, 0, 0, 0, name.into(), (*last).into()).to_string();
+    let addresses = old
+        .addresses
+        .difference(&new.addresses)
+        .map(|last| Access::Address(address(last).parse().unwrap()));
     let upper_half = |length: u8| format!("10.{}.0.0/{}", 128 >> (length - 8), length + 1);
-    let clients = (old.clients..new.clients).map(|length| Access::Clients(upper_half(length).parse().unwrap()));
+    let clients = (old.clients..new.clients)
+        .map(|length| Access::Clients(upper_half(length).parse().unwrap()));
 
-    let is_routed = |tenant: &Tenant, zone: &usize| tenant.routes.get(zone).is_some_and(Option::is_some);
-    let zones: Vec<usize> = (0..3).filter(|zone| is_routed(old, zone) && !is_routed(new, zone)).collect();
-    let was_only_repointed =
-        |pool: &usize| !old.pools.contains(pool) && zones.iter().all(|zone| old.routes[zone] != Some(*pool));
-    let pools = (&old.granted() - &new.granted()).into_iter().filter(|pool| !was_only_repointed(pool));
+    let is_routed =
+        |tenant: &Tenant, zone: &usize| tenant.routes.get(zone).is_some_and(Option::is_some);
+    let zones: Vec<usize> = (0..3)
+        .filter(|zone| is_routed(old, zone) && !is_routed(new, zone))
+        .collect();
+    let was_only_repointed = |pool: &usize| {
+        !old.pools.contains(pool) && zones.iter().all(|zone| old.routes[zone] != Some(*pool))
+    };
+    let pools = (&old.granted() - &new.granted())
+        .into_iter()
+        .filter(|pool| !was_only_repointed(pool));
     let pools = pools.map(|pool| Access::Pool(POOLS[pool].into()));
     addresses
         .chain(clients)
         .chain(pools)
-        .chain(zones.iter().map(|zone| Access::Zone(ZONES[*zone][0].parse().unwrap())))
+        .chain(
+            zones
+                .iter()
+                .map(|zone| Access::Zone(ZONES[*zone][0].parse().unwrap())),
+        )
         .collect()
 }
 
@@ -178,11 +255,16 @@ fn withdrawals_agree_with_their_definition() {
         let old = Set::random(random);
         let new = old.changed(random).changed(random).changed(random);
         let expected = old.tenants.iter().flat_map(|(name, tenant)| {
-            lost(*name, tenant, new.tenants.get(name)).into_iter().map(move |access| (format!("t{name}"), access))
+            lost(*name, tenant, new.tenants.get(name))
+                .into_iter()
+                .map(move |access| (format!("t{name}"), access))
         });
         let [before, after] = [&old, &new].map(|set| sound_draft(&set.spelt(random)));
         let found = rules::withdrawals(&before.rules, &after.rules, &after.doubts);
-        let found: BTreeSet<_> = found.into_iter().map(|it| (it.tenant.to_string(), it.access)).collect();
+        let found: BTreeSet<_> = found
+            .into_iter()
+            .map(|it| (it.tenant.to_string(), it.access))
+            .collect();
         assert_eq!(found, expected.collect());
     });
 }

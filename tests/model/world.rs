@@ -77,28 +77,78 @@ impl World {
     pub fn new(mut random: Rng) -> Self {
         let mut worker = |index| {
             let (stats, seat) = (Arc::<Stats>::default(), Seat { index, workers: 2 });
-            (Engine::new(Wires::default(), NoPolicies, seat, stats.clone(), [random.u8(..); 32]), stats)
+            (
+                Engine::new(
+                    Wires::default(),
+                    NoPolicies,
+                    seat,
+                    stats.clone(),
+                    [random.u8(..); 32],
+                ),
+                stats,
+            )
         };
-        let (workers, (faults, asked, snapshot, news)) = (vec![worker(0), worker(1)], Default::default());
-        Self { faults, now: Time(1 << 42), asked, snapshot, backend_queries: 0, random, workers, news }
+        let (workers, (faults, asked, snapshot, news)) =
+            (vec![worker(0), worker(1)], Default::default());
+        Self {
+            faults,
+            now: Time(1 << 42),
+            asked,
+            snapshot,
+            backend_queries: 0,
+            random,
+            workers,
+            news,
+        }
     }
 
     pub fn install(&mut self, rules: &Value, gated: Option<&str>) {
-        let resources = Resources { keys: [("key".into(), KEY.into())].into(), ..Resources::default() };
+        let resources = Resources {
+            keys: [("key".into(), KEY.into())].into(),
+            ..Resources::default()
+        };
         let rules = crate::sound_draft(&rules.to_string()).rules.into();
-        let mut next = self.snapshot.next(0, Digest::default(), rules, &resources, 16 << 10);
+        let mut next = self
+            .snapshot
+            .next(0, Digest::default(), rules, &resources, 16 << 10);
         let slot = gated.and_then(|name| Some(next.tenants.named(name)?.slot));
-        next.gates.extend(slot.map(|slot| (slot, Gated { by_hand: true, withdrawn: Vec::new() })));
+        next.gates.extend(slot.map(|slot| {
+            (
+                slot,
+                Gated {
+                    by_hand: true,
+                    withdrawn: Vec::new(),
+                },
+            )
+        }));
         self.snapshot = Arc::new(next);
-        self.workers.iter_mut().for_each(|(engine, _)| engine.install(self.snapshot.clone(), self.now));
+        self.workers
+            .iter_mut()
+            .for_each(|(engine, _)| engine.install(self.snapshot.clone(), self.now));
         self.carry();
     }
 
     /// Gives its place in `asked`.
-    pub fn ask(&mut self, transport: Transport, source: SocketAddr, to: IpAddr, query: Query) -> usize {
+    pub fn ask(
+        &mut self,
+        transport: Transport,
+        source: SocketAddr,
+        to: IpAddr,
+        query: Query,
+    ) -> usize {
         let client = Client::new(transport, source, (to, 53).into());
-        self.workers[self.random.usize(..2)].0.on_query(&query.bytes(), &client, self.asked.len(), self.now);
-        self.asked.push(Asked { client, query, at: self.now, ended: None });
+        self.workers[self.random.usize(..2)].0.on_query(
+            &query.bytes(),
+            &client,
+            self.asked.len(),
+            self.now,
+        );
+        self.asked.push(Asked {
+            client,
+            query,
+            at: self.now,
+            ended: None,
+        });
         self.carry();
         self.asked.len() - 1
     }
@@ -106,7 +156,12 @@ impl World {
     pub fn pass(&mut self, millis: u64) {
         let until = self.now + Duration::from_millis(millis);
         loop {
-            let timer = self.workers.iter().map(|(engine, _)| engine.next_deadline()).min().unwrap();
+            let timer = self
+                .workers
+                .iter()
+                .map(|(engine, _)| engine.next_deadline())
+                .min()
+                .unwrap();
             let arrival = self.news.keys().next().map_or(Time::NEVER, |(at, _)| *at);
             self.now = self.now.max(timer.min(arrival).min(until));
             if timer.min(arrival) > until {
@@ -115,23 +170,48 @@ impl World {
                 let (_, (worker, link, news)) = self.news.pop_first().unwrap();
                 self.deliver(worker, link, news);
             } else {
-                self.workers.iter_mut().for_each(|(engine, _)| engine.on_time(self.now));
+                self.workers
+                    .iter_mut()
+                    .for_each(|(engine, _)| engine.on_time(self.now));
             }
             self.carry();
         }
     }
 
     pub fn assert_nothing_is_left(&self) {
-        assert!(self.workers.iter().all(|(engine, _)| engine.is_empty() && engine.io.links.is_empty()));
-        assert!(self.snapshot.servers.iter().all(|plan| plan.server.open_connections() == 0));
-        let counted =
-            self.workers.iter().flat_map(|(_, stats)| stats.queries.iter().flatten()).map(|count| count.get());
-        assert_eq!(counted.sum::<u64>(), self.asked.len() as u64, "each query is counted once");
+        assert!(
+            self.workers
+                .iter()
+                .all(|(engine, _)| engine.is_empty() && engine.io.links.is_empty())
+        );
+        assert!(
+            self.snapshot
+                .servers
+                .iter()
+                .all(|plan| plan.server.open_connections() == 0)
+        );
+        let counted = self
+            .workers
+            .iter()
+            .flat_map(|(_, stats)| stats.queries.iter().flatten())
+            .map(|count| count.get());
+        assert_eq!(
+            counted.sum::<u64>(),
+            self.asked.len() as u64,
+            "each query is counted once"
+        );
     }
 
     fn owner(&self, address: IpAddr) -> Option<String> {
-        let tenant = self.snapshot.tenant_at(address).filter(|it| !self.snapshot.gates.contains_key(&it.slot))?;
-        Some(format!("{}#{}", tenant.name, tenant.spec.id.as_deref().unwrap_or("")))
+        let tenant = self
+            .snapshot
+            .tenant_at(address)
+            .filter(|it| !self.snapshot.gates.contains_key(&it.slot))?;
+        Some(format!(
+            "{}#{}",
+            tenant.name,
+            tenant.spec.id.as_deref().unwrap_or("")
+        ))
     }
 
     fn happens(&mut self, percent: u8) -> bool {
@@ -139,14 +219,21 @@ impl World {
     }
 
     fn schedule(&mut self, worker: usize, link: LinkId, news: News) {
-        let longest = if self.happens(self.faults.delay) { 3_000_000 } else { 2000 };
+        let longest = if self.happens(self.faults.delay) {
+            3_000_000
+        } else {
+            2000
+        };
         let at = self.now + Duration::from_micros(self.random.u64(100..longest));
-        self.news.insert((at, self.random.u64(..)), (worker, link, news));
+        self.news
+            .insert((at, self.random.u64(..)), (worker, link, news));
     }
 
     fn deliver(&mut self, worker: usize, id: LinkId, news: News) {
         let engine = &mut self.workers[worker].0;
-        let Some(link) = engine.io.links.get_mut(&id) else { return };
+        let Some(link) = engine.io.links.get_mut(&id) else {
+            return;
+        };
         match news {
             News::Connected => {
                 link.is_connected = true;
@@ -170,15 +257,34 @@ impl World {
             self.workers[worker].0.settle(self.now);
             for (token, reply) in std::mem::take(&mut self.workers[worker].0.io.replies) {
                 let owner = self.owner(self.asked[token].client.asked.ip());
-                let ended = Ended { at: self.now, reply: Reply::new(reply), owner };
-                assert!(self.asked[token].ended.replace(ended).is_none(), "a query ended twice");
+                let ended = Ended {
+                    at: self.now,
+                    reply: Reply::new(reply),
+                    owner,
+                };
+                assert!(
+                    self.asked[token].ended.replace(ended).is_none(),
+                    "a query ended twice"
+                );
             }
             for link in std::mem::take(&mut self.workers[worker].0.io.opened) {
-                let news = if self.happens(self.faults.refuse) { News::Closed } else { News::Connected };
+                let news = if self.happens(self.faults.refuse) {
+                    News::Closed
+                } else {
+                    News::Connected
+                };
                 self.schedule(worker, link, news);
             }
-            let connected = self.workers[worker].0.io.links.iter().filter(|(_, link)| link.is_connected);
-            for (link, header) in connected.map(|(id, link)| (*id, link.dial.header.clone())).collect::<Vec<_>>() {
+            let connected = self.workers[worker]
+                .0
+                .io
+                .links
+                .iter()
+                .filter(|(_, link)| link.is_connected);
+            for (link, header) in connected
+                .map(|(id, link)| (*id, link.dial.header.clone()))
+                .collect::<Vec<_>>()
+            {
                 let written = std::mem::take(self.workers[worker].0.output(link).unwrap());
                 frames(&written).for_each(|query| self.serve(worker, link, &header, query));
             }
@@ -191,11 +297,22 @@ impl World {
         let query = View::parse(query).unwrap();
         let told = match (proxy::parse(header), edns::find(query.options(), 65431)) {
             (Some(Origin::Client { destination, .. }), _) => destination.ip(),
-            (_, keyed) => str::from_utf8(&keyed.unwrap()[KEY.len()..]).unwrap().parse().unwrap(),
+            (_, keyed) => str::from_utf8(&keyed.unwrap()[KEY.len()..])
+                .unwrap()
+                .parse()
+                .unwrap(),
         };
-        let text = format!("{} {}", namegate_core::name::to_text(query.name()), self.owner(told).unwrap_or_default());
+        let text = format!(
+            "{} {}",
+            namegate_core::name::to_text(query.name()),
+            self.owner(told).unwrap_or_default()
+        );
         let mut reply = [&query.bytes[..12], query.question()].concat();
-        reply.extend(Seen::record(rtype::TXT, 5, &[&[text.len() as u8], text.as_bytes()].concat()));
+        reply.extend(Seen::record(
+            rtype::TXT,
+            5,
+            &[&[text.len() as u8], text.as_bytes()].concat(),
+        ));
         [(2, query.flags() | flag::QR), (6, 1), (10, 0)]
             .into_iter()
             .for_each(|(at, word)| set_u16(&mut reply, at, word));
@@ -224,12 +341,19 @@ impl Io for Wires {
     type Token = usize;
 
     fn reply(&mut self, to: usize, message: Option<&[u8]>) -> bool {
-        self.replies.push((to, message.expect("nothing here is dropped").into()));
+        self.replies
+            .push((to, message.expect("nothing here is dropped").into()));
         true
     }
 
     fn open(&mut self, link: LinkId, dial: Dial) {
-        self.links.insert(link, Link { dial, is_connected: false });
+        self.links.insert(
+            link,
+            Link {
+                dial,
+                is_connected: false,
+            },
+        );
         self.opened.push(link);
     }
 

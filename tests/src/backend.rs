@@ -48,7 +48,11 @@ impl Seen {
     }
 
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        if let Origin::Client { source, destination } = proxy::parse(&self.header)? {
+        if let Origin::Client {
+            source,
+            destination,
+        } = proxy::parse(&self.header)?
+        {
             Some((source, destination))
         } else {
             None
@@ -59,11 +63,20 @@ impl Seen {
     pub fn reply(&self, code: u16, records: [&[Vec<u8>]; 2], options: &[u8]) -> Vec<u8> {
         let query = self.view();
         let flags = flag::QR | flag::RA | query.flags() | code & flag::RCODE;
-        let header = [query.id(), flags, 1, records[0].len() as u16, records[1].len() as u16, query.has_opt().into()];
+        let header = [
+            query.id(),
+            flags,
+            1,
+            records[0].len() as u16,
+            records[1].len() as u16,
+            query.has_opt().into(),
+        ];
         let mut reply: Vec<u8> = header.into_iter().flat_map(u16::to_be_bytes).collect();
         reply.extend([query.question(), &records[0].concat(), &records[1].concat()].concat());
         if query.has_opt() {
-            edns::write_opt(&mut reply, 4096, code, query.edns_flags(), |out| out.extend(options));
+            edns::write_opt(&mut reply, 4096, code, query.edns_flags(), |out| {
+                out.extend(options)
+            });
         }
         reply
     }
@@ -74,21 +87,41 @@ impl Seen {
 
     /// A record of the name that was asked.
     pub fn record(rtype: u16, ttl: u32, data: &[u8]) -> Vec<u8> {
-        [&[0xc0, 12][..], &rtype.to_be_bytes(), &[0, 1], &ttl.to_be_bytes(), &(data.len() as u16).to_be_bytes(), data]
-            .concat()
+        [
+            &[0xc0, 12][..],
+            &rtype.to_be_bytes(),
+            &[0, 1],
+            &ttl.to_be_bytes(),
+            &(data.len() as u16).to_be_bytes(),
+            data,
+        ]
+        .concat()
     }
 
     pub fn soa(ttl: u32, minimum: u32) -> Vec<u8> {
-        Self::record(rtype::SOA, ttl, &[&[0; 18][..], &minimum.to_be_bytes()].concat())
+        Self::record(
+            rtype::SOA,
+            ttl,
+            &[&[0; 18][..], &minimum.to_be_bytes()].concat(),
+        )
     }
 
     /// `BACKEND SOURCE TENANT`, with `-` for what it was not told.
     fn told(&self, ttl: u32) -> Vec<u8> {
-        let keyed = self.option(KEYED_CODE).map_or("-".into(), |data| String::from_utf8_lossy(data).into_owned());
-        let told =
-            self.addresses().map_or(format!("- {keyed}"), |(source, asked)| format!("{} {}", source.ip(), asked.ip()));
+        let keyed = self.option(KEYED_CODE).map_or("-".into(), |data| {
+            String::from_utf8_lossy(data).into_owned()
+        });
+        let told = self
+            .addresses()
+            .map_or(format!("- {keyed}"), |(source, asked)| {
+                format!("{} {}", source.ip(), asked.ip())
+            });
         let text = format!("{} {told}", self.backend);
-        Self::record(rtype::TXT, ttl, &[&[text.len() as u8], text.as_bytes()].concat())
+        Self::record(
+            rtype::TXT,
+            ttl,
+            &[&[text.len() as u8], text.as_bytes()].concat(),
+        )
     }
 
     /// The usual answer. It echoes the query's options, so that tests see which of them the proxy removes.
@@ -99,8 +132,9 @@ impl Seen {
     /// What the name's first label asks for: `slow-MS`, `ttl-SECONDS`, `big-RECORDS`, `nx`, `fail`, `silent` or `close`.
     pub fn as_named(&self) -> Act {
         let label = self.name.split('.').next().unwrap();
-        let (word, number) =
-            label.split_once('-').map_or((label, 0), |(word, number)| (word, number.parse().unwrap_or(0)));
+        let (word, number) = label.split_once('-').map_or((label, 0), |(word, number)| {
+            (word, number.parse().unwrap_or(0))
+        });
         match word {
             "slow" => Act::Later(number.into(), vec![self.answer()]),
             "ttl" => Act::Reply(self.reply(0, [&[self.told(number)], &[]], &[])),
@@ -147,10 +181,22 @@ impl Backend {
     pub fn start_at(name: &'static str, address: SocketAddr) -> Self {
         let (seen, streams, is_stopped) = Default::default();
         let behaviour: Mutex<Behaviour> = Mutex::new(Arc::new(Seen::as_named));
-        let state = Arc::new(State { name, behaviour, seen, streams, is_stopped, listeners: 2.into() });
-        let (listener, socket) = (TcpListener::bind(address).unwrap(), UdpSocket::bind(address).unwrap());
+        let state = Arc::new(State {
+            name,
+            behaviour,
+            seen,
+            streams,
+            is_stopped,
+            listeners: 2.into(),
+        });
+        let (listener, socket) = (
+            TcpListener::bind(address).unwrap(),
+            UdpSocket::bind(address).unwrap(),
+        );
         socket2::SockRef::from(&listener).listen(4096).unwrap();
-        socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20).unwrap();
+        socket2::SockRef::from(&socket)
+            .set_recv_buffer_size(4 << 20)
+            .unwrap();
         let (for_tcp, for_udp) = (state.clone(), state.clone());
         thread::spawn(move || for_tcp.accept(listener));
         thread::spawn(move || for_udp.serve_datagrams(socket));
@@ -163,7 +209,13 @@ impl Backend {
 
     /// The last ten thousand or so queries whose names end like this.
     pub fn seen(&self, ending: &str) -> Vec<Seen> {
-        self.state.seen.lock().iter().filter(|seen| seen.name.ends_with(ending)).cloned().collect()
+        self.state
+            .seen
+            .lock()
+            .iter()
+            .filter(|seen| seen.name.ends_with(ending))
+            .cloned()
+            .collect()
     }
 
     #[track_caller]
@@ -173,7 +225,11 @@ impl Backend {
 
     /// How many different connections carried those queries.
     pub fn connections_for(&self, ending: &str) -> usize {
-        self.seen(ending).iter().map(|seen| seen.peer).collect::<std::collections::HashSet<_>>().len()
+        self.seen(ending)
+            .iter()
+            .map(|seen| seen.peer)
+            .collect::<std::collections::HashSet<_>>()
+            .len()
     }
 
     pub fn open_connections(&self) -> usize {
@@ -181,14 +237,20 @@ impl Backend {
     }
 
     pub fn close_connections(&self) {
-        self.state.streams.lock().iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+        self.state
+            .streams
+            .lock()
+            .iter()
+            .for_each(|stream| _ = stream.shutdown(Shutdown::Both));
     }
 
     /// As a killed process does, it closes its ports and its connections.
     pub fn stop(&self) {
         if !self.state.is_stopped.swap(true, SeqCst) {
             let _ = TcpStream::connect(self.address);
-            let _ = UdpSocket::bind((self.address.ip(), 0)).unwrap().send_to(&[], self.address);
+            let _ = UdpSocket::bind((self.address.ip(), 0))
+                .unwrap()
+                .send_to(&[], self.address);
             while self.state.listeners.load(SeqCst) > 0 {
                 pause(1);
             }
@@ -213,7 +275,14 @@ impl State {
         is_udp: bool,
         send: impl Fn(&[u8]) + Send + 'static,
     ) -> bool {
-        let mut seen = Seen { bytes, name: String::new(), header: header.into(), peer, is_udp, backend: self.name };
+        let mut seen = Seen {
+            bytes,
+            name: String::new(),
+            header: header.into(),
+            peer,
+            is_udp,
+            backend: self.name,
+        };
         seen.name = name::to_text(seen.view().name());
         let mut log = self.seen.lock();
         if log.len() == 20_000 {
@@ -236,22 +305,35 @@ impl State {
 
     fn serve_datagrams(&self, socket: UdpSocket) {
         let (socket, mut buffer) = (Arc::new(socket), [0; 8192]);
-        while let Some((length, peer)) = socket.recv_from(&mut buffer).ok().filter(|_| !self.is_stopped.load(SeqCst)) {
+        while let Some((length, peer)) = socket
+            .recv_from(&mut buffer)
+            .ok()
+            .filter(|_| !self.is_stopped.load(SeqCst))
+        {
             let socket = socket.clone();
-            self.react(buffer[..length].into(), &[], peer, true, move |reply| _ = socket.send_to(reply, peer));
+            self.react(buffer[..length].into(), &[], peer, true, move |reply| {
+                _ = socket.send_to(reply, peer)
+            });
         }
         drop(socket);
         self.listeners.fetch_sub(1, SeqCst);
     }
 
     fn accept(self: Arc<Self>, listener: TcpListener) {
-        while let Some((stream, peer)) = listener.accept().ok().filter(|_| !self.is_stopped.load(SeqCst)) {
+        while let Some((stream, peer)) = listener
+            .accept()
+            .ok()
+            .filter(|_| !self.is_stopped.load(SeqCst))
+        {
             let (state, stream) = (self.clone(), Arc::new(stream));
             self.streams.lock().push(stream.clone());
             thread::spawn(move || {
                 let _ = state.serve_stream(&stream, peer);
                 let _ = stream.shutdown(Shutdown::Both);
-                state.streams.lock().retain(|other| !Arc::ptr_eq(other, &stream));
+                state
+                    .streams
+                    .lock()
+                    .retain(|other| !Arc::ptr_eq(other, &stream));
             });
         }
         drop(listener);
@@ -268,7 +350,9 @@ impl State {
         let (mut header, mut length) = (Vec::new(), take(2)?);
         if length == b"\r\n" {
             header = [length, take(proxy::FIXED_SIZE - 2)?].concat();
-            header.extend(take(proxy::header_size(&header).unwrap() - proxy::FIXED_SIZE)?);
+            header.extend(take(
+                proxy::header_size(&header).unwrap() - proxy::FIXED_SIZE,
+            )?);
             length = take(2)?;
         }
         loop {
@@ -278,7 +362,13 @@ impl State {
                 write_frame(&mut frame, reply);
                 let _ = (&*stream).write_all(&frame);
             };
-            if !self.react(take(namegate_core::wire::get_u16(&length, 0).into())?, &header, peer, false, send) {
+            if !self.react(
+                take(namegate_core::wire::get_u16(&length, 0).into())?,
+                &header,
+                peer,
+                false,
+                send,
+            ) {
                 return Ok(());
             }
             length = take(2)?;

@@ -26,12 +26,23 @@ pub struct Query {
 /// `NAME [TYPE]`, in the letter case that it is written in. The type is TXT by default.
 impl<T: AsRef<str>> From<T> for Query {
     fn from(text: T) -> Self {
-        let (name, qtype) = text.as_ref().split_once(' ').unwrap_or((text.as_ref(), "TXT"));
+        let (name, qtype) = text
+            .as_ref()
+            .split_once(' ')
+            .unwrap_or((text.as_ref(), "TXT"));
         let labels = name.split('.').filter(|label| !label.is_empty());
-        let mut question: Vec<u8> =
-            labels.flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes())).collect();
+        let mut question: Vec<u8> = labels
+            .flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()))
+            .collect();
         question.extend([&[0][..], &parse_type(qtype).unwrap().to_be_bytes(), &[0, 1]].concat());
-        Self { id: 0, flags: flag::RD, question, opt: Some((1232, 0)), options: Vec::new(), after: Vec::new() }
+        Self {
+            id: 0,
+            flags: flag::RD,
+            question,
+            opt: Some((1232, 0)),
+            options: Vec::new(),
+            after: Vec::new(),
+        }
     }
 }
 
@@ -65,8 +76,10 @@ impl Query {
 
     pub fn bytes(&self) -> Vec<u8> {
         let additional = self.after.len() as u16 + u16::from(self.opt.is_some());
-        let mut bytes: Vec<u8> =
-            [self.id, self.flags, 1, 0, 0, additional].into_iter().flat_map(u16::to_be_bytes).collect();
+        let mut bytes: Vec<u8> = [self.id, self.flags, 1, 0, 0, additional]
+            .into_iter()
+            .flat_map(u16::to_be_bytes)
+            .collect();
         bytes.extend(&self.question);
         if let Some((size, flags)) = self.opt {
             edns::write_opt(&mut bytes, size, 0, flags, |out| out.extend(&self.options));
@@ -90,7 +103,10 @@ pub struct Reply {
 impl Reply {
     #[track_caller]
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self { message: Message::from_vec(&bytes).expect("hickory reads the reply"), bytes }
+        Self {
+            message: Message::from_vec(&bytes).expect("hickory reads the reply"),
+            bytes,
+        }
     }
 
     pub fn view(&self) -> View<'_> {
@@ -111,7 +127,11 @@ impl Reply {
 
     /// Its response code and its Extended DNS Error.
     pub fn why(&self) -> (u16, Option<u16>) {
-        (self.rcode(), self.option(edns::EXTENDED_ERROR).map(|payload| get_u16(payload, 0)))
+        (
+            self.rcode(),
+            self.option(edns::EXTENDED_ERROR)
+                .map(|payload| get_u16(payload, 0)),
+        )
     }
 
     /// The data of its first answer, or else its response code.
@@ -134,7 +154,13 @@ impl Reply {
     }
 
     pub fn ttl(&self) -> u32 {
-        self.message.answers.iter().chain(&self.message.authorities).next().expect("a record").ttl
+        self.message
+            .answers
+            .iter()
+            .chain(&self.message.authorities)
+            .next()
+            .expect("a record")
+            .ttl
     }
 }
 
@@ -148,16 +174,29 @@ impl Client {
     }
 
     pub fn try_connect(target: &Target) -> Option<Self> {
-        block_on(async { tokio::time::timeout(PATIENCE / 3, target.connect()).await.ok()?.ok().map(Self) })
+        block_on(async {
+            tokio::time::timeout(PATIENCE / 3, target.connect())
+                .await
+                .ok()?
+                .ok()
+                .map(Self)
+        })
     }
 
     #[track_caller]
     pub fn ask(&mut self, query: impl Into<Query>) -> Reply {
-        self.send(&query.into().bytes(), PATIENCE / 3).expect("a reply")
+        self.send(&query.into().bytes(), PATIENCE / 3)
+            .expect("a reply")
     }
 
     pub fn send(&mut self, bytes: &[u8], wait: Duration) -> Option<Reply> {
-        block_on(async { tokio::time::timeout(wait, self.0.ask(bytes)).await.ok()?.ok() }).map(Reply::new)
+        block_on(async {
+            tokio::time::timeout(wait, self.0.ask(bytes))
+                .await
+                .ok()?
+                .ok()
+        })
+        .map(Reply::new)
     }
 
     pub fn gets_no_reply(&mut self, bytes: &[u8]) -> bool {
@@ -171,7 +210,10 @@ pub struct Stream(pub TcpStream);
 impl Stream {
     pub fn connect(target: &Target) -> Self {
         let stream = TcpStream::connect(target.address).unwrap();
-        stream.set_nodelay(true).and(stream.set_read_timeout(Some(PATIENCE))).unwrap();
+        stream
+            .set_nodelay(true)
+            .and(stream.set_read_timeout(Some(PATIENCE)))
+            .unwrap();
         Self(stream)
     }
 
@@ -184,11 +226,18 @@ impl Stream {
     pub fn reply(&mut self) -> Option<Reply> {
         let mut length = [0; 2];
         if let Err(error) = self.0.read_exact(&mut length) {
-            assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "it neither replied nor closed");
+            assert_ne!(
+                error.kind(),
+                std::io::ErrorKind::WouldBlock,
+                "it neither replied nor closed"
+            );
             return None;
         }
         let mut bytes = vec![0; u16::from_be_bytes(length).into()];
-        self.0.read_exact(&mut bytes).ok().map(|()| Reply::new(bytes))
+        self.0
+            .read_exact(&mut bytes)
+            .ok()
+            .map(|()| Reply::new(bytes))
     }
 
     /// Waits for the other side to close, whatever it sends first.
@@ -196,7 +245,11 @@ impl Stream {
     pub fn ends(&mut self) -> Vec<u8> {
         let mut rest = Vec::new();
         let error = self.0.read_to_end(&mut rest).err();
-        assert_ne!(error.map(|error| error.kind()), Some(std::io::ErrorKind::WouldBlock), "it stayed open");
+        assert_ne!(
+            error.map(|error| error.kind()),
+            Some(std::io::ErrorKind::WouldBlock),
+            "it stayed open"
+        );
         rest
     }
 }

@@ -26,7 +26,13 @@ pub const ACME: &str = "127.0.1.1";
 pub const GLOBEX: &str = "127.0.1.2";
 /// A local address that no tenant has.
 pub const NOBODY: &str = "127.0.1.99";
-pub const TRANSPORTS: [Transport; 5] = [Transport::Udp, Transport::Tcp, Transport::Doq, Transport::Dot, Transport::Doh];
+pub const TRANSPORTS: [Transport; 5] = [
+    Transport::Udp,
+    Transport::Tcp,
+    Transport::Doq,
+    Transport::Dot,
+    Transport::Doh,
+];
 
 /// Only a test that is about to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -44,7 +50,9 @@ pub fn two_tenants(backend: &Backend) -> Value {
 
 /// `base` with `patch` merged in, as RFC 7396 does: null removes a key.
 pub fn patched(base: &Value, patch: Value) -> Value {
-    let Value::Object(changes) = patch else { return patch };
+    let Value::Object(changes) = patch else {
+        return patch;
+    };
     let mut merged = base.as_object().cloned().unwrap_or_default();
     for (key, change) in changes {
         let old = merged.remove(&key).unwrap_or_default();
@@ -55,16 +63,21 @@ pub fn patched(base: &Value, patch: Value) -> Value {
 
 /// A path in the repository.
 pub fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .unwrap()
+        .join(path)
 }
 
 pub fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
+    std::fs::read_to_string(&path)
+        .unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
 }
 
 /// A variable that `tests/run` sets.
 pub fn provided(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run the tests with tests/run"))
+    std::env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set; run the tests with tests/run"))
 }
 
 /// A policy named `name`, made from policies/misbehaving.
@@ -73,16 +86,28 @@ pub fn misbehaving(name: &str) -> Value {
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
-    static RUNTIME: LazyLock<tokio::runtime::Runtime> =
-        LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
-    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, work).await.expect("it never finished") })
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .enable_all()
+            .build()
+            .unwrap()
+    });
+    RUNTIME.block_on(async {
+        tokio::time::timeout(PATIENCE, work)
+            .await
+            .expect("it never finished")
+    })
 }
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < PATIENCE, "it never came true that {what}");
+        assert!(
+            started.elapsed() < PATIENCE,
+            "it never came true that {what}"
+        );
         pause(10);
     }
 }

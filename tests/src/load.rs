@@ -21,19 +21,36 @@ impl Load {
     pub fn start(targets: impl IntoIterator<Item = Target>, name: &str) -> Self {
         let is_stopped = Arc::<AtomicBool>::default();
         let start = |target: Target| {
-            let (asked, is_stopped, query) =
-                (Arc::<AtomicU64>::default(), is_stopped.clone(), Query::from(name).bytes());
-            (asked.clone(), std::thread::spawn(move || keep_asking(&target, &query, &asked, &is_stopped)))
+            let (asked, is_stopped, query) = (
+                Arc::<AtomicU64>::default(),
+                is_stopped.clone(),
+                Query::from(name).bytes(),
+            );
+            (
+                asked.clone(),
+                std::thread::spawn(move || keep_asking(&target, &query, &asked, &is_stopped)),
+            )
         };
-        let load = Self { clients: targets.into_iter().map(start).collect(), is_stopped };
+        let load = Self {
+            clients: targets.into_iter().map(start).collect(),
+            is_stopped,
+        };
         load.wait_for(5);
         load
     }
 
     /// Waits until every client has asked this many more queries.
     pub fn wait_for(&self, more: u64) {
-        let goals: Vec<_> = self.clients.iter().map(|(asked, _)| (asked, asked.load(Relaxed) + more)).collect();
-        eventually("the load makes progress", || goals.iter().all(|(asked, goal)| asked.load(Relaxed) >= *goal));
+        let goals: Vec<_> = self
+            .clients
+            .iter()
+            .map(|(asked, _)| (asked, asked.load(Relaxed) + more))
+            .collect();
+        eventually("the load makes progress", || {
+            goals
+                .iter()
+                .all(|(asked, goal)| asked.load(Relaxed) >= *goal)
+        });
     }
 
     /// How often each result came: `ADDRESS: TEXT`, `lost TRANSPORT` or `reconnected TRANSPORT`.
@@ -41,7 +58,11 @@ impl Load {
         self.wait_for(5);
         self.is_stopped.store(true, Relaxed);
         let mut all = Tally::new();
-        for (result, count) in self.clients.drain(..).flat_map(|(_, client)| client.join().unwrap()) {
+        for (result, count) in self
+            .clients
+            .drain(..)
+            .flat_map(|(_, client)| client.join().unwrap())
+        {
             *all.entry(result).or_default() += count;
         }
         all
@@ -64,12 +85,15 @@ fn keep_asking(target: &Target, query: &[u8], asked: &AtomicU64, is_stopped: &At
     while !is_stopped.load(Relaxed) {
         let mut reply = ask(&mut client);
         if reply.is_none() && target.transport != Transport::Udp {
-            *tally.entry(format!("reconnected {}", target.transport)).or_default() += 1;
+            *tally
+                .entry(format!("reconnected {}", target.transport))
+                .or_default() += 1;
             client = Client::try_connect(target);
             reply = ask(&mut client);
         }
-        let result = reply
-            .map_or(format!("lost {}", target.transport), |reply| format!("{}: {}", target.address.ip(), reply.text()));
+        let result = reply.map_or(format!("lost {}", target.transport), |reply| {
+            format!("{}: {}", target.address.ip(), reply.text())
+        });
         *tally.entry(result).or_default() += 1;
         asked.fetch_add(1, Relaxed);
         pause(1);

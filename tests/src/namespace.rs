@@ -14,18 +14,31 @@ impl Namespace {
     /// `setup` is a shell script. It and all later ones start in `directory`.
     pub fn new(directory: &Path, setup: &str) -> Self {
         let mut unshare = Command::new("unshare");
-        Self::held_by(unshare.args(["--map-root-user", "--net", "--mount", "sleep", "600"]), directory, setup)
+        Self::held_by(
+            unshare.args(["--map-root-user", "--net", "--mount", "sleep", "600"]),
+            directory,
+            setup,
+        )
     }
 
     /// Another network, which this one's root may wire up.
     pub fn child(&self, setup: &str) -> Self {
-        Self::held_by(&mut self.command("exec unshare --net --mount sleep 600"), &self.directory, setup)
+        Self::held_by(
+            &mut self.command("exec unshare --net --mount sleep 600"),
+            &self.directory,
+            setup,
+        )
     }
 
     fn held_by(command: &mut Command, directory: &Path, setup: &str) -> Self {
         let holder = Process::spawn(command, directory.join("namespace.log"));
-        eventually("the namespace is there", || crate::read(format!("/proc/{}/comm", holder.id())) == "sleep\n");
-        let namespace = Self { holder, directory: directory.into() };
+        eventually("the namespace is there", || {
+            crate::read(format!("/proc/{}/comm", holder.id())) == "sleep\n"
+        });
+        let namespace = Self {
+            holder,
+            directory: directory.into(),
+        };
         namespace.run(&format!("ip link set lo up\n{setup}"));
         namespace
     }
@@ -37,8 +50,17 @@ impl Namespace {
     /// The script finds `namegate` on its path.
     pub fn command(&self, script: &str) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--target", &self.id().to_string(), "--user", "--preserve-credentials", "--net", "--mount"]);
-        command.args(["bash", "-ec", &format!("cd \"$0\"\n{script}")]).arg(&self.directory);
+        command.args([
+            "--target",
+            &self.id().to_string(),
+            "--user",
+            "--preserve-credentials",
+            "--net",
+            "--mount",
+        ]);
+        command
+            .args(["bash", "-ec", &format!("cd \"$0\"\n{script}")])
+            .arg(&self.directory);
         command.env("PATH", crate::path_with_binary());
         command
     }
@@ -49,6 +71,9 @@ impl Namespace {
     }
 
     pub fn spawn(&self, name: &str, program: &str) -> Process {
-        Process::spawn(&mut self.command(&format!("exec {program}")), self.directory.join(format!("{name}.log")))
+        Process::spawn(
+            &mut self.command(&format!("exec {program}")),
+            self.directory.join(format!("{name}.log")),
+        )
     }
 }

@@ -21,17 +21,29 @@ listen = [
 ]"#;
 
 pub fn binary() -> PathBuf {
-    let beside_tests = || std::env::current_exe().unwrap().parent().unwrap().with_file_name("namegate");
+    let beside_tests = || {
+        std::env::current_exe()
+            .unwrap()
+            .parent()
+            .unwrap()
+            .with_file_name("namegate")
+    };
     std::env::var_os("NAMEGATE_BINARY").map_or_else(beside_tests, PathBuf::from)
 }
 
 /// A `PATH` that finds the binary under test, and a Rust that builds for WebAssembly.
 pub fn path_with_binary() -> String {
-    format!("{}:{}", binary().parent().unwrap().display(), crate::provided("NAMEGATE_WASM_PATH"))
+    format!(
+        "{}:{}",
+        binary().parent().unwrap().display(),
+        crate::provided("NAMEGATE_WASM_PATH")
+    )
 }
 
 pub fn namegate(directory: &Path, arguments: &[&str]) -> Ran {
-    run(Command::new(binary()).args(arguments).current_dir(directory))
+    run(Command::new(binary())
+        .args(arguments)
+        .current_dir(directory))
 }
 
 pub struct Proxy {
@@ -53,7 +65,12 @@ impl Proxy {
 
     /// Writes the files, and starts nothing. `settings` are top-level lines, which replace the defaults for their keys.
     pub fn prepare(settings: &str, rules: &Value) -> Self {
-        let proxy = Self { process: None, directory: tempfile::tempdir().unwrap(), status: Value::Null, starts: 0 };
+        let proxy = Self {
+            process: None,
+            directory: tempfile::tempdir().unwrap(),
+            status: Value::Null,
+            starts: 0,
+        };
         let (certificate, key) = namegate::tls::self_signed(&["localhost"]).unwrap();
         proxy.write("cert.pem", certificate);
         proxy.write("key.pem", key);
@@ -64,13 +81,23 @@ impl Proxy {
 
     pub fn configure(&self, settings: &str) {
         let tls = r#"tls = { certificate = "cert.pem", key = "key.pem" }"#;
-        let defaults =
-            [LISTENERS.trim(), tls, "workers = 2", "rules = 'rules.json'", "metrics = { address = '127.0.0.1:0' }"];
+        let defaults = [
+            LISTENERS.trim(),
+            tls,
+            "workers = 2",
+            "rules = 'rules.json'",
+            "metrics = { address = '127.0.0.1:0' }",
+        ];
         let is_set = |line: &str| {
-            settings.lines().any(|own| own.trim_start_matches([' ', '#']).split(' ').next() == line.split(' ').next())
+            settings.lines().any(|own| {
+                own.trim_start_matches([' ', '#']).split(' ').next() == line.split(' ').next()
+            })
         };
         let kept: Vec<&str> = defaults.into_iter().filter(|line| !is_set(line)).collect();
-        self.write("namegate.toml", format!("{}\n{settings}\n", kept.join("\n")));
+        self.write(
+            "namegate.toml",
+            format!("{}\n{settings}\n", kept.join("\n")),
+        );
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -99,7 +126,10 @@ impl Proxy {
 
     pub fn spawn(&mut self, command: &mut Command) -> Process {
         self.starts += 1;
-        Process::spawn(command.current_dir(self.directory.path()), self.path(&format!("log-{}", self.starts)))
+        Process::spawn(
+            command.current_dir(self.directory.path()),
+            self.path(&format!("log-{}", self.starts)),
+        )
     }
 
     /// Waits until `command` answers on the admin socket. Gives the process that was there before.
@@ -107,7 +137,9 @@ impl Proxy {
         let mut process = self.spawn(command);
         eventually("the proxy starts", || {
             assert_eq!(process.exit_code(), None, "it ended");
-            self.status = self.try_http("GET", "/v1/status", &[], "").map_or(Value::Null, |(_, body)| body);
+            self.status = self
+                .try_http("GET", "/v1/status", &[], "")
+                .map_or(Value::Null, |(_, body)| body);
             self.status["pid"] == process.id()
         });
         self.process.replace(process)
@@ -123,8 +155,15 @@ impl Proxy {
 
     pub fn port(&self, transport: Transport) -> u16 {
         let mut listeners = self.status["listeners"].as_array().unwrap().iter();
-        let listener = listeners.find(|it| it["protocol"] == transport.to_string()).expect("such a listener");
-        listener["address"].as_str().unwrap().parse::<SocketAddr>().unwrap().port()
+        let listener = listeners
+            .find(|it| it["protocol"] == transport.to_string())
+            .expect("such a listener");
+        listener["address"]
+            .as_str()
+            .unwrap()
+            .parse::<SocketAddr>()
+            .unwrap()
+            .port()
     }
 
     pub fn metrics_address(&self) -> &str {
@@ -132,7 +171,10 @@ impl Proxy {
     }
 
     pub fn target(&self, transport: Transport, address: &str) -> Target {
-        Target::new(transport, SocketAddr::new(address.parse().unwrap(), self.port(transport)))
+        Target::new(
+            transport,
+            SocketAddr::new(address.parse().unwrap(), self.port(transport)),
+        )
     }
 
     pub fn client(&self, transport: Transport, address: &str) -> Client {
@@ -140,7 +182,10 @@ impl Proxy {
     }
 
     pub fn client_from(&self, source: &str, transport: Transport, address: &str) -> Client {
-        Client::connect(&Target { source: source.parse().ok(), ..self.target(transport, address) })
+        Client::connect(&Target {
+            source: source.parse().ok(),
+            ..self.target(transport, address)
+        })
     }
 
     /// Over UDP.
@@ -150,7 +195,10 @@ impl Proxy {
     }
 
     pub fn cli(&self, arguments: &str) -> Ran {
-        namegate(self.directory.path(), &arguments.split(' ').collect::<Vec<_>>())
+        namegate(
+            self.directory.path(),
+            &arguments.split(' ').collect::<Vec<_>>(),
+        )
     }
 
     /// Gives the report of `namegate apply`, whose outcome and exit status must be as expected.
@@ -178,19 +226,29 @@ impl Proxy {
         body: impl AsRef<[u8]>,
     ) -> Option<(u16, Value)> {
         let request = hyper::Request::builder().method(method).uri(path);
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let request = headers.iter().fold(request, |request, (name, value)| {
+            request.header(*name, *value)
+        });
         block_on(async {
             let response = AdminClient::new(&self.path("state/admin.sock"))
                 .send(request, body.as_ref().to_vec().into())
                 .await
                 .ok()?;
-            let (status, body) = (response.status().as_u16(), response.collect().await.ok()?.to_bytes());
-            Some((status, serde_json::from_slice(&body).unwrap_or_else(|_| String::from_utf8_lossy(&body).into())))
+            let (status, body) = (
+                response.status().as_u16(),
+                response.collect().await.ok()?.to_bytes(),
+            );
+            Some((
+                status,
+                serde_json::from_slice(&body)
+                    .unwrap_or_else(|_| String::from_utf8_lossy(&body).into()),
+            ))
         })
     }
 
     pub fn http(&self, method: &str, path: &str, body: impl AsRef<[u8]>) -> (u16, Value) {
-        self.try_http(method, path, &[], body).expect("the admin socket answers")
+        self.try_http(method, path, &[], body)
+            .expect("the admin socket answers")
     }
 
     pub fn get(&self, path: &str) -> Value {
@@ -207,9 +265,17 @@ impl Proxy {
 
     /// The sum of the series of `namegate_NAME` that have a label with this value, or of all if it is empty.
     pub fn metric(&self, name: &str, value: &str) -> u64 {
-        let (text, name, label) = (self.metrics(), format!("namegate_{name}"), format!("=\"{value}\""));
-        let series = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(&name));
+        let (text, name, label) = (
+            self.metrics(),
+            format!("namegate_{name}"),
+            format!("=\"{value}\""),
+        );
+        let series = text
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(&name));
         let chosen = series.filter(|line| value.is_empty() || line.contains(&label));
-        chosen.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+        chosen
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
+            .sum()
     }
 }

@@ -16,11 +16,17 @@ pub fn apply(rig: &Rig, subject: &Subject, rules: &Value) -> anyhow::Result<f64>
     subject.write("next.json", rules.to_string())?;
     machine::pin(&[rig.cores.load, rig.cores.subject])?;
     let started = Instant::now();
-    let output = rig.namegate_command(subject, &["apply", "next.json", "--json"]).output()?;
+    let output = rig
+        .namegate_command(subject, &["apply", "next.json", "--json"])
+        .output()?;
     let took = started.elapsed();
     machine::pin(&[rig.cores.load])?;
     let report: Value = serde_json::from_slice(&output.stdout)?;
-    ensure!(report["outcome"] == "applied", "the apply failed: {}", report["errors"]);
+    ensure!(
+        report["outcome"] == "applied",
+        "the apply failed: {}",
+        report["errors"]
+    );
     Ok(millis(took))
 }
 
@@ -39,9 +45,19 @@ fn full_rules(backend: std::net::SocketAddr, tenants: usize) -> Value {
     rules
 }
 
-pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn run(
+    Suite {
+        rig,
+        results,
+        options,
+        ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     let backend = rig.backend()?;
-    for tenants in [10_000, 100_000].into_iter().take(if options.quick { 1 } else { 2 }) {
+    for tenants in [10_000, 100_000]
+        .into_iter()
+        .take(if options.quick { 1 } else { 2 })
+    {
         let mut subject = rig.prepare_namegate(Udp, 2, &full_rules(backend.address, 1))?;
         rig.start_namegate(&mut subject, 2)?;
         let mut rules = full_rules(backend.address, tenants);
@@ -53,10 +69,22 @@ pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Resul
         subject.call("PUT", "/v1/tenants/t77", tenant.to_string())?;
         let changed = started.elapsed();
         let restored = rig.start_namegate(&mut subject, 2)?;
-        checked(Plan { duration: Duration::from_millis(300), ..rig.plan(&subject, tenants) }.run()?)?;
+        checked(
+            Plan {
+                duration: Duration::from_millis(300),
+                ..rig.plan(&subject, tenants)
+            }
+            .run()?,
+        )?;
 
-        let mut row = results.row("Rule sets", &format!("apply-{tenants}"), format!("{tenants} tenants"));
-        row.add("apply ms", applied).add("one tenant ms", millis(changed)).add("restore ms", millis(restored));
+        let mut row = results.row(
+            "Rule sets",
+            &format!("apply-{tenants}"),
+            format!("{tenants} tenants"),
+        );
+        row.add("apply ms", applied)
+            .add("one tenant ms", millis(changed))
+            .add("restore ms", millis(restored));
         row.add("resident MiB", subject.resident_mib()?);
     }
     Ok(())
@@ -64,25 +92,45 @@ pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Resul
 
 pub fn idle(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
     let backend = rig.backend()?;
-    let subject = rig.namegate(Udp, 2, &rig::rules(backend.address, 1000, json!({ "max_connections": 4000 })))?;
+    let subject = rig.namegate(
+        Udp,
+        2,
+        &rig::rules(backend.address, 1000, json!({ "max_connections": 4000 })),
+    )?;
     warmed(&rig.plan(&subject, 1000))?;
     let (before, span) = (subject.cpu_seconds()?, rig.duration * 4);
     std::thread::sleep(span);
     let share = (subject.cpu_seconds()? - before) / span.as_secs_f64();
-    results.row("Idle", "idle", "1,000 tenants, with their connections open".into()).add("% of a core", share * 100.0);
+    results
+        .row(
+            "Idle",
+            "idle",
+            "1,000 tenants, with their connections open".into(),
+        )
+        .add("% of a core", share * 100.0);
     Ok(())
 }
 
 /// Every swap replaces a tenant and a policy, while another thread keeps asking.
-pub fn swaps(Suite { rig, results, options, is_first_round }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn swaps(
+    Suite {
+        rig,
+        results,
+        options,
+        is_first_round,
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     if !*is_first_round {
         return Ok(());
     }
     let (backend, count) = (rig.backend()?, if options.quick { 200 } else { 1000 });
     let mut rules = full_rules(backend.address, 100);
     let subject = rig.namegate(Udp, 2, &rules)?;
-    let plan =
-        Plan { pace: Pace::Open { rate: 5000.0 }, duration: Duration::from_millis(200), ..rig.plan(&subject, 100) };
+    let plan = Plan {
+        pace: Pace::Open { rate: 5000.0 },
+        duration: Duration::from_millis(200),
+        ..rig.plan(&subject, 100)
+    };
     let swap_all = |rules: &mut Value| {
         let mut marks = Vec::new();
         for swap in 1..=count {
@@ -103,7 +151,13 @@ pub fn swaps(Suite { rig, results, options, is_first_round }: &mut Suite<'_>) ->
         }
         anyhow::Ok((swapping.join().expect("it does not panic")?, unanswered))
     })?;
-    let mut row = results.row("Swaps under load", "swaps", format!("{count} swaps of 100 tenants"));
-    row.add("MiB after a tenth", marks[0]).add("MiB after all", marks[1]).add("unanswered", unanswered as f64);
+    let mut row = results.row(
+        "Swaps under load",
+        "swaps",
+        format!("{count} swaps of 100 tenants"),
+    );
+    row.add("MiB after a tenth", marks[0])
+        .add("MiB after all", marks[1])
+        .add("unanswered", unanswered as f64);
     Ok(())
 }

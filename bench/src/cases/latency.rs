@@ -13,26 +13,67 @@ use crate::rig;
 pub const RATES: [u32; 6] = [1000, 5000, 10_000, 25_000, 50_000, 100_000];
 
 fn at(rate: u32, plan: &Plan) -> Plan {
-    Plan { pace: Pace::Open { rate: rate.into() }, ..plan.clone() }
+    Plan {
+        pace: Pace::Open { rate: rate.into() },
+        ..plan.clone()
+    }
 }
 
-pub fn against_load(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn against_load(
+    Suite {
+        rig,
+        results,
+        options,
+        ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     let backend = rig.backend()?;
     for (id, title, program) in [
-        ("latency", "namegate: UDP to PROXY TCP", Program::Namegate(json!({}))),
-        ("latency-dnsdist", "dnsdist: UDP to PROXY TCP", Program::Dnsdist("proxy")),
-        ("latency-dnsdist-plain", "dnsdist: UDP to UDP", Program::Dnsdist("")),
+        (
+            "latency",
+            "namegate: UDP to PROXY TCP",
+            Program::Namegate(json!({})),
+        ),
+        (
+            "latency-dnsdist",
+            "dnsdist: UDP to PROXY TCP",
+            Program::Dnsdist("proxy"),
+        ),
+        (
+            "latency-dnsdist-plain",
+            "dnsdist: UDP to UDP",
+            Program::Dnsdist(""),
+        ),
     ] {
-        let Some((_subject, plan)) = program.start(rig, (Udp, backend.address), (1, 1))? else { continue };
-        let direct = Plan { servers: vec![Server { address: backend.address, answer: None }], ..plan.clone() };
+        let Some((_subject, plan)) = program.start(rig, (Udp, backend.address), (1, 1))? else {
+            continue;
+        };
+        let direct = Plan {
+            servers: vec![Server {
+                address: backend.address,
+                answer: None,
+            }],
+            ..plan.clone()
+        };
         warmed(&at(RATES[0], &plan))?;
-        for rate in RATES.into_iter().filter(|rate| !options.quick || [1000, 10_000, 50_000].contains(rate)) {
+        for rate in RATES
+            .into_iter()
+            .filter(|rate| !options.quick || [1000, 10_000, 50_000].contains(rate))
+        {
             let tally = checked(at(rate, &plan).run()?)?;
-            let mut row = results.row("Latency", &format!("{id}-{rate}"), format!("{title}, {rate} a second"));
-            row.add("p50 µs", tally.micros(0.5)).add("p99 µs", tally.micros(0.99));
+            let mut row = results.row(
+                "Latency",
+                &format!("{id}-{rate}"),
+                format!("{title}, {rate} a second"),
+            );
+            row.add("p50 µs", tally.micros(0.5))
+                .add("p99 µs", tally.micros(0.99));
             row.add("unanswered", (tally.lost + tally.errors) as f64);
             if rate == 10_000 {
-                row.add("added p99 µs", tally.micros(0.99) - checked(at(rate, &direct).run()?)?.micros(0.99));
+                row.add(
+                    "added p99 µs",
+                    tally.micros(0.99) - checked(at(rate, &direct).run()?)?.micros(0.99),
+                );
             }
             // Past its peak, a higher rate shows only a longer queue.
             if tally.micros(0.5) > 20_000.0 || tally.lost * 100 > tally.sent {
@@ -46,26 +87,56 @@ pub fn against_load(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyh
 pub fn overload(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
     let backend = rig.backend()?;
     // With one tenant, offering twice the peak takes much of the core that the backend needs too.
-    for (id, title, tenants) in [("overload", "one tenant", 1), ("overload-1000", "1,000 tenants", 1000)] {
-        let subject =
-            rig.namegate(Udp, 1, &rig::rules(backend.address, tenants, json!({ "max_connections": 2000 })))?;
-        let plan = Plan { connections: 8, ..rig.plan(&subject, tenants) };
+    for (id, title, tenants) in [
+        ("overload", "one tenant", 1),
+        ("overload-1000", "1,000 tenants", 1000),
+    ] {
+        let subject = rig.namegate(
+            Udp,
+            1,
+            &rig::rules(backend.address, tenants, json!({ "max_connections": 2000 })),
+        )?;
+        let plan = Plan {
+            connections: 8,
+            ..rig.plan(&subject, tenants)
+        };
         let peak = checked(warmed(&plan)?.run()?)?.rate();
 
-        let accounted = || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);
+        let accounted =
+            || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);
         let before = accounted()?;
-        let tally = checked(Plan { timeout: Duration::from_millis(500), ..at((2.0 * peak) as u32, &plan) }.run()?)?;
+        let tally = checked(
+            Plan {
+                timeout: Duration::from_millis(500),
+                ..at((2.0 * peak) as u32, &plan)
+            }
+            .run()?,
+        )?;
         let mut row = results.row("Offered twice its peak", id, title.into());
-        row.add("peak answers/s", peak).add("offered, of peak", tally.sent as f64 / plan.duration.as_secs_f64() / peak);
-        row.add("answered, of peak", tally.rate() / peak).add("peak MiB", subject.peak_mib()?);
-        row.add("errors, of peak", tally.errors as f64 / tally.seconds / peak);
+        row.add("peak answers/s", peak).add(
+            "offered, of peak",
+            tally.sent as f64 / plan.duration.as_secs_f64() / peak,
+        );
+        row.add("answered, of peak", tally.rate() / peak)
+            .add("peak MiB", subject.peak_mib()?);
+        row.add(
+            "errors, of peak",
+            tally.errors as f64 / tally.seconds / peak,
+        );
         row.add("uncounted", tally.sent as f64 - (accounted()? - before));
     }
     Ok(())
 }
 
 /// A quiet tenant asks 2,000 queries a second, alone and then beside one that misbehaves.
-pub fn neighbours(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn neighbours(
+    Suite {
+        rig,
+        results,
+        options,
+        ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     let backend = rig.backend()?;
     let mut rules = rig::rules(backend.address, 4, json!({}));
     rules["tenants"]["t1"]["limits"] = json!({ "qps": 2000 });
@@ -76,10 +147,17 @@ pub fn neighbours(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow
     ];
     match &options.misbehaving {
         Some(module) => {
-            rules["tenants"]["t3"]["policies"] = json!([{ "name": "bad", "module": std::path::absolute(module)? }]);
+            rules["tenants"]["t3"]["policies"] =
+                json!([{ "name": "bad", "module": std::path::absolute(module)? }]);
             troubles.extend([
                 ("loop", "has a policy that loops for ever", 3, "loop", 2000),
-                ("burn", "has a policy that burns just under its fuel", 3, "burn", 2000),
+                (
+                    "burn",
+                    "has a policy that burns just under its fuel",
+                    3,
+                    "burn",
+                    2000,
+                ),
                 ("eat", "has a policy that eats memory", 3, "eat", 2000),
                 ("log", "has a policy that floods the log", 3, "log", 2000),
             ]);
@@ -88,14 +166,28 @@ pub fn neighbours(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow
     }
     for (id, title, tenant, label, rate) in troubles {
         let subject = rig.namegate(Udp, 1, &rules)?;
-        let everyone = Plan { connections: 4, ..rig.plan(&subject, 4) };
-        let quiet = Plan { servers: vec![everyone.servers[0]], ..at(2000, &everyone) };
-        let noisy =
-            Plan { servers: vec![everyone.servers[tenant]], queries: rig::queries(label), ..at(rate, &everyone) };
+        let everyone = Plan {
+            connections: 4,
+            ..rig.plan(&subject, 4)
+        };
+        let quiet = Plan {
+            servers: vec![everyone.servers[0]],
+            ..at(2000, &everyone)
+        };
+        let noisy = Plan {
+            servers: vec![everyone.servers[tenant]],
+            queries: rig::queries(label),
+            ..at(rate, &everyone)
+        };
         let alone = checked(warmed(&quiet)?.run()?)?;
         let beside: Tally = checked(load::run_together(&[&quiet, &noisy])?.remove(0))?;
-        let mut row = results.row("Beside a bad neighbour", &format!("neighbour-{id}"), title.into());
-        row.add("p99 µs alone", alone.micros(0.99)).add("p99 µs beside", beside.micros(0.99));
+        let mut row = results.row(
+            "Beside a bad neighbour",
+            &format!("neighbour-{id}"),
+            title.into(),
+        );
+        row.add("p99 µs alone", alone.micros(0.99))
+            .add("p99 µs beside", beside.micros(0.99));
         row.add("unanswered", (beside.lost + beside.errors) as f64);
     }
     Ok(())

@@ -72,27 +72,48 @@ const SECTIONS: [(&str, Section); 12] = [
 ];
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let may_enter = |root: &PathBuf| root.join("usr/bin/dnsdist").exists() && rustix::process::geteuid().is_root();
+    let may_enter = |root: &PathBuf| {
+        root.join("usr/bin/dnsdist").exists() && rustix::process::geteuid().is_root()
+    };
     let beside = std::env::current_exe()?.with_file_name("namegate");
     let rig = Rig {
         namegate: std::path::absolute(options.namegate.as_ref().unwrap_or(&beside))?,
         dnsdist_root: options.dnsdist_root.clone().filter(may_enter),
         cores: Cores::find()?,
-        duration: Duration::from_millis(options.millis.unwrap_or(if options.quick { 1000 } else { 2000 })),
+        duration: Duration::from_millis(options.millis.unwrap_or(if options.quick {
+            1000
+        } else {
+            2000
+        })),
     };
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: limit, maximum: limit },
+        rustix::process::Rlimit {
+            current: limit,
+            maximum: limit,
+        },
     )?;
     machine::pin(&[rig.cores.load])?;
 
     let rounds = options.rounds.unwrap_or(if options.quick { 1 } else { 5 });
-    let method = format!("{}; {rounds} rounds of {} s", machine::describe(), rig.duration.as_secs_f64());
-    let mut suite = Suite { rig, options, results: Results::new(method), is_first_round: true };
+    let method = format!(
+        "{}; {rounds} rounds of {} s",
+        machine::describe(),
+        rig.duration.as_secs_f64()
+    );
+    let mut suite = Suite {
+        rig,
+        options,
+        results: Results::new(method),
+        is_first_round: true,
+    };
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
-        for (name, section) in SECTIONS.into_iter().filter(|(name, _)| *name == "throughput" || options.wants(name)) {
+        for (name, section) in SECTIONS
+            .into_iter()
+            .filter(|(name, _)| *name == "throughput" || options.wants(name))
+        {
             section(&mut suite).with_context(|| format!("in the section {name}"))?;
         }
         suite.is_first_round = false;
@@ -110,14 +131,27 @@ impl Options {
 fn warmed(plan: &Plan) -> anyhow::Result<&Plan> {
     let mut sent = 0;
     while sent < plan.servers.len() as u64 {
-        sent += checked(Plan { duration: plan.duration / 5, ..plan.clone() }.run()?)?.sent;
+        sent += checked(
+            Plan {
+                duration: plan.duration / 5,
+                ..plan.clone()
+            }
+            .run()?,
+        )?
+        .sent;
     }
     Ok(plan)
 }
 
 /// A wrong answer ends the benchmark: no figure from such a program means anything.
 fn checked(tally: Tally) -> anyhow::Result<Tally> {
-    let Tally { wrong, right, errors, lost, .. } = tally;
+    let Tally {
+        wrong,
+        right,
+        errors,
+        lost,
+        ..
+    } = tally;
     ensure!(
         wrong == 0 && right > 0,
         "{wrong} answers were wrong and {right} right, with {errors} errors and {lost} lost"

@@ -13,22 +13,37 @@ use crate::rig;
 
 pub fn million_names() -> String {
     let mut random = fastrand::Rng::with_seed(1);
-    (0..1_000_000).map(|number| format!("ads{number}.host{:x}.example\n", random.u32(..1 << 20))).collect()
+    (0..1_000_000)
+        .map(|number| format!("ads{number}.host{:x}.example\n", random.u32(..1 << 20)))
+        .collect()
 }
 
 /// Gives every tenant a router of its own, from the file that `module` names for it.
 fn with_own_policies(mut rules: Value, module: impl Fn(usize) -> String) -> Value {
     let steer = rules["policies"][0]["settings"].take();
     rules["policies"] = json!([]);
-    for (index, (name, tenant)) in rules["tenants"].as_object_mut().into_iter().flatten().enumerate() {
+    for (index, (name, tenant)) in rules["tenants"]
+        .as_object_mut()
+        .into_iter()
+        .flatten()
+        .enumerate()
+    {
         let mut settings = steer.clone();
         settings["rules"][0]["suffix"] = json!(format!("{name}.internal"));
-        tenant["policies"] = json!([{ "name": "own", "module": module(index), "settings": settings }]);
+        tenant["policies"] =
+            json!([{ "name": "own", "module": module(index), "settings": settings }]);
     }
     rules
 }
 
-pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn run(
+    Suite {
+        rig,
+        results,
+        options,
+        ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     let backend = rig.backend()?;
     let mut rules = rig::rules(backend.address, 1, json!({}));
     let mut block = json!({ "name": "block", "module": "builtin:blocklist", "settings": { "names": ["ads.test"] } });
@@ -44,7 +59,11 @@ pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Resul
     block["lists"] = json!({ "ads": "ads.txt" });
     rules["tenants"]["t0"]["policies"] = json!([block]);
     let took = apply(rig, &subject, &rules)?;
-    let mut row = results.row("Policies at scale", "blocklist", "a list of a million names, two workers".into());
+    let mut row = results.row(
+        "Policies at scale",
+        "blocklist",
+        "a list of a million names, two workers".into(),
+    );
     row.add("apply ms", took).add("MiB", settled()? - before);
     drop((row, subject));
 
@@ -52,23 +71,41 @@ pub fn run(Suite { rig, results, options, .. }: &mut Suite<'_>) -> anyhow::Resul
     let rules = rig::rules(backend.address, tenants, json!({ "identity": "edns" }));
     let subject = rig.namegate(Udp, 1, &rules)?;
     subject.write("own.wasm", builtin_bytes(Builtin::Router))?;
-    let took = apply(rig, &subject, &with_own_policies(rules, |_| "own.wasm".into()))?;
+    let took = apply(
+        rig,
+        &subject,
+        &with_own_policies(rules, |_| "own.wasm".into()),
+    )?;
     let plan = rig.plan(&subject, tenants);
     let (plan, before) = (warmed(&plan)?, subject.cpu_seconds()?);
     let tally = checked(plan.run()?)?;
-    let mappings = std::fs::read_to_string(format!("/proc/{}/maps", subject.id()))?.lines().count();
+    let mappings = std::fs::read_to_string(format!("/proc/{}/maps", subject.id()))?
+        .lines()
+        .count();
     let mut row = results.row(
         "Policies at scale",
         &format!("own-{tenants}"),
         format!("{tenants} tenants, each with its own policy"),
     );
-    row.add("apply ms", took).add("MiB", subject.peak_mib()?).add("mappings", mappings as f64);
-    row.add("CPU µs", (subject.cpu_seconds()? - before) * 1e6 / tally.right as f64);
+    row.add("apply ms", took)
+        .add("MiB", subject.peak_mib()?)
+        .add("mappings", mappings as f64);
+    row.add(
+        "CPU µs",
+        (subject.cpu_seconds()? - before) * 1e6 / tally.right as f64,
+    );
     Ok(())
 }
 
 /// Compiling them all takes minutes, so it is done once, and the restart is repeated.
-pub fn many_modules(Suite { rig, results, options, is_first_round }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn many_modules(
+    Suite {
+        rig,
+        results,
+        options,
+        is_first_round,
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     if !*is_first_round {
         return Ok(());
     }
@@ -78,16 +115,28 @@ pub fn many_modules(Suite { rig, results, options, is_first_round }: &mut Suite<
     for index in 0..count {
         // A custom section gives the same code another digest.
         let section = [&[0, 9, 8][..], format!("{index:08}").as_bytes()].concat();
-        subject.write(&format!("{index}.wasm"), [builtin_bytes(Builtin::Router), &section].concat())?;
+        subject.write(
+            &format!("{index}.wasm"),
+            [builtin_bytes(Builtin::Router), &section].concat(),
+        )?;
     }
     eprintln!("  compiling {count} modules");
-    let took = apply(rig, &subject, &with_own_policies(rules, |index| format!("{index}.wasm")))?;
+    let took = apply(
+        rig,
+        &subject,
+        &with_own_policies(rules, |index| format!("{index}.wasm")),
+    )?;
     for _ in 0..3 {
         let restored = rig.start_namegate(&mut subject, 2)?;
         warmed(&rig.plan(&subject, count))?;
-        let mut row =
-            results.row("Policies at scale", &format!("modules-{count}"), format!("{count} distinct modules"));
-        row.add("apply ms", took).add("MiB", subject.peak_mib()?).add("restart ms", millis(restored));
+        let mut row = results.row(
+            "Policies at scale",
+            &format!("modules-{count}"),
+            format!("{count} distinct modules"),
+        );
+        row.add("apply ms", took)
+            .add("MiB", subject.peak_mib()?)
+            .add("restart ms", millis(restored));
     }
     Ok(())
 }

@@ -19,12 +19,23 @@ use crate::{machine, rig};
 const LINE: usize = 64;
 const BURSTS: usize = 10;
 
-pub fn run(Suite { rig, results, is_first_round, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn run(
+    Suite {
+        rig,
+        results,
+        is_first_round,
+        ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     let backend = rig.backend()?;
     // The second case shares a rate limit on purpose, to show that the method finds a shared line.
     for (id, title, limits) in [
         ("sharing", "the plain path", json!({})),
-        ("sharing-limit", "with a rate limit", json!({ "qps": 100_000_000 })),
+        (
+            "sharing-limit",
+            "with a rate limit",
+            json!({ "qps": 100_000_000 }),
+        ),
     ] {
         if !*is_first_round {
             break;
@@ -35,7 +46,12 @@ pub fn run(Suite { rig, results, is_first_round, .. }: &mut Suite<'_>) -> anyhow
         let plan = rig.plan(&subject, 1);
         // One socket has one port, so all of its queries reach one worker.
         let pace = Pace::Closed { in_flight: 4 };
-        let burst = Plan { connections: 1, pace, duration: Duration::from_millis(10), ..warmed(&plan)?.clone() };
+        let burst = Plan {
+            connections: 1,
+            pace,
+            duration: Duration::from_millis(10),
+            ..warmed(&plan)?.clone()
+        };
 
         let mut changes: [Vec<BTreeSet<u64>>; 2] = Default::default();
         for _ in 0..20 * BURSTS {
@@ -48,14 +64,24 @@ pub fn run(Suite { rig, results, is_first_round, .. }: &mut Suite<'_>) -> anyhow
                 break;
             }
         }
-        ensure!(changes.iter().all(|bursts| bursts.len() >= BURSTS), "one worker got too few bursts");
+        ensure!(
+            changes.iter().all(|bursts| bursts.len() >= BURSTS),
+            "one worker got too few bursts"
+        );
         let [first, second] = changes.map(|bursts| {
-            let is_usual =
-                |line: &u64| 3 * bursts.iter().filter(|burst| burst.contains(line)).count() > 2 * bursts.len();
-            bursts.iter().flatten().copied().filter(is_usual).collect::<BTreeSet<u64>>()
+            let is_usual = |line: &u64| {
+                3 * bursts.iter().filter(|burst| burst.contains(line)).count() > 2 * bursts.len()
+            };
+            bursts
+                .iter()
+                .flatten()
+                .copied()
+                .filter(is_usual)
+                .collect::<BTreeSet<u64>>()
         });
         let mut row = results.row("Cache lines that queries write", id, title.into());
-        row.add("worker 0", first.len() as f64).add("worker 1", second.len() as f64);
+        row.add("worker 0", first.len() as f64)
+            .add("worker 1", second.len() as f64);
         row.add("both", first.intersection(&second).count() as f64);
     }
     Ok(())
@@ -65,7 +91,10 @@ fn wake_ups(process: u32) -> anyhow::Result<[f64; 2]> {
     let mut counts = [0.0; 2];
     for entry in std::fs::read_dir(format!("/proc/{process}/task"))? {
         let task = format!("{process}/task/{}", entry?.file_name().display());
-        if let Some(index) = std::fs::read_to_string(format!("/proc/{task}/comm"))?.trim().strip_prefix("worker-") {
+        if let Some(index) = std::fs::read_to_string(format!("/proc/{task}/comm"))?
+            .trim()
+            .strip_prefix("worker-")
+        {
             counts[index.parse::<usize>()?] = machine::status(&task, "voluntary_ctxt_switches")?;
         }
     }
@@ -73,9 +102,19 @@ fn wake_ups(process: u32) -> anyhow::Result<[f64; 2]> {
 }
 
 fn writable_memory(process: u32) -> anyhow::Result<BTreeMap<u64, Vec<u8>>> {
-    let (memory, mut regions) = (std::fs::File::open(format!("/proc/{process}/mem"))?, BTreeMap::new());
-    for line in std::fs::read_to_string(format!("/proc/{process}/maps"))?.lines().filter(|line| line.contains(" rw-")) {
-        let bounds: Vec<u64> = line.split(['-', ' ']).take(2).flat_map(|hex| u64::from_str_radix(hex, 16)).collect();
+    let (memory, mut regions) = (
+        std::fs::File::open(format!("/proc/{process}/mem"))?,
+        BTreeMap::new(),
+    );
+    for line in std::fs::read_to_string(format!("/proc/{process}/maps"))?
+        .lines()
+        .filter(|line| line.contains(" rw-"))
+    {
+        let bounds: Vec<u64> = line
+            .split(['-', ' '])
+            .take(2)
+            .flat_map(|hex| u64::from_str_radix(hex, 16))
+            .collect();
         let mut bytes = vec![0; (bounds[1] - bounds[0]) as usize];
         if memory.read_exact_at(&mut bytes, bounds[0]).is_ok() {
             regions.insert(bounds[0], bytes);
@@ -85,7 +124,16 @@ fn writable_memory(process: u32) -> anyhow::Result<BTreeMap<u64, Vec<u8>>> {
 }
 
 fn changed_lines(before: &BTreeMap<u64, Vec<u8>>, after: &BTreeMap<u64, Vec<u8>>) -> BTreeSet<u64> {
-    let pairs = before.iter().filter_map(|(start, old)| Some((*start, old, after.get(start)?)));
-    let lines = pairs.flat_map(|(start, old, new)| (start..).step_by(LINE).zip(old.chunks(LINE).zip(new.chunks(LINE))));
-    lines.filter(|(_, (old, new))| old != new).map(|(address, _)| address).collect()
+    let pairs = before
+        .iter()
+        .filter_map(|(start, old)| Some((*start, old, after.get(start)?)));
+    let lines = pairs.flat_map(|(start, old, new)| {
+        (start..)
+            .step_by(LINE)
+            .zip(old.chunks(LINE).zip(new.chunks(LINE)))
+    });
+    lines
+        .filter(|(_, (old, new))| old != new)
+        .map(|(address, _)| address)
+        .collect()
 }

@@ -37,18 +37,35 @@ pub enum Step {
     CacheHit,
 }
 
-pub fn run(Suite { rig, results, is_first_round, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
+pub fn run(
+    Suite {
+        rig,
+        results,
+        is_first_round,
+        ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
     for (step, id, title) in [
         (Step::Parse, "parse", "parse"),
         (Step::Route, "route", "parse, find the tenant, admit, route"),
         (Step::Policy, "policy", "the same, and the routing policy"),
-        (Step::Blocklist, "blocklist", "the same, with a million-name blocklist as the policy"),
-        (Step::CacheHit, "cache-hit", "a whole cache hit, with no policy"),
+        (
+            Step::Blocklist,
+            "blocklist",
+            "the same, with a million-name blocklist as the policy",
+        ),
+        (
+            Step::CacheHit,
+            "cache-hit",
+            "a whole cache hit, with no policy",
+        ),
     ] {
         let mut ask = prepare(step, &rig.namegate)?;
         let mut rounds: Vec<f64> = (0..201).map(|_| time(&mut ask, 1000)).collect();
         rounds.sort_by(f64::total_cmp);
-        let instructions = is_first_round.then(|| count_instructions(id, &rig.namegate)).transpose()?;
+        let instructions = is_first_round
+            .then(|| count_instructions(id, &rig.namegate))
+            .transpose()?;
         let mut row = results.row("Steps of a query", &format!("step-{id}"), title.into());
         row.add("ns", rounds[rounds.len() / 2]);
         instructions.map(|count| row.add("instructions", count));
@@ -73,7 +90,10 @@ pub fn run_traced(step: Step, namegate: &Path) -> anyhow::Result<()> {
 }
 
 fn count_instructions(step: &str, namegate: &Path) -> anyhow::Result<f64> {
-    let mut child = Command::new(std::env::current_exe()?).args(["helper", "steps", step]).arg(namegate).spawn()?;
+    let mut child = Command::new(std::env::current_exe()?)
+        .args(["helper", "steps", step])
+        .arg(namegate)
+        .spawn()?;
     let (pid, mut count) = (Pid::from_child(&child), 0);
     let stopped_by = |signal: Signal| {
         let status = waitpid(Some(pid), WaitOptions::empty())?;
@@ -93,26 +113,55 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     let mut rules = rig::rules(([127, 0, 0, 1], 53).into(), 1, json!({ "cache": true }));
     rules["tenants"]["t0"]["routes"] = json!({ "bench.test": "main", ".": "main" });
     if step == Step::Blocklist {
-        std::fs::write(directory.path().join("ads.txt"), super::policies::million_names())?;
+        std::fs::write(
+            directory.path().join("ads.txt"),
+            super::policies::million_names(),
+        )?;
         rules["policies"] = json!([{ "name": "block", "module": "builtin:blocklist", "lists": { "ads": "ads.txt" } }]);
     } else if step != Step::Policy {
         rules["policies"] = json!([]);
     }
     let source = Source::from_text(&directory.path().join("rules.json"), rules.to_string());
-    let loaded = Offline::new(Compiler { program: namegate.into(), cache: None }, None)?.load(source);
-    let snapshot = loaded.map_err(|problems| anyhow!("{}", problems[0]))?.snapshot;
+    let loaded = Offline::new(
+        Compiler {
+            program: namegate.into(),
+            cache: None,
+        },
+        None,
+    )?
+    .load(source);
+    let snapshot = loaded
+        .map_err(|problems| anyhow!("{}", problems[0]))?
+        .snapshot;
 
     let asked = SocketAddr::from((rig::tenant_address(0), 53));
-    let (client, now) = (Client::new(Transport::Udp, asked, asked), namegate::clock::now());
-    let mut engine =
-        Engine::new(Sink::default(), Runner::new(1), Seat { index: 0, workers: 1 }, Default::default(), [0; 32]);
+    let (client, now) = (
+        Client::new(Transport::Udp, asked, asked),
+        namegate::clock::now(),
+    );
+    let mut engine = Engine::new(
+        Sink::default(),
+        Runner::new(1),
+        Seat {
+            index: 0,
+            workers: 1,
+        },
+        Default::default(),
+        [0; 32],
+    );
     engine.install(snapshot.clone(), now);
     let queries = rig::queries("www");
     for query in &queries {
         engine.on_query(query, &client, (), now);
         engine.settle(now);
-        let link = engine.io.link.ok_or_else(|| anyhow!("the query went to no backend"))?;
-        let (sent, mut reply) = (engine.output(link).map(std::mem::take).unwrap_or_default(), Vec::new());
+        let link = engine
+            .io
+            .link
+            .ok_or_else(|| anyhow!("the query went to no backend"))?;
+        let (sent, mut reply) = (
+            engine.output(link).map(std::mem::take).unwrap_or_default(),
+            Vec::new(),
+        );
         frames(&sent).for_each(|query| _ = answer(query, rig::tenant_address(0), &mut reply));
         engine.on_reply(link, &reply, now);
     }
@@ -127,9 +176,21 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
             engine.on_query(bytes, &client, (), now);
             return assert_eq!(engine.in_flight(), 0);
         }
-        let Ok(query) = black_box(validate(bytes)) else { unreachable!("these queries are sound") };
-        let pipeline = Pipeline { snapshot: &snapshot, query, client: &client, now };
-        assert!(step == Step::Parse || pipeline.decide(&mut runner, true, &mut Trail::default()).is_ok());
+        let Ok(query) = black_box(validate(bytes)) else {
+            unreachable!("these queries are sound")
+        };
+        let pipeline = Pipeline {
+            snapshot: &snapshot,
+            query,
+            client: &client,
+            now,
+        };
+        assert!(
+            step == Step::Parse
+                || pipeline
+                    .decide(&mut runner, true, &mut Trail::default())
+                    .is_ok()
+        );
     }))
 }
 

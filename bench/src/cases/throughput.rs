@@ -59,36 +59,120 @@ fn cases() -> Vec<Case> {
     let roomy = || Namegate(json!({ "max_connections": 2000 }));
     let many = |tenants, case| Case { tenants, ..case };
     // With one query in flight for each socket, no two replies can leave as a train.
-    let spread = |case| Case { sockets: 512, ..case };
-    let fresh = |case| Case { is_fresh: true, ..case };
+    let spread = |case| Case {
+        sockets: 512,
+        ..case
+    };
+    let fresh = |case| Case {
+        is_fresh: true,
+        ..case
+    };
     vec![
         case("udp", "UDP to PROXY TCP", Udp, plain()),
         case("udp-dnsdist", "UDP to PROXY TCP", Udp, Dnsdist("proxy")),
-        case("udp-dnsdist-lua", "UDP to PROXY TCP, Lua", Udp, Dnsdist("proxy lua")),
+        case(
+            "udp-dnsdist-lua",
+            "UDP to PROXY TCP, Lua",
+            Udp,
+            Dnsdist("proxy lua"),
+        ),
         case("udp-relay", "UDP to PROXY TCP", Udp, Relay),
         case("udp-relay-trains", "UDP to PROXY TCP", Udp, RelayWithTrains),
-        spread(case("spread", "UDP to PROXY TCP, 512 sockets", Udp, plain())),
-        spread(case("spread-dnsdist", "UDP to PROXY TCP, 512 sockets", Udp, Dnsdist("proxy"))),
-        spread(case("spread-relay", "UDP to PROXY TCP, 512 sockets", Udp, Relay)),
-        case("plain", "UDP to UDP", Udp, Namegate(json!({ "identity": "none", "transport": "udp" }))),
+        spread(case(
+            "spread",
+            "UDP to PROXY TCP, 512 sockets",
+            Udp,
+            plain(),
+        )),
+        spread(case(
+            "spread-dnsdist",
+            "UDP to PROXY TCP, 512 sockets",
+            Udp,
+            Dnsdist("proxy"),
+        )),
+        spread(case(
+            "spread-relay",
+            "UDP to PROXY TCP, 512 sockets",
+            Udp,
+            Relay,
+        )),
+        case(
+            "plain",
+            "UDP to UDP",
+            Udp,
+            Namegate(json!({ "identity": "none", "transport": "udp" })),
+        ),
         case("plain-dnsdist", "UDP to UDP", Udp, Dnsdist("")),
         case("plain-dnsdist-lua", "UDP to UDP, Lua", Udp, Dnsdist("lua")),
-        Case { clients: 100, ..case("clients", "100 clients", Udp, told("proxy-client")) },
-        Case { clients: 100, ..case("clients-dnsdist", "100 clients", Udp, Dnsdist("proxy")) },
-        fresh(case("exact", "a new port for each query", Udp, told("proxy-exact"))),
-        fresh(case("exact-dnsdist", "a new port for each query", Udp, Dnsdist("proxy"))),
+        Case {
+            clients: 100,
+            ..case("clients", "100 clients", Udp, told("proxy-client"))
+        },
+        Case {
+            clients: 100,
+            ..case("clients-dnsdist", "100 clients", Udp, Dnsdist("proxy"))
+        },
+        fresh(case(
+            "exact",
+            "a new port for each query",
+            Udp,
+            told("proxy-exact"),
+        )),
+        fresh(case(
+            "exact-dnsdist",
+            "a new port for each query",
+            Udp,
+            Dnsdist("proxy"),
+        )),
         many(100, case("tenants-100", "100 tenants", Udp, roomy())),
         many(1000, case("tenants-1000", "1,000 tenants", Udp, roomy())),
-        many(1000, case("tenants-1000-capped", "1,000 tenants, default max_connections", Udp, plain())),
-        many(1000, case("tenants-1000-dnsdist", "1,000 tenants", Udp, Dnsdist("proxy"))),
-        many(1000, case("tenants-1000-relay", "1,000 tenants", Udp, Relay)),
+        many(
+            1000,
+            case(
+                "tenants-1000-capped",
+                "1,000 tenants, default max_connections",
+                Udp,
+                plain(),
+            ),
+        ),
+        many(
+            1000,
+            case(
+                "tenants-1000-dnsdist",
+                "1,000 tenants",
+                Udp,
+                Dnsdist("proxy"),
+            ),
+        ),
+        many(
+            1000,
+            case("tenants-1000-relay", "1,000 tenants", Udp, Relay),
+        ),
         case("edns-1", "one tenant", Udp, told("edns")),
         many(1000, case("edns-1000", "1,000 tenants", Udp, told("edns"))),
-        many(10_000, case("edns-10000", "10,000 tenants", Udp, told("edns"))),
-        case("cache", "cache hit", Udp, Namegate(json!({ "cache": true }))),
+        many(
+            10_000,
+            case("edns-10000", "10,000 tenants", Udp, told("edns")),
+        ),
+        case(
+            "cache",
+            "cache hit",
+            Udp,
+            Namegate(json!({ "cache": true })),
+        ),
         case("cache-dnsdist", "cache hit", Udp, Dnsdist("cache")),
-        spread(case("cache-spread", "cache hit, 512 sockets", Udp, Namegate(json!({ "cache": true })))),
-        spread(case("cache-spread-dnsdist", "cache hit, 512 sockets", Udp, Dnsdist("cache"))),
+        spread(case(
+            "cache-spread",
+            "cache hit, 512 sockets",
+            Udp,
+            Namegate(json!({ "cache": true })),
+        )),
+        spread(case(
+            "cache-spread-dnsdist",
+            "cache hit, 512 sockets",
+            Udp,
+            Dnsdist("cache"),
+        )),
         case("tcp", "TCP to PROXY TCP", Tcp, plain()),
         case("tcp-dnsdist", "TCP to PROXY TCP", Tcp, Dnsdist("proxy")),
         case("dot", "DoT to PROXY TCP", Dot, plain()),
@@ -98,10 +182,34 @@ fn cases() -> Vec<Case> {
         case("doh-dnsdist-plain", "DoH to UDP", Doh, Dnsdist("")),
         case("doq", "DoQ to PROXY TCP", Doq, plain()),
         case("doq-echo", "DoQ, sent back", Doq, QuicEcho),
-        fresh(case("doq-handshakes", "DoQ, a full handshake for each query", Doq, plain())),
-        Case { uses_unbound: true, ..case("unbound", "UDP to a real Unbound", Udp, plain()) },
-        Case { uses_unbound: true, ..case("unbound-dnsdist", "UDP to a real Unbound", Udp, Dnsdist("proxy")) },
-        Case { workers: 2, ..case("workers-2", "UDP to PROXY TCP, two workers on both cores", Udp, plain()) },
+        fresh(case(
+            "doq-handshakes",
+            "DoQ, a full handshake for each query",
+            Doq,
+            plain(),
+        )),
+        Case {
+            uses_unbound: true,
+            ..case("unbound", "UDP to a real Unbound", Udp, plain())
+        },
+        Case {
+            uses_unbound: true,
+            ..case(
+                "unbound-dnsdist",
+                "UDP to a real Unbound",
+                Udp,
+                Dnsdist("proxy"),
+            )
+        },
+        Case {
+            workers: 2,
+            ..case(
+                "workers-2",
+                "UDP to PROXY TCP, two workers on both cores",
+                Udp,
+                plain(),
+            )
+        },
     ]
 }
 
@@ -140,64 +248,107 @@ impl Program {
         (tenants, workers): (usize, usize),
     ) -> anyhow::Result<Option<(Subject, Plan)>> {
         let subject = match self {
-            Self::Namegate(pool) => {
-                Some(rig.namegate(transport, workers, &rig::rules(backend, tenants, pool.clone()))?)
-            }
+            Self::Namegate(pool) => Some(rig.namegate(
+                transport,
+                workers,
+                &rig::rules(backend, tenants, pool.clone()),
+            )?),
             Self::Dnsdist(words) => rig.dnsdist(transport, backend, words)?,
             Self::Relay => Some(rig.helper(transport, "relay", &[backend.to_string()])?),
-            Self::RelayWithTrains => Some(rig.helper(transport, "relay", &[backend.to_string(), "--trains".into()])?),
+            Self::RelayWithTrains => Some(rig.helper(
+                transport,
+                "relay",
+                &[backend.to_string(), "--trains".into()],
+            )?),
             Self::QuicEcho => Some(rig.helper(transport, "quic-echo", &[])?),
         };
         Ok(subject.map(|subject| {
             let mut plan = rig.plan(&subject, tenants);
-            plan.servers
-                .iter_mut()
-                .for_each(|server| server.answer = server.answer.filter(|_| self.tells() != "nothing"));
+            plan.servers.iter_mut().for_each(|server| {
+                server.answer = server.answer.filter(|_| self.tells() != "nothing")
+            });
             (subject, plan)
         }))
     }
 }
 
 pub fn run(suite: &mut Suite<'_>) -> anyhow::Result<()> {
-    for case in cases().into_iter().filter(|case| suite.options.wants("throughput") || suite.options.wants(case.id)) {
+    for case in cases()
+        .into_iter()
+        .filter(|case| suite.options.wants("throughput") || suite.options.wants(case.id))
+    {
         measure(suite, &case).context(case.id)?;
     }
     Ok(())
 }
 
 fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::Result<()> {
-    let (backend, unbound) = (rig.backend()?, if case.uses_unbound { rig.unbound()? } else { None });
+    let (backend, unbound) = (
+        rig.backend()?,
+        if case.uses_unbound {
+            rig.unbound()?
+        } else {
+            None
+        },
+    );
     if case.uses_unbound && unbound.is_none() {
         results.leave_out("Unbound");
         return Ok(());
     }
-    let address = unbound.as_ref().map_or(backend.address, |unbound| (Ipv4Addr::LOCALHOST, unbound.port).into());
-    let Some((subject, mut plan)) = case.program.start(rig, (case.transport, address), (case.tenants, case.workers))?
+    let address = unbound.as_ref().map_or(backend.address, |unbound| {
+        (Ipv4Addr::LOCALHOST, unbound.port).into()
+    });
+    let Some((subject, mut plan)) =
+        case.program
+            .start(rig, (case.transport, address), (case.tenants, case.workers))?
     else {
         results.leave_out("dnsdist");
         return Ok(());
     };
     // The first is the tenant's own address: Unbound picks its view by the source, which dnsdist takes from the client.
-    plan.sources = (0..case.clients).map(|client| rig::tenant_address(client.into()).into()).collect();
+    plan.sources = (0..case.clients)
+        .map(|client| rig::tenant_address(client.into()).into())
+        .collect();
     (plan.connections, plan.is_fresh) = (case.sockets.max(case.clients.into()), case.is_fresh);
     if case.is_fresh && case.transport == Doq {
         plan.pace = Pace::Closed { in_flight: 32 };
     }
     warmed(&plan)?;
 
-    let backend_task = unbound.as_ref().map_or(backend.task.clone(), |unbound| unbound.id().to_string());
-    let clocks = || anyhow::Ok([subject.cpu_seconds()?, cpu_seconds("thread-self")?, cpu_seconds(&backend_task)?]);
+    let backend_task = unbound
+        .as_ref()
+        .map_or(backend.task.clone(), |unbound| unbound.id().to_string());
+    let clocks = || {
+        anyhow::Ok([
+            subject.cpu_seconds()?,
+            cpu_seconds("thread-self")?,
+            cpu_seconds(&backend_task)?,
+        ])
+    };
     let (before, opened) = (clocks()?, backend.counts.opened.load(Relaxed));
     let tally = checked(plan.run()?)?;
     let after = clocks()?;
-    let [busy, generator, behind] = [0, 1, 2].map(|index| (after[index] - before[index]) / tally.seconds);
+    let [busy, generator, behind] =
+        [0, 1, 2].map(|index| (after[index] - before[index]) / tally.seconds);
 
-    let mut row = results.row("Throughput", case.id, format!("{}: {}", case.program.name(), case.title));
-    row.add("CPU µs", busy * 1e6 / tally.rate()).add("answers/s", tally.rate()).add("peak MiB", subject.peak_mib()?);
+    let mut row = results.row(
+        "Throughput",
+        case.id,
+        format!("{}: {}", case.program.name(), case.title),
+    );
+    row.add("CPU µs", busy * 1e6 / tally.rate())
+        .add("answers/s", tally.rate())
+        .add("peak MiB", subject.peak_mib()?);
     row.add("unanswered", (tally.lost + tally.errors) as f64);
     if unbound.is_none() {
-        row.add("connections held", backend.counts.most_open.load(Relaxed) as f64);
-        row.add("opened/s", (backend.counts.opened.load(Relaxed) - opened) as f64 / tally.seconds);
+        row.add(
+            "connections held",
+            backend.counts.most_open.load(Relaxed) as f64,
+        );
+        row.add(
+            "opened/s",
+            (backend.counts.opened.load(Relaxed) - opened) as f64 / tally.seconds,
+        );
     }
     let limit = match () {
         () if busy > 0.9 * case.workers as f64 => "the program",
@@ -206,36 +357,64 @@ fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::R
         () if generator >= behind => "the generator",
         () => "the backend",
     };
-    row.say("backend told", case.program.tells()).say("bottleneck", limit);
+    row.say("backend told", case.program.tells())
+        .say("bottleneck", limit);
     Ok(())
 }
 
 /// The same rate from dnsperf and from this generator should cost the proxy about the same, and lose nothing.
 pub fn cross_check(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
     let backend = rig.backend()?;
-    for (id, program) in [("dnsperf", Program::Namegate(json!({}))), ("dnsperf-dnsdist", Program::Dnsdist("proxy"))] {
-        let Some((subject, plan)) = program.start(rig, (Udp, backend.address), (1, 1))? else { continue };
+    for (id, program) in [
+        ("dnsperf", Program::Namegate(json!({}))),
+        ("dnsperf-dnsdist", Program::Dnsdist("proxy")),
+    ] {
+        let Some((subject, plan)) = program.start(rig, (Udp, backend.address), (1, 1))? else {
+            continue;
+        };
         subject.write("queries", rig::query_lines("www"))?;
         let ours = checked(warmed(&plan)?.run()?)?;
         let mut dnsperf = Command::new("dnsperf");
-        dnsperf.arg("-d").arg(subject.path("queries")).args(["-s", &rig::tenant_address(0).to_string()]);
-        dnsperf.args(["-p", &subject.port.to_string(), "-l", &rig.duration.as_secs_f64().to_string()]);
+        dnsperf
+            .arg("-d")
+            .arg(subject.path("queries"))
+            .args(["-s", &rig::tenant_address(0).to_string()]);
+        dnsperf.args([
+            "-p",
+            &subject.port.to_string(),
+            "-l",
+            &rig.duration.as_secs_f64().to_string(),
+        ]);
         let counted = || {
-            if matches!(program, Program::Namegate(_)) { subject.total(&["namegate_queries_total"]).ok() } else { None }
+            if matches!(program, Program::Namegate(_)) {
+                subject.total(&["namegate_queries_total"]).ok()
+            } else {
+                None
+            }
         };
         let before = counted();
-        let Ok(output) = dnsperf.args(["-c", "32", "-q", "512", "-e", "-t", "2"]).output() else {
+        let Ok(output) = dnsperf
+            .args(["-c", "32", "-q", "512", "-e", "-t", "2"])
+            .output()
+        else {
             results.leave_out("dnsperf");
             return Ok(());
         };
         let text = String::from_utf8_lossy(&output.stdout);
         let read = |label| {
-            let word = text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
+            let word = text
+                .split_once(label)
+                .and_then(|(_, rest)| rest.split_whitespace().next());
             word.and_then(|word| word.parse::<f64>().ok())
                 .with_context(|| format!("dnsperf printed no {label}\n{text}"))
         };
-        let mut row = results.row("Cross-check with dnsperf", id, format!("{}: UDP to PROXY TCP", program.name()));
-        row.add("answers/s, this generator", ours.rate()).add("answers/s, dnsperf", read("Queries per second:")?);
+        let mut row = results.row(
+            "Cross-check with dnsperf",
+            id,
+            format!("{}: UDP to PROXY TCP", program.name()),
+        );
+        row.add("answers/s, this generator", ours.rate())
+            .add("answers/s, dnsperf", read("Queries per second:")?);
         row.add("lost, dnsperf", read("Queries lost:")?);
         if let Some((before, after)) = before.zip(counted()) {
             row.add("counted less sent", after - before - read("Queries sent:")?);

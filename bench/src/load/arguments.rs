@@ -47,23 +47,42 @@ pub struct Arguments {
 }
 
 fn server(text: &str) -> Result<Server, &'static str> {
-    let (address, answer) = text.split_once('=').map_or((text, None), |(address, answer)| (address, Some(answer)));
-    let parsed = address.parse().ok().zip(answer.map(str::parse).transpose().ok());
-    parsed.map(|(address, answer)| Server { address, answer }).ok_or("write it like 127.0.1.1:53 or [::1]:53=10.0.0.5")
+    let (address, answer) = text
+        .split_once('=')
+        .map_or((text, None), |(address, answer)| (address, Some(answer)));
+    let parsed = address
+        .parse()
+        .ok()
+        .zip(answer.map(str::parse).transpose().ok());
+    parsed
+        .map(|(address, answer)| Server { address, answer })
+        .ok_or("write it like 127.0.1.1:53 or [::1]:53=10.0.0.5")
 }
 
 /// Queries with ID 0, from the lines of a dnsperf file.
 pub fn read_queries(file: &str, text: &str) -> anyhow::Result<Vec<Vec<u8>>> {
     let mut queries = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
-        let words: Vec<&str> = line.split([';', '#']).next().unwrap_or_default().split_whitespace().collect();
+        let words: Vec<&str> = line
+            .split([';', '#'])
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+            .collect();
         let question = match words[..] {
             [] => continue,
             [name] => name.parse::<Name>().ok().zip(parse_type("A")),
             [name, qtype] => name.parse().ok().zip(parse_type(qtype)),
             _ => None,
         };
-        let mistake = || Problem::new(file, number, format!("{line:?} is not a query"), "write it like www.example A");
+        let mistake = || {
+            Problem::new(
+                file,
+                number,
+                format!("{line:?} is not a query"),
+                "write it like www.example A",
+            )
+        };
         let (name, qtype) = question.ok_or_else(|| anyhow!("{}", mistake()))?;
         queries.push(build_query(0, flag::RD, name.wire(), qtype, class::IN));
     }
@@ -73,8 +92,11 @@ pub fn read_queries(file: &str, text: &str) -> anyhow::Result<Vec<Vec<u8>>> {
 
 impl Arguments {
     pub fn run(self) -> anyhow::Result<()> {
-        let text = namegate::control::read_text(&self.queries).map_err(|problems| anyhow!("{}", problems[0]))?;
-        let closed = Pace::Closed { in_flight: self.in_flight.into() };
+        let text = namegate::control::read_text(&self.queries)
+            .map_err(|problems| anyhow!("{}", problems[0]))?;
+        let closed = Pace::Closed {
+            in_flight: self.in_flight.into(),
+        };
         let plan = Plan {
             transport: self.transport,
             connections: usize::from(self.connections).max(if self.transport == Transport::Udp {
@@ -85,7 +107,9 @@ impl Arguments {
             servers: self.to,
             queries: read_queries(&self.queries.display().to_string(), &text)?,
             sources: self.from,
-            pace: self.rate.map_or(closed, |rate| Pace::Open { rate: rate.into() }),
+            pace: self
+                .rate
+                .map_or(closed, |rate| Pace::Open { rate: rate.into() }),
             duration: Duration::from_secs(self.seconds.into()),
             timeout: Duration::from_secs(5),
             is_fresh: self.fresh,
@@ -93,7 +117,14 @@ impl Arguments {
         let (started, cpu) = (Instant::now(), cpu_seconds("self")?);
         let tally = plan.run()?;
         let busy = (cpu_seconds("self")? - cpu) / started.elapsed().as_secs_f64();
-        let super::Tally { sent, right, wrong, errors, lost, .. } = tally;
+        let super::Tally {
+            sent,
+            right,
+            wrong,
+            errors,
+            lost,
+            ..
+        } = tally;
         let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|quantile| tally.micros(quantile));
         if self.json {
             let latency = json!({ "p50": p50, "p99": p99, "p99.9": p999 });
@@ -109,10 +140,16 @@ impl Arguments {
                 tally.rate()
             );
             if busy > 0.9 {
-                println!("The generator was the bottleneck: it used {:.0}% of its core.", busy * 100.0);
+                println!(
+                    "The generator was the bottleneck: it used {:.0}% of its core.",
+                    busy * 100.0
+                );
             }
         }
-        ensure!(wrong == 0 && right > 0, "{wrong} answers were wrong, and {right} were right");
+        ensure!(
+            wrong == 0 && right > 0,
+            "{wrong} answers were wrong, and {right} were right"
+        );
         Ok(())
     }
 }

@@ -42,7 +42,10 @@ impl Window {
     }
 
     fn take(&mut self, id: u16) -> Option<Sent> {
-        let sent = self.sent.get_mut(usize::from(id.wrapping_sub(self.first_id)))?.take();
+        let sent = self
+            .sent
+            .get_mut(usize::from(id.wrapping_sub(self.first_id)))?
+            .take();
         while self.sent.front().is_some_and(Option::is_none) {
             self.advance();
         }
@@ -52,7 +55,13 @@ impl Window {
 
 impl Lane {
     pub fn new(run: Rc<Run>, index: usize) -> Self {
-        Self { run, index, due: RefCell::default(), bell: Notify::new(), window: RefCell::default() }
+        Self {
+            run,
+            index,
+            due: RefCell::default(),
+            bell: Notify::new(),
+            window: RefCell::default(),
+        }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -60,9 +69,17 @@ impl Lane {
     }
 
     pub fn target(&self) -> Target {
-        let Plan { transport, servers, sources, .. } = self.plan();
+        let Plan {
+            transport,
+            servers,
+            sources,
+            ..
+        } = self.plan();
         let source = sources.get(self.index % sources.len().max(1)).copied();
-        Target { source, ..Target::new(*transport, servers[self.index % servers.len()].address) }
+        Target {
+            source,
+            ..Target::new(*transport, servers[self.index % servers.len()].address)
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -79,16 +96,29 @@ impl Lane {
 
     /// Shows each due query to `send`, with the ID to give it and its server.
     pub fn issue(&self, mut send: impl FnMut(u16, &[u8], SocketAddr)) {
-        let Plan { transport, servers, queries, .. } = self.plan();
+        let Plan {
+            transport,
+            servers,
+            queries,
+            ..
+        } = self.plan();
         let (mut window, mut tally) = (self.window.borrow_mut(), self.run.tally.borrow_mut());
         for due in self.due.borrow_mut().drain(..) {
             if window.sent.len() > usize::from(u16::MAX) {
                 tally.lost += u64::from(window.advance().is_some());
             }
             let count = tally.sent as usize;
-            let server = if *transport == Transport::Udp { count } else { self.index } % servers.len();
+            let server = if *transport == Transport::Udp {
+                count
+            } else {
+                self.index
+            } % servers.len();
             let query = (count / servers.len() + server) % queries.len();
-            send(window.first_id.wrapping_add(window.sent.len() as u16), &queries[query], servers[server].address);
+            send(
+                window.first_id.wrapping_add(window.sent.len() as u16),
+                &queries[query],
+                servers[server].address,
+            );
             window.sent.push_back(Some(Sent { due, query, server }));
             tally.sent += 1;
         }
@@ -100,13 +130,17 @@ impl Lane {
         if reply.len() < HEADER {
             return tally.wrong += 1;
         }
-        let Some(sent) = self.window.borrow_mut().take(get_u16(reply, 0)) else { return };
+        let Some(sent) = self.window.borrow_mut().take(get_u16(reply, 0)) else {
+            return;
+        };
         let server = &self.plan().servers[sent.server];
         let is_from_server = sender.is_none_or(|sender| sender == server.address);
         match judge(reply, &self.plan().queries[sent.query], server).filter(|_| is_from_server) {
             Some(true) => {
                 tally.right += 1;
-                tally.latency.saturating_record((now - sent.due).as_nanos() as u64);
+                tally
+                    .latency
+                    .saturating_record((now - sent.due).as_nanos() as u64);
             }
             Some(false) => tally.errors += 1,
             None => tally.wrong += 1,
@@ -117,7 +151,11 @@ impl Lane {
 
     pub fn expire(&self) {
         let (mut window, now) = (self.window.borrow_mut(), Instant::now());
-        while window.sent.front().is_some_and(|sent| sent.is_none_or(|sent| now - sent.due > self.plan().timeout)) {
+        while window
+            .sent
+            .front()
+            .is_some_and(|sent| sent.is_none_or(|sent| now - sent.due > self.plan().timeout))
+        {
             if window.advance().is_some() {
                 self.run.tally.borrow_mut().lost += 1;
                 self.replace(now);
@@ -134,13 +172,19 @@ impl Lane {
 
 /// Whether `reply` is an answer, not an error. Gives nothing if it is another question's or another tenant's.
 fn judge(reply: &[u8], query: &[u8], server: &Server) -> Option<bool> {
-    let reply = View::parse(reply).ok().filter(|reply| reply.flags() & flag::QR != 0)?;
-    query[HEADER..].starts_with(reply.question()).then_some(())?;
+    let reply = View::parse(reply)
+        .ok()
+        .filter(|reply| reply.flags() & flag::QR != 0)?;
+    query[HEADER..]
+        .starts_with(reply.question())
+        .then_some(())?;
     if !rcode::is_answer(reply.rcode()) || reply.flags() & flag::TC != 0 {
         return Some(false);
     }
     let holds = |data: &[u8], wanted| {
-        reply.records().any(|it| it.rtype == wanted && reply.bytes[it.fields + 10..it.end] == *data)
+        reply
+            .records()
+            .any(|it| it.rtype == wanted && reply.bytes[it.fields + 10..it.end] == *data)
     };
     let is_tenants = server.answer.is_none_or(|answer| match answer {
         std::net::IpAddr::V4(v4) => holds(&v4.octets(), rtype::A),
@@ -158,15 +202,26 @@ mod tests {
     #[test]
     fn only_this_tenants_answer_to_this_question_is_right() {
         let queries = read_queries("", "a.test A\nb.test A").unwrap();
-        let server = Server { address: ([127, 0, 0, 1], 53).into(), answer: Some([10, 0, 0, 1].into()) };
+        let server = Server {
+            address: ([127, 0, 0, 1], 53).into(),
+            answer: Some([10, 0, 0, 1].into()),
+        };
         let reply = |query: &[u8], tenant: [u8; 4]| {
             let mut reply = Vec::new();
-            answer(query, tenant.into(), &mut reply).map(|()| reply).unwrap()
+            answer(query, tenant.into(), &mut reply)
+                .map(|()| reply)
+                .unwrap()
         };
         let mut refused = reply(&queries[0], [10, 0, 0, 1]);
         assert_eq!(judge(&refused, &queries[0], &server), Some(true));
-        assert_eq!(judge(&reply(&queries[0], [10, 0, 0, 2]), &queries[0], &server), None);
-        assert_eq!(judge(&reply(&queries[1], [10, 0, 0, 1]), &queries[0], &server), None);
+        assert_eq!(
+            judge(&reply(&queries[0], [10, 0, 0, 2]), &queries[0], &server),
+            None
+        );
+        assert_eq!(
+            judge(&reply(&queries[1], [10, 0, 0, 1]), &queries[0], &server),
+            None
+        );
         refused[3] |= rcode::REFUSED as u8;
         assert_eq!(judge(&refused, &queries[0], &server), Some(false));
     }

@@ -91,7 +91,10 @@ struct Run {
 /// Runs the plans at the same time.
 pub fn run_together(plans: &[&Plan]) -> anyhow::Result<Vec<Tally>> {
     crate::block_on(async {
-        let tasks: Vec<_> = plans.iter().map(|plan| spawn_local(drive((*plan).clone()))).collect();
+        let tasks: Vec<_> = plans
+            .iter()
+            .map(|plan| spawn_local(drive((*plan).clone())))
+            .collect();
         let mut tallies = Vec::new();
         for task in tasks {
             tallies.push(task.await??);
@@ -108,17 +111,40 @@ impl Plan {
 
 async fn drive(plan: Plan) -> anyhow::Result<Tally> {
     let latency = Histogram::new_with_bounds(1, 3600 * 1_000_000_000, 3)?;
-    let tally = Tally { sent: 0, right: 0, wrong: 0, errors: 0, lost: 0, latency, seconds: 0.0 }.into();
-    let run = Rc::new(Run { plan, tally, is_sending: true.into(), answered_at: Instant::now().into() });
-    let lanes: Rc<[_]> = (0..run.plan.connections).map(|index| Rc::new(Lane::new(run.clone(), index))).collect();
+    let tally = Tally {
+        sent: 0,
+        right: 0,
+        wrong: 0,
+        errors: 0,
+        lost: 0,
+        latency,
+        seconds: 0.0,
+    }
+    .into();
+    let run = Rc::new(Run {
+        plan,
+        tally,
+        is_sending: true.into(),
+        answered_at: Instant::now().into(),
+    });
+    let lanes: Rc<[_]> = (0..run.plan.connections)
+        .map(|index| Rc::new(Lane::new(run.clone(), index)))
+        .collect();
     for lane in lanes.iter() {
         let opened = timeout(Duration::from_secs(10), transports::open(lane.clone())).await;
-        opened.map_err(Into::into).flatten().with_context(|| format!("cannot reach {}", lane.target().address))?;
+        opened
+            .map_err(Into::into)
+            .flatten()
+            .with_context(|| format!("cannot reach {}", lane.target().address))?;
     }
 
     let started = Instant::now();
     match run.plan.pace {
-        Pace::Closed { in_flight } => lanes.iter().cycle().take(in_flight).for_each(|lane| lane.fall_due(started)),
+        Pace::Closed { in_flight } => lanes
+            .iter()
+            .cycle()
+            .take(in_flight)
+            .for_each(|lane| lane.fall_due(started)),
         Pace::Open { rate } => drop(spawn_local(keep_schedule(run.clone(), lanes.clone(), rate))),
     }
     loop {
@@ -127,8 +153,13 @@ async fn drive(plan: Plan) -> anyhow::Result<Tally> {
         sleep(left.clamp(Duration::from_millis(2), Duration::from_millis(100))).await;
         lanes.iter().for_each(|lane| lane.expire());
         if !run.is_sending.get() && lanes.iter().all(|lane| lane.is_idle()) {
-            let seconds = (run.answered_at.get() - started).max(run.plan.duration).as_secs_f64();
-            return Ok(Tally { seconds, ..run.tally.borrow().clone() });
+            let seconds = (run.answered_at.get() - started)
+                .max(run.plan.duration)
+                .as_secs_f64();
+            return Ok(Tally {
+                seconds,
+                ..run.tally.borrow().clone()
+            });
         }
     }
 }
@@ -138,11 +169,16 @@ async fn keep_schedule(run: Rc<Run>, lanes: Rc<[Rc<Lane>]>, rate: f64) -> anyhow
     let started = Instant::now();
     let timer = crate::sys::ticker(Duration::from_secs_f64(1.0 / rate).max(SHORTEST_TICK))?;
     let mut ticks = tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(timer)?;
-    let mut schedule = (1u64..).map(|count| started + Duration::from_secs_f64(count as f64 / rate)).peekable();
+    let mut schedule = (1u64..)
+        .map(|count| started + Duration::from_secs_f64(count as f64 / rate))
+        .peekable();
     let mut turns = lanes.iter().cycle();
     while ticks.read(&mut [0; 16]).await.is_ok() && run.is_sending.get() {
         let now = Instant::now();
-        while let Some((due, lane)) = schedule.next_if(|due| *due <= now).and_then(|due| Some((due, turns.next()?))) {
+        while let Some((due, lane)) = schedule
+            .next_if(|due| *due <= now)
+            .and_then(|due| Some((due, turns.next()?)))
+        {
             lane.fall_due(due);
         }
         tokio::task::yield_now().await;

@@ -20,12 +20,19 @@ pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
     match plan.transport {
         _ if plan.is_fresh => drop(spawn_local(one_by_one(lane, None))),
         Transport::Udp => {
-            let local = target.source.map_or(unbound_address(target.address), |source| SocketAddr::new(source, 0));
+            let local = target
+                .source
+                .map_or(unbound_address(target.address), |source| {
+                    SocketAddr::new(source, 0)
+                });
             let socket = socket2::Socket::from(UdpSocket::bind(local)?);
             sys::tune_listener(&socket, local.is_ipv6());
             socket.set_nonblocking(true)?;
 
-            spawn_local(datagrams(lane, sys::register(socket.into(), Interest::READABLE)?));
+            spawn_local(datagrams(
+                lane,
+                sys::register(socket.into(), Interest::READABLE)?,
+            ));
         }
         Transport::Tcp | Transport::Dot => {
             let mut stream = target.stream().await?;
@@ -36,7 +43,9 @@ pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
                 }
             });
         }
-        Transport::Doq | Transport::Doh => drop(spawn_local(one_by_one(lane, Some(target.connect().await?)))),
+        Transport::Doq | Transport::Doh => {
+            drop(spawn_local(one_by_one(lane, Some(target.connect().await?))))
+        }
     }
     Ok(())
 }
@@ -65,10 +74,14 @@ async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
                     ready.clear_ready();
                 }
                 let now = Instant::now();
-                receiver.datagrams().for_each(|reply| lane.on_reply(reply.bytes, Some(reply.peer), now));
+                receiver
+                    .datagrams()
+                    .for_each(|reply| lane.on_reply(reply.bytes, Some(reply.peer), now));
             });
         }
-        lane.issue(|id, query, server| waiting.push(&[&id.to_be_bytes(), &query[2..]], Some(server), None));
+        lane.issue(|id, query, server| {
+            waiting.push(&[&id.to_be_bytes(), &query[2..]], Some(server), None)
+        });
         // What the kernel refuses is counted as lost when its time is up.
         waiting.flush(socket.get_ref(), |_, _| None);
     }
@@ -130,15 +143,21 @@ async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
             let (lane, query, endpoint) = (lane.clone(), query.to_vec(), endpoint.clone());
             spawn_local(async move {
                 let exchange = async {
-                    let target = namegate::client::Target { address, ..lane.target() };
+                    let target = namegate::client::Target {
+                        address,
+                        ..lane.target()
+                    };
                     let mut connection = match (handle, endpoint) {
                         (Some(handle), _) => handle,
-                        (None, Some(endpoint)) => Connection::Quic(Box::pin(target.quic(&endpoint)).await?),
+                        (None, Some(endpoint)) => {
+                            Connection::Quic(Box::pin(target.quic(&endpoint)).await?)
+                        }
                         (None, None) => Box::pin(target.connect()).await?,
                     };
                     connection.ask(&query).await
                 };
-                if let Ok(Ok(mut reply)) = tokio::time::timeout(lane.plan().timeout, exchange).await {
+                if let Ok(Ok(mut reply)) = tokio::time::timeout(lane.plan().timeout, exchange).await
+                {
                     // These queries all have ID 0. A reply with another is cut short, and so counts as wrong.
                     if reply.starts_with(&[0, 0]) {
                         reply[..2].copy_from_slice(&id.to_be_bytes())

@@ -63,7 +63,11 @@ fn sorted(values: &[f64]) -> Vec<f64> {
 
 /// About three significant digits.
 fn number(value: f64) -> String {
-    let decimals = if value.fract() == 0.0 || value.abs() >= 100.0 { 0 } else { 1 + usize::from(value.abs() < 10.0) };
+    let decimals = if value.fract() == 0.0 || value.abs() >= 100.0 {
+        0
+    } else {
+        1 + usize::from(value.abs() < 10.0)
+    };
     format!("{value:.decimals$}")
 }
 
@@ -72,17 +76,33 @@ impl Row {
     fn cell(&self, column: &str) -> String {
         if let Some(words) = self.words.get(column) {
             let frequency = |word: &&&str| words.iter().filter(|other| other == word).count();
-            return words.iter().max_by_key(frequency).copied().unwrap_or_default().into();
+            return words
+                .iter()
+                .max_by_key(frequency)
+                .copied()
+                .unwrap_or_default()
+                .into();
         }
-        let Some(values) = self.figures.get(column).map(|values| sorted(values)) else { return String::new() };
-        let [low, median, high] = [0, values.len() / 2, values.len() - 1].map(|at| number(values[at]));
-        if low == high { median } else { format!("{median} ({low} to {high})") }
+        let Some(values) = self.figures.get(column).map(|values| sorted(values)) else {
+            return String::new();
+        };
+        let [low, median, high] =
+            [0, values.len() / 2, values.len() - 1].map(|at| number(values[at]));
+        if low == high {
+            median
+        } else {
+            format!("{median} ({low} to {high})")
+        }
     }
 }
 
 impl Results {
     pub fn new(method: String) -> Self {
-        Self { method, left_out: BTreeSet::new(), rows: IndexMap::new() }
+        Self {
+            method,
+            left_out: BTreeSet::new(),
+            rows: IndexMap::new(),
+        }
     }
 
     pub fn leave_out(&mut self, what: &'static str) {
@@ -90,8 +110,16 @@ impl Results {
     }
 
     pub fn row(&mut self, section: &'static str, id: &str, title: String) -> Entry<'_> {
-        let new = Row { section, title, figures: IndexMap::new(), words: IndexMap::new() };
-        Entry { row: self.rows.entry(id.into()).or_insert(new), progress: format!("  {id:<28}") }
+        let new = Row {
+            section,
+            title,
+            figures: IndexMap::new(),
+            words: IndexMap::new(),
+        };
+        Entry {
+            row: self.rows.entry(id.into()).or_insert(new),
+            progress: format!("  {id:<28}"),
+        }
     }
 
     fn values(&self, id: &str, column: &str) -> Option<Vec<f64>> {
@@ -99,19 +127,42 @@ impl Results {
     }
 
     fn median(&self, id: &str, column: &str) -> Option<f64> {
-        self.values(id, column).map(|values| values[values.len() / 2])
+        self.values(id, column)
+            .map(|values| values[values.len() / 2])
     }
 
     pub fn write(&self, directory: &Path) -> anyhow::Result<()> {
-        ensure!(!self.rows.is_empty(), "nothing was measured; see the names that --only takes in docs/performance.md");
+        ensure!(
+            !self.rows.is_empty(),
+            "nothing was measured; see the names that --only takes in docs/performance.md"
+        );
         let (targets, mut text) = (targets::judge(self), String::new());
-        writeln!(text, "# Benchmark results\n\nWritten by `bench/run`. {}.", self.method)?;
-        writeln!(text, "Each figure is the median of the rounds, with the lowest and the highest.")?;
+        writeln!(
+            text,
+            "# Benchmark results\n\nWritten by `bench/run`. {}.",
+            self.method
+        )?;
+        writeln!(
+            text,
+            "Each figure is the median of the rounds, with the lowest and the highest."
+        )?;
         for what in &self.left_out {
-            writeln!(text, "\n**Left out**, since it is not installed or needs root: {what}.")?;
+            writeln!(
+                text,
+                "\n**Left out**, since it is not installed or needs root: {what}."
+            )?;
         }
-        writeln!(text, "\n## Targets\n\n| what | target | measured | |\n|---|---:|---:|---|")?;
-        for targets::Judged { what, target, measured, is_met } in &targets {
+        writeln!(
+            text,
+            "\n## Targets\n\n| what | target | measured | |\n|---|---:|---:|---|"
+        )?;
+        for targets::Judged {
+            what,
+            target,
+            measured,
+            is_met,
+        } in &targets
+        {
             writeln!(
                 text,
                 "| {what} | {target} | {} | {} |",
@@ -119,9 +170,15 @@ impl Results {
                 if *is_met { "met" } else { "**missed**" }
             )?;
         }
-        for section in self.rows.values().map(|row| row.section).collect::<indexmap::IndexSet<_>>() {
+        for section in self
+            .rows
+            .values()
+            .map(|row| row.section)
+            .collect::<indexmap::IndexSet<_>>()
+        {
             let rows = || self.rows.iter().filter(|(_, row)| row.section == section);
-            let columns = rows().flat_map(|(_, row)| row.figures.keys().chain(row.words.keys()).copied());
+            let columns =
+                rows().flat_map(|(_, row)| row.figures.keys().chain(row.words.keys()).copied());
             let columns = Vec::from_iter(columns.collect::<indexmap::IndexSet<_>>());
             writeln!(
                 text,
@@ -140,7 +197,10 @@ impl Results {
         all["targets"] = json!(targets);
         std::fs::write(directory.join("results.json"), format!("{all:#}\n"))?;
         charts::draw(self, directory)?;
-        println!("{text}\nThese tables, the JSON and the charts are in {}", directory.display());
+        println!(
+            "{text}\nThese tables, the JSON and the charts are in {}",
+            directory.display()
+        );
         Ok(())
     }
 }

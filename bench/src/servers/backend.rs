@@ -33,12 +33,20 @@ pub struct Backend {
 impl Backend {
     pub fn start(port: u16) -> anyhow::Result<Self> {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-        let (listener, socket) = (TcpListener::bind(address)?, socket2::Socket::from(UdpSocket::bind(address)?));
+        let (listener, socket) = (
+            TcpListener::bind(address)?,
+            socket2::Socket::from(UdpSocket::bind(address)?),
+        );
         socket2::SockRef::from(&listener).listen(4096)?;
         sys::tune_listener(&socket, false);
-        listener.set_nonblocking(true).and(socket.set_nonblocking(true))?;
-        let (counts, (stop, stopped), (started, thread)) =
-            (Arc::<Counts>::default(), oneshot::channel(), std::sync::mpsc::channel());
+        listener
+            .set_nonblocking(true)
+            .and(socket.set_nonblocking(true))?;
+        let (counts, (stop, stopped), (started, thread)) = (
+            Arc::<Counts>::default(),
+            oneshot::channel(),
+            std::sync::mpsc::channel(),
+        );
         let tally = counts.clone();
         std::thread::spawn(move || {
             started.send(rustix::thread::gettid().as_raw_nonzero())?;
@@ -50,16 +58,33 @@ impl Backend {
                 }
             })
         });
-        Ok(Self { address, counts, task: format!("self/task/{}", thread.recv()?), _stop: stop })
+        Ok(Self {
+            address,
+            counts,
+            task: format!("self/task/{}", thread.recv()?),
+            _stop: stop,
+        })
     }
 }
 
 /// Appends the answer. A name that starts with `hang.` gets none.
 pub fn answer(query: &[u8], told: Ipv4Addr, out: &mut Vec<u8>) -> Option<()> {
-    let query = View::parse(query).ok().filter(|query| !query.name().starts_with(b"\x04hang"))?;
-    let keyed = edns::find(query.options(), KEYED_CODE).and_then(|data| data.strip_prefix(KEY.as_bytes()));
-    let tenant = keyed.and_then(|text| str::from_utf8(text).ok()?.parse().ok()).unwrap_or(told);
-    let header = [query.id(), query.flags() | flag::QR | flag::RA, 1, 1, 0, query.has_opt().into()];
+    let query = View::parse(query)
+        .ok()
+        .filter(|query| !query.name().starts_with(b"\x04hang"))?;
+    let keyed =
+        edns::find(query.options(), KEYED_CODE).and_then(|data| data.strip_prefix(KEY.as_bytes()));
+    let tenant = keyed
+        .and_then(|text| str::from_utf8(text).ok()?.parse().ok())
+        .unwrap_or(told);
+    let header = [
+        query.id(),
+        query.flags() | flag::QR | flag::RA,
+        1,
+        1,
+        0,
+        query.has_opt().into(),
+    ];
     out.extend(header.into_iter().flat_map(u16::to_be_bytes));
     out.extend_from_slice(query.question());
     out.extend_from_slice(&[0xc0, 12, 0, 1, 0, 1, 0, 0, 14, 16, 0, 4]);
@@ -73,9 +98,13 @@ pub fn answer(query: &[u8], told: Ipv4Addr, out: &mut Vec<u8>) -> Option<()> {
 async fn accept(listener: TcpListener, counts: Arc<Counts>) -> anyhow::Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener)?;
     loop {
-        let (Ok((stream, _)), counts) = (listener.accept().await, counts.clone()) else { continue };
+        let (Ok((stream, _)), counts) = (listener.accept().await, counts.clone()) else {
+            continue;
+        };
         counts.opened.fetch_add(1, Relaxed);
-        counts.most_open.fetch_max(counts.open.fetch_add(1, Relaxed) + 1, Relaxed);
+        counts
+            .most_open
+            .fetch_max(counts.open.fetch_add(1, Relaxed) + 1, Relaxed);
         tokio::task::spawn_local(async move {
             let _ = serve_stream(stream).await;
             counts.open.fetch_sub(1, Relaxed);
@@ -85,12 +114,18 @@ async fn accept(listener: TcpListener, counts: Arc<Counts>) -> anyhow::Result<()
 
 async fn serve_stream(mut stream: TcpStream) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
-    let (mut read, mut replies, mut input) = (Vec::with_capacity(1024), Vec::new(), Deframer::default());
+    let (mut read, mut replies, mut input) =
+        (Vec::with_capacity(1024), Vec::new(), Deframer::default());
     let mut told = Ipv4Addr::UNSPECIFIED;
-    while read.len() < proxy::header_size(&read).unwrap_or(proxy::FIXED_SIZE) && stream.read_buf(&mut read).await? > 0 {
-    }
+    while read.len() < proxy::header_size(&read).unwrap_or(proxy::FIXED_SIZE)
+        && stream.read_buf(&mut read).await? > 0
+    {}
     if let Some(size) = proxy::header_size(&read).filter(|size| *size <= read.len()) {
-        if let Some(Origin::Client { destination: SocketAddr::V4(asked), .. }) = proxy::parse(&read[..size]) {
+        if let Some(Origin::Client {
+            destination: SocketAddr::V4(asked),
+            ..
+        }) = proxy::parse(&read[..size])
+        {
             told = *asked.ip();
         }
         read.drain(..size);
@@ -118,7 +153,8 @@ async fn serve_stream(mut stream: TcpStream) -> std::io::Result<()> {
 
 async fn serve_datagrams(socket: UdpSocket) -> anyhow::Result<()> {
     let socket = sys::register(socket, Interest::READABLE)?;
-    let (mut receiver, mut waiting, mut reply) = (Receiver::default(), Datagrams::default(), Vec::new());
+    let (mut receiver, mut waiting, mut reply) =
+        (Receiver::default(), Datagrams::default(), Vec::new());
     loop {
         let mut ready = socket.readable().await?;
         if receiver.receive(socket.get_ref()).is_err() || !receiver.may_have_more() {

@@ -12,14 +12,23 @@ use tokio::task::spawn_local;
 
 /// It reads its certificate from the current directory.
 pub fn serve(port: u16) -> anyhow::Result<()> {
-    let default = Certificate { certificate: Path::new("cert.pem").into(), key: Path::new("key.pem").into() };
-    let tls = Arc::new(Certificates::load(&Tls { default, more: Vec::new() })?).server_config(Transport::Doq)?;
+    let default = Certificate {
+        certificate: Path::new("cert.pem").into(),
+        key: Path::new("key.pem").into(),
+    };
+    let tls = Arc::new(Certificates::load(&Tls {
+        default,
+        more: Vec::new(),
+    })?)
+    .server_config(Transport::Doq)?;
     let config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     crate::block_on(async {
         let endpoint = quinn::Endpoint::server(config, (Ipv4Addr::UNSPECIFIED, port).into())?;
         while let Some(incoming) = endpoint.accept().await {
             spawn_local(async move {
-                let Ok(connection) = incoming.await else { return };
+                let Ok(connection) = incoming.await else {
+                    return;
+                };
                 while let Ok((send, receive)) = connection.accept_bi().await {
                     spawn_local(echo(send, receive));
                 }

@@ -2,7 +2,8 @@
 
 use namegate_policy::host::{self, List, Listing};
 use namegate_policy::{
-    Action, Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict, Zones, export_policy, rtype,
+    Action, Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict, Zones,
+    export_policy, rtype,
 };
 use serde::Deserialize;
 
@@ -25,7 +26,14 @@ struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let (names, except) = Default::default();
-        Self { names, except, allow: Vec::new(), action: Action::Nxdomain, cnames: true, addresses: false }
+        Self {
+            names,
+            except,
+            allow: Vec::new(),
+            action: Action::Nxdomain,
+            cnames: true,
+            addresses: false,
+        }
     }
 }
 
@@ -37,15 +45,24 @@ struct Blocklist {
 
 impl Blocklist {
     fn is_blocked(&self, name: &str) -> bool {
-        let is_listed =
-            self.settings.names.cover(name) || self.blocking.iter().any(|list| list.lookup(name) == Listing::Listed);
+        let is_listed = self.settings.names.cover(name)
+            || self
+                .blocking
+                .iter()
+                .any(|list| list.lookup(name) == Listing::Listed);
         is_listed && !self.is_excepted(name)
     }
 
     fn is_excepted(&self, name: &str) -> bool {
         self.settings.except.cover(name)
-            || self.allowing.iter().any(|list| list.lookup(name) != Listing::Absent)
-            || self.blocking.iter().any(|list| list.lookup(name) == Listing::Excepted)
+            || self
+                .allowing
+                .iter()
+                .any(|list| list.lookup(name) != Listing::Absent)
+            || self
+                .blocking
+                .iter()
+                .any(|list| list.lookup(name) == Listing::Excepted)
     }
 
     fn block(&self) -> Verdict {
@@ -58,8 +75,15 @@ impl Policy for Blocklist {
     type Settings = Settings;
 
     fn new(settings: Settings) -> Result<Self, String> {
-        let allowing = settings.allow.iter().map(|name| List::named(name)).collect::<Result<_, _>>()?;
-        let blocking: Vec<List> = List::all().into_iter().filter(|list| !settings.allow.contains(&list.name)).collect();
+        let allowing = settings
+            .allow
+            .iter()
+            .map(|name| List::named(name))
+            .collect::<Result<_, _>>()?;
+        let blocking: Vec<List> = List::all()
+            .into_iter()
+            .filter(|list| !settings.allow.contains(&list.name))
+            .collect();
         if blocking.is_empty() && settings.names.is_empty() {
             return Err(
                 "it has nothing to block; give it `names`, or add lists = { ads = \"FILE\" } to the policy".into()
@@ -68,18 +92,32 @@ impl Policy for Blocklist {
         if settings.action == Action::Truncate {
             return Err("truncate blocks nothing; use nxdomain, refuse, servfail or drop".into());
         }
-        Ok(Self { settings, blocking, allowing })
+        Ok(Self {
+            settings,
+            blocking,
+            allowing,
+        })
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
-        if self.is_blocked(&query.name) { self.block() } else { Verdict::Pass }
+        if self.is_blocked(&query.name) {
+            self.block()
+        } else {
+            Verdict::Pass
+        }
     }
 }
 
 impl ResponsePolicy for Blocklist {
     fn interests(&self) -> Interests {
-        let Settings { cnames, addresses, .. } = self.settings;
-        let wanted = [(rtype::CNAME, cnames), (rtype::A, addresses), (rtype::AAAA, addresses)];
+        let Settings {
+            cnames, addresses, ..
+        } = self.settings;
+        let wanted = [
+            (rtype::CNAME, cnames),
+            (rtype::A, addresses),
+            (rtype::AAAA, addresses),
+        ];
         Interests {
             always: false,
             rtypes: wanted.iter().filter(|it| it.1).map(|it| it.0).collect(),
@@ -88,13 +126,22 @@ impl ResponsePolicy for Blocklist {
     }
 
     fn on_response(&mut self, query: &Query, response: Response) -> ResponseVerdict {
-        let Settings { cnames, addresses, .. } = self.settings;
-        let leads_to_blocked = response.records.iter().any(|record| match record.address() {
-            Some(address) => addresses && self.blocking.iter().any(|list| list.has_address(address)),
-            None => {
-                cnames && record.rtype == rtype::CNAME && record.target().is_some_and(|name| self.is_blocked(&name))
-            }
-        });
+        let Settings {
+            cnames, addresses, ..
+        } = self.settings;
+        let leads_to_blocked = response
+            .records
+            .iter()
+            .any(|record| match record.address() {
+                Some(address) => {
+                    addresses && self.blocking.iter().any(|list| list.has_address(address))
+                }
+                None => {
+                    cnames
+                        && record.rtype == rtype::CNAME
+                        && record.target().is_some_and(|name| self.is_blocked(&name))
+                }
+            });
         if !leads_to_blocked || self.is_excepted(&query.name) {
             return ResponseVerdict::Keep;
         }

@@ -3,8 +3,8 @@
 use std::hint::black_box;
 
 use namegate_policy::{
-    Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict, export_policy, host, rcode,
-    rtype,
+    Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict,
+    export_policy, host, rcode, rtype,
 };
 use serde::Deserialize;
 
@@ -27,7 +27,11 @@ fn spin(rounds: u64) {
 }
 
 fn recurse(depth: u64) -> u64 {
-    if black_box(depth) == u64::MAX { 0 } else { black_box(recurse(depth + 1)) + 1 }
+    if black_box(depth) == u64::MAX {
+        0
+    } else {
+        black_box(recurse(depth + 1)) + 1
+    }
 }
 
 fn text(query: &Query, text: &str) -> ResourceRecord {
@@ -38,7 +42,11 @@ impl Policy for Misbehaving {
     type Settings = Self;
 
     fn new(policy: Self) -> Result<Self, String> {
-        if policy.hang_at_start || policy.hang_after_ms.is_some_and(|after| host::now_ms() > after) {
+        if policy.hang_at_start
+            || policy
+                .hang_after_ms
+                .is_some_and(|after| host::now_ms() > after)
+        {
             spin(u64::MAX);
         }
         Ok(policy)
@@ -59,18 +67,40 @@ impl Policy for Misbehaving {
             "reason" => return Verdict::refuse(rcode::REFUSED, &"x".repeat(200)),
             "rcode" => return Verdict::refuse(4000, ""),
             "malformed" => {
-                return Verdict::answer(vec![ResourceRecord { rtype: rtype::A, ..text(query, "no address") }]);
+                return Verdict::answer(vec![ResourceRecord {
+                    rtype: rtype::A,
+                    ..text(query, "no address")
+                }]);
             }
-            "opt" => return Verdict::answer(vec![ResourceRecord { rtype: 41, ..text(query, "") }]),
+            "opt" => {
+                return Verdict::answer(vec![ResourceRecord {
+                    rtype: 41,
+                    ..text(query, "")
+                }]);
+            }
             "pool" => return Verdict::Pool(labels.next().unwrap_or_default().into()),
             "calls" => return Verdict::answer(vec![text(query, &self.calls.to_string())]),
-            "counter" => return Verdict::answer(vec![text(query, &host::counter_add("k", 1, 600_000).to_string())]),
+            "counter" => {
+                return Verdict::answer(vec![text(
+                    query,
+                    &host::counter_add("k", 1, 600_000).to_string(),
+                )]);
+            }
             "context" => {
-                let codes: Vec<u16> =
-                    host::query_edns().iter().flat_map(|edns| &edns.options).map(|it| it.code).collect();
-                let (tier, pool) = (host::label("tier").unwrap_or_default(), host::default_pool().unwrap_or_default());
+                let codes: Vec<u16> = host::query_edns()
+                    .iter()
+                    .flat_map(|edns| &edns.options)
+                    .map(|it| it.code)
+                    .collect();
+                let (tier, pool) = (
+                    host::label("tier").unwrap_or_default(),
+                    host::default_pool().unwrap_or_default(),
+                );
                 let (tenant, client, asked) = (host::tenant(), host::client(), host::asked());
-                let seen = format!("{tenant} {tier} {client} {asked} {pool} {} {codes:?}", query.transport);
+                let seen = format!(
+                    "{tenant} {tier} {client} {asked} {pool} {} {codes:?}",
+                    query.transport
+                );
                 return Verdict::answer(vec![text(query, &seen)]);
             }
             _ => {}
@@ -81,12 +111,19 @@ impl Policy for Misbehaving {
 
 impl ResponsePolicy for Misbehaving {
     fn interests(&self) -> namegate_policy::Interests {
-        namegate_policy::Interests { always: self.max_ttl.is_some(), rtypes: Vec::new(), rcodes: Vec::new() }
+        namegate_policy::Interests {
+            always: self.max_ttl.is_some(),
+            rtypes: Vec::new(),
+            rcodes: Vec::new(),
+        }
     }
 
     fn on_response(&mut self, query: &Query, mut response: Response) -> ResponseVerdict {
         assert!(!query.name.starts_with("late."), "asked to");
-        response.records.iter_mut().for_each(|record| record.ttl = record.ttl.min(self.max_ttl.unwrap_or(u32::MAX)));
+        response
+            .records
+            .iter_mut()
+            .for_each(|record| record.ttl = record.ttl.min(self.max_ttl.unwrap_or(u32::MAX)));
         ResponseVerdict::Replace(response)
     }
 }

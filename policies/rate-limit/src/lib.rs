@@ -3,8 +3,8 @@
 //! Its counters live in the host, so a limit holds across workers and each tenant has its own.
 
 use namegate_policy::{
-    Action, Interests, Policy, Prefix, Query, RecordType, Response, ResponsePolicy, ResponseVerdict, Verdict, Zones,
-    export_policy, host, rcode,
+    Action, Interests, Policy, Prefix, Query, RecordType, Response, ResponsePolicy,
+    ResponseVerdict, Verdict, Zones, export_policy, host, rcode,
 };
 use serde::Deserialize;
 
@@ -57,7 +57,14 @@ impl Rule {
     fn add(&self, index: usize, amount: u64) -> u64 {
         let key = if self.per_client {
             let client = host::client();
-            let prefix = Prefix::around(client, if client.is_ipv4() { self.ipv4_prefix } else { self.ipv6_prefix });
+            let prefix = Prefix::around(
+                client,
+                if client.is_ipv4() {
+                    self.ipv4_prefix
+                } else {
+                    self.ipv6_prefix
+                },
+            );
             format!("{index} {}", prefix.first())
         } else {
             index.to_string()
@@ -68,7 +75,10 @@ impl Rule {
 
 impl RateLimit {
     fn matching(&self, query: &Query) -> impl Iterator<Item = (usize, &Rule)> {
-        self.rules.iter().enumerate().filter(|(_, rule)| rule.matches(query))
+        self.rules
+            .iter()
+            .enumerate()
+            .filter(|(_, rule)| rule.matches(query))
     }
 }
 
@@ -78,9 +88,13 @@ impl Policy for RateLimit {
     fn new(limit: Self) -> Result<Self, String> {
         for (rule, number) in limit.rules.iter().zip(1..) {
             if rule.queries.is_some() == rule.nxdomains.is_some() {
-                return Err(format!("rule {number} needs either `queries` or `nxdomains`, and not both"));
+                return Err(format!(
+                    "rule {number} needs either `queries` or `nxdomains`, and not both"
+                ));
             } else if rule.window_ms == 0 || rule.ipv4_prefix > 32 || rule.ipv6_prefix > 128 {
-                return Err(format!("rule {number} needs `window_ms` above 0, and prefixes of at most 32 and 128"));
+                return Err(format!(
+                    "rule {number} needs `window_ms` above 0, and prefixes of at most 32 and 128"
+                ));
             }
         }
         Ok(limit)
@@ -89,9 +103,13 @@ impl Policy for RateLimit {
     fn on_query(&mut self, query: &Query) -> Verdict {
         let is_over = |(index, rule): &(usize, &Rule)| {
             rule.queries.is_some_and(|most| rule.add(*index, 1) > most)
-                || rule.nxdomains.is_some_and(|most| rule.add(*index, 0) >= most)
+                || rule
+                    .nxdomains
+                    .is_some_and(|most| rule.add(*index, 0) >= most)
         };
-        let Some((_, rule)) = self.matching(query).find(is_over) else { return Verdict::Pass };
+        let Some((_, rule)) = self.matching(query).find(is_over) else {
+            return Verdict::Pass;
+        };
         host::metric_add("limited", 1);
         rule.action.verdict("over a rate limit")
     }
@@ -108,7 +126,10 @@ impl ResponsePolicy for RateLimit {
     }
 
     fn on_response(&mut self, query: &Query, _: Response) -> ResponseVerdict {
-        for (index, rule) in self.matching(query).filter(|(_, rule)| rule.nxdomains.is_some()) {
+        for (index, rule) in self
+            .matching(query)
+            .filter(|(_, rule)| rule.nxdomains.is_some())
+        {
             rule.add(index, 1);
         }
         ResponseVerdict::Keep

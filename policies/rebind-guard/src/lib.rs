@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use namegate_policy::{
-    Interests, Policy, Prefix, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict, Zones,
-    export_policy, host, rcode, rtype,
+    Interests, Policy, Prefix, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict,
+    Verdict, Zones, export_policy, host, rcode, rtype,
 };
 use serde::Deserialize;
 
@@ -30,11 +30,18 @@ impl RebindGuard {
         self.ranges.iter().any(|range| range.contains(address))
             || match address {
                 IpAddr::V4(v4) => {
-                    let is_shared_or_this_host = matches!(v4.octets(), [100, 64..=127, ..] | [0, ..]);
-                    v4.is_private() || v4.is_loopback() || v4.is_link_local() || is_shared_or_this_host
+                    let is_shared_or_this_host =
+                        matches!(v4.octets(), [100, 64..=127, ..] | [0, ..]);
+                    v4.is_private()
+                        || v4.is_loopback()
+                        || v4.is_link_local()
+                        || is_shared_or_this_host
                 }
                 IpAddr::V6(v6) => {
-                    v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified()
+                    v6.is_unique_local()
+                        || v6.is_loopback()
+                        || v6.is_unicast_link_local()
+                        || v6.is_unspecified()
                 }
             }
     }
@@ -43,7 +50,11 @@ impl RebindGuard {
 /// The addresses that a client may connect to because of this record: its own, or the hints of a service binding.
 fn addresses(record: &ResourceRecord) -> Vec<IpAddr> {
     let mut found = Vec::from_iter(record.address());
-    let mut rest = if matches!(record.rtype, rtype::SVCB | rtype::HTTPS) { record.data.get(2..) } else { None };
+    let mut rest = if matches!(record.rtype, rtype::SVCB | rtype::HTTPS) {
+        record.data.get(2..)
+    } else {
+        None
+    };
     while let Some([length @ 1..=255, after @ ..]) = rest {
         rest = after.get(usize::from(*length)..);
     }
@@ -52,8 +63,20 @@ fn addresses(record: &ResourceRecord) -> Vec<IpAddr> {
         let length = usize::from(u16::from_be_bytes([*length_high, *length_low]));
         let value = after.get(..length).unwrap_or(after);
         match (key_high, key_low) {
-            (0, 4) => found.extend(value.as_chunks::<4>().0.iter().map(|octets| IpAddr::from(*octets))),
-            (0, 6) => found.extend(value.as_chunks::<16>().0.iter().map(|octets| IpAddr::from(*octets))),
+            (0, 4) => found.extend(
+                value
+                    .as_chunks::<4>()
+                    .0
+                    .iter()
+                    .map(|octets| IpAddr::from(*octets)),
+            ),
+            (0, 6) => found.extend(
+                value
+                    .as_chunks::<16>()
+                    .0
+                    .iter()
+                    .map(|octets| IpAddr::from(*octets)),
+            ),
             _ => {}
         }
         rest = after.get(length..);
@@ -83,12 +106,20 @@ impl Policy for RebindGuard {
 
 impl ResponsePolicy for RebindGuard {
     fn interests(&self) -> Interests {
-        Interests { always: false, rtypes: vec![rtype::A, rtype::AAAA, rtype::SVCB, rtype::HTTPS], rcodes: Vec::new() }
+        Interests {
+            always: false,
+            rtypes: vec![rtype::A, rtype::AAAA, rtype::SVCB, rtype::HTTPS],
+            rcodes: Vec::new(),
+        }
     }
 
     fn on_response(&mut self, query: &Query, mut response: Response) -> ResponseVerdict {
         let before = response.records.len();
-        response.records.retain(|record| !addresses(record).into_iter().any(|address| self.is_private(address)));
+        response.records.retain(|record| {
+            !addresses(record)
+                .into_iter()
+                .any(|address| self.is_private(address))
+        });
         if response.records.len() == before
             || self.except.cover(&query.name)
             || !host::default_pool().is_some_and(|pool| self.pools.contains(&pool))

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use namegate_policy::{Policy, Query, ResourceRecord, Response, Verdict, Zones, export_policy, host, rcode, rtype};
+use namegate_policy::{
+    Policy, Query, ResourceRecord, Response, Verdict, Zones, export_policy, host, rcode, rtype,
+};
 use serde::Deserialize;
 
 const CLASS_IN: u16 = 1;
@@ -30,7 +32,9 @@ fn parents(name: &str) -> impl Iterator<Item = &str> {
 
 impl Records {
     fn at(&self, name: &str) -> Option<&Vec<ResourceRecord>> {
-        self.by_owner.get(name).or_else(|| parents(name).find_map(|parent| self.by_owner.get(&format!("*.{parent}"))))
+        self.by_owner
+            .get(name)
+            .or_else(|| parents(name).find_map(|parent| self.by_owner.get(&format!("*.{parent}"))))
     }
 }
 
@@ -45,10 +49,18 @@ impl Policy for Records {
             for parent in parents(&record.name).filter(|parent| zones.cover(parent)) {
                 by_owner.entry(parent.into()).or_default();
             }
-            by_owner.entry(record.name.clone()).or_default().push(record);
+            by_owner
+                .entry(record.name.clone())
+                .or_default()
+                .push(record);
         }
-        match by_owner.iter().find(|(_, set)| set.len() > 1 && set.iter().any(|record| record.rtype == rtype::CNAME)) {
-            Some((name, _)) => Err(format!("{name} has a CNAME beside other records; keep one or the other")),
+        match by_owner
+            .iter()
+            .find(|(_, set)| set.len() > 1 && set.iter().any(|record| record.rtype == rtype::CNAME))
+        {
+            Some((name, _)) => Err(format!(
+                "{name} has a CNAME beside other records; keep one or the other"
+            )),
             None => Ok(Self { by_owner, zones }),
         }
     }
@@ -61,16 +73,24 @@ impl Policy for Records {
         for _ in 0..MAX_ALIASES {
             let Some(set) = self.at(&name) else {
                 return match () {
-                    _ if self.zones.cover(&name) => Verdict::Answer(Response { rcode: rcode::NXDOMAIN, records }),
+                    _ if self.zones.cover(&name) => Verdict::Answer(Response {
+                        rcode: rcode::NXDOMAIN,
+                        records,
+                    }),
                     _ if records.is_empty() => Verdict::Pass,
                     _ => Verdict::answer(records),
                 };
             };
-            let wanted =
-                set.iter().filter(|it| query.qtype == rtype::ANY || [query.qtype, rtype::CNAME].contains(&it.rtype));
-            records.extend(wanted.map(|record| ResourceRecord { name: name.clone(), ..record.clone() }));
-            let alias =
-                set.first().filter(|it| it.rtype == rtype::CNAME && ![rtype::CNAME, rtype::ANY].contains(&query.qtype));
+            let wanted = set.iter().filter(|it| {
+                query.qtype == rtype::ANY || [query.qtype, rtype::CNAME].contains(&it.rtype)
+            });
+            records.extend(wanted.map(|record| ResourceRecord {
+                name: name.clone(),
+                ..record.clone()
+            }));
+            let alias = set.first().filter(|it| {
+                it.rtype == rtype::CNAME && ![rtype::CNAME, rtype::ANY].contains(&query.qtype)
+            });
             match alias.and_then(ResourceRecord::target) {
                 Some(target) => name = target,
                 None => return Verdict::answer(records),

@@ -1,6 +1,8 @@
 //! `builtin:router`: the first rule that matches a query picks its pool, or stops it.
 
-use namegate_policy::{Action, Policy, Prefix, Query, RecordType, Transport, Verdict, Zones, export_policy, host};
+use namegate_policy::{
+    Action, Policy, Prefix, Query, RecordType, Transport, Verdict, Zones, export_policy, host,
+};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -26,7 +28,11 @@ impl Rule {
     fn matches(&self, query: &Query) -> bool {
         // The client comes last, since only it takes a call to the host.
         (self.qtypes.is_empty() || self.qtypes.contains(&RecordType(query.qtype)))
-            && (self.transports.is_empty() || self.transports.iter().any(|transport| query.came_over(*transport)))
+            && (self.transports.is_empty()
+                || self
+                    .transports
+                    .iter()
+                    .any(|transport| query.came_over(*transport)))
             && (self.suffix.is_empty() || self.suffix.cover(&query.name))
             && (self.clients.is_empty() || {
                 let client = host::client();
@@ -39,20 +45,35 @@ impl Policy for Router {
     type Settings = Self;
 
     fn new(router: Self) -> Result<Self, String> {
-        match router.rules.iter().position(|rule| rule.pool.is_some() == rule.action.is_some()) {
-            Some(index) => Err(format!("rule {} needs either `pool` or `action`, and not both", index + 1)),
+        match router
+            .rules
+            .iter()
+            .position(|rule| rule.pool.is_some() == rule.action.is_some())
+        {
+            Some(index) => Err(format!(
+                "rule {} needs either `pool` or `action`, and not both",
+                index + 1
+            )),
             None => Ok(router),
         }
     }
 
     fn pools(&self) -> Vec<String> {
-        self.rules.iter().filter_map(|rule| rule.pool.clone()).collect()
+        self.rules
+            .iter()
+            .filter_map(|rule| rule.pool.clone())
+            .collect()
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
         match self.rules.iter().find(|rule| rule.matches(query)) {
-            Some(Rule { pool: Some(pool), .. }) => Verdict::Pool(pool.clone()),
-            Some(Rule { action: Some(action), .. }) => action.verdict(""),
+            Some(Rule {
+                pool: Some(pool), ..
+            }) => Verdict::Pool(pool.clone()),
+            Some(Rule {
+                action: Some(action),
+                ..
+            }) => action.verdict(""),
             _ => Verdict::Pass,
         }
     }

@@ -51,17 +51,26 @@ impl Query {
 
 impl Verdict {
     pub fn refuse(rcode: u16, reason: &str) -> Self {
-        Self::Refuse(Refusal { rcode, reason: reason.into() })
+        Self::Refuse(Refusal {
+            rcode,
+            reason: reason.into(),
+        })
     }
 
     pub fn answer(records: Vec<ResourceRecord>) -> Self {
-        Self::Answer(Response { rcode: rcode::NOERROR, records })
+        Self::Answer(Response {
+            rcode: rcode::NOERROR,
+            records,
+        })
     }
 }
 
 impl ResponseVerdict {
     pub fn refuse(rcode: u16, reason: &str) -> Self {
-        Self::Refuse(Refusal { rcode, reason: reason.into() })
+        Self::Refuse(Refusal {
+            rcode,
+            reason: reason.into(),
+        })
     }
 }
 
@@ -77,7 +86,8 @@ impl ResourceRecord {
 
     /// The name in a CNAME, NS or PTR record, written as query names are.
     pub fn target(&self) -> Option<String> {
-        let mut rest = matches!(self.rtype, rtype::CNAME | rtype::NS | rtype::PTR).then_some(&self.data[..])?;
+        let mut rest = matches!(self.rtype, rtype::CNAME | rtype::NS | rtype::PTR)
+            .then_some(&self.data[..])?;
         let mut name = String::with_capacity(rest.len());
         while let [length @ 1..=255, after @ ..] = rest {
             let label;

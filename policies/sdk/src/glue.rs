@@ -32,26 +32,39 @@ thread_local! {
 pub struct Export<P>(PhantomData<P>);
 
 fn with_policy<P: Policy, T>(run: impl FnOnce(&mut P) -> T) -> T {
-    POLICY
-        .with_borrow_mut(|policy| run(policy.as_mut().and_then(|it| it.downcast_mut()).expect("configure comes first")))
+    POLICY.with_borrow_mut(|policy| {
+        run(policy
+            .as_mut()
+            .and_then(|it| it.downcast_mut())
+            .expect("configure comes first"))
+    })
 }
 
 impl<P: Policy> queries::exports::namegate::policy::query_hook::Guest for Export<P> {
     fn configure(json: String) -> Result<Vec<String>, String> {
         std::panic::set_hook(Box::new(|panic| {
-            let place = panic.location().map(|at| format!(" at {}:{}", at.file(), at.line())).unwrap_or_default();
+            let place = panic
+                .location()
+                .map(|at| format!(" at {}:{}", at.file(), at.line()))
+                .unwrap_or_default();
             let message = panic.payload_as_str().unwrap_or("no message");
             queries::namegate::policy::host::report_panic(&format!("panicked{place}: {message}"));
         }));
         let mut unknown = None;
         let mut reader = serde_json::Deserializer::from_str(&json);
-        let settings = serde_ignored::deserialize(&mut reader, |path| unknown = Some(path.to_string()));
+        let settings =
+            serde_ignored::deserialize(&mut reader, |path| unknown = Some(path.to_string()));
         if let Some(key) = unknown {
             return Err(format!("unknown setting `{key}`"));
         }
         // The position is in JSON that the operator never saw.
-        let without_position =
-            |error: serde_json::Error| error.to_string().split(" at line ").take(1).collect::<String>();
+        let without_position = |error: serde_json::Error| {
+            error
+                .to_string()
+                .split(" at line ")
+                .take(1)
+                .collect::<String>()
+        };
         let policy = P::new(settings.map_err(without_position)?)?;
         let pools = policy.pools();
         POLICY.set(Some(Box::new(policy)));

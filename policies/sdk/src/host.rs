@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::glue::queries::namegate::policy::host as raw;
 pub use crate::glue::queries::namegate::policy::host::{
-    Listing, counter_add, default_pool, label, log, metric_add, now_ms, parse_name, parse_record, parse_type,
-    query_edns, random, tenant,
+    Listing, counter_add, default_pool, label, log, metric_add, now_ms, parse_name, parse_record,
+    parse_type, query_edns, random, tenant,
 };
 use crate::glue::queries::namegate::policy::types::Address;
 
@@ -26,12 +26,18 @@ pub struct List {
 
 impl List {
     pub fn all() -> Vec<List> {
-        raw::lists().into_iter().zip(0..).map(|(name, index)| List { name, index }).collect()
+        raw::lists()
+            .into_iter()
+            .zip(0..)
+            .map(|(name, index)| List { name, index })
+            .collect()
     }
 
     pub fn named(name: &str) -> Result<List, String> {
         let found = Self::all().into_iter().find(|list| list.name == name);
-        found.ok_or_else(|| format!("there is no list `{name}`; add lists = {{ {name} = \"FILE\" }} to the policy"))
+        found.ok_or_else(|| {
+            format!("there is no list `{name}`; add lists = {{ {name} = \"FILE\" }} to the policy")
+        })
     }
 
     pub fn lookup(&self, name: &str) -> Listing {
@@ -50,6 +56,8 @@ impl List {
 fn from_contract(address: Address) -> IpAddr {
     match address {
         Address::V4(bits) => Ipv4Addr::from_bits(bits).into(),
-        Address::V6((high, low)) => Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
+        Address::V6((high, low)) => {
+            Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into()
+        }
     }
 }

@@ -10,7 +10,9 @@ mod settings;
 
 pub use dns::{Transport, rcode, rtype};
 pub use glue::queries::exports::namegate::policy::query_hook::Verdict;
-pub use glue::queries::namegate::policy::types::{Edns, EdnsOption, Query, Refusal, ResourceRecord, Response, Section};
+pub use glue::queries::namegate::policy::types::{
+    Edns, EdnsOption, Query, Refusal, ResourceRecord, Response, Section,
+};
 pub use glue::responses::exports::namegate::policy::response_hook::{Interests, ResponseVerdict};
 pub use settings::{Action, Prefix, RecordType, Zone, Zones};
 
@@ -33,7 +35,11 @@ pub trait Policy: Sized + 'static {
 pub trait ResponsePolicy: Policy {
     /// The fewer replies a policy asks for, the less it costs.
     fn interests(&self) -> Interests {
-        Interests { always: true, rtypes: Vec::new(), rcodes: Vec::new() }
+        Interests {
+            always: true,
+            rtypes: Vec::new(),
+            rcodes: Vec::new(),
+        }
     }
 
     fn on_response(&mut self, query: &Query, response: Response) -> ResponseVerdict;

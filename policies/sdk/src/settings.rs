@@ -16,7 +16,11 @@ pub struct Zone(String);
 impl Zone {
     pub fn covers(&self, name: &str) -> bool {
         let (zone, name) = (self.0.as_bytes(), name.as_bytes());
-        match name.len().checked_sub(zone.len()).map(|at| name.split_at(at)) {
+        match name
+            .len()
+            .checked_sub(zone.len())
+            .map(|at| name.split_at(at))
+        {
             _ if matches!(zone, [b'.']) => true,
             Some(([] | [.., b'.'], tail)) => is_same(tail, zone),
             _ => false,
@@ -29,7 +33,12 @@ fn is_same(a: &[u8], b: &[u8]) -> bool {
     let word = |bytes: &[u8; 8]| u64::from_ne_bytes(*bytes);
     match (a.last_chunk(), b.last_chunk()) {
         (Some(end_a), Some(end_b)) => {
-            word(end_a) == word(end_b) && a.as_chunks().0.iter().zip(b.as_chunks().0).all(|(a, b)| word(a) == word(b))
+            word(end_a) == word(end_b)
+                && a.as_chunks()
+                    .0
+                    .iter()
+                    .zip(b.as_chunks().0)
+                    .all(|(a, b)| word(a) == word(b))
         }
         _ => a == b,
     }
@@ -40,7 +49,9 @@ impl TryFrom<String> for Zone {
 
     fn try_from(text: String) -> Result<Self, String> {
         if let Some(zone) = text.strip_prefix("*.") {
-            return Err(format!("\"{text}\" is a wildcard; write \"{zone}\", which covers every name below it"));
+            return Err(format!(
+                "\"{text}\" is a wildcard; write \"{zone}\", which covers every name below it"
+            ));
         }
         host::parse_name(&text).map(Self)
     }
@@ -65,10 +76,23 @@ impl TryFrom<Value> for Zones {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let items = if let Value::Array(items) = value { items } else { vec![value] };
-        let zone =
-            |item| if let Value::String(text) = item { text.try_into() } else { Err("a zone must be a string".into()) };
-        items.into_iter().map(zone).collect::<Result<_, _>>().map(Self)
+        let items = if let Value::Array(items) = value {
+            items
+        } else {
+            vec![value]
+        };
+        let zone = |item| {
+            if let Value::String(text) = item {
+                text.try_into()
+            } else {
+                Err("a zone must be a string".into())
+            }
+        };
+        items
+            .into_iter()
+            .map(zone)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 
@@ -81,8 +105,11 @@ impl TryFrom<Value> for RecordType {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let text =
-            value.as_str().map(str::to_owned).or(value.as_u64().map(|code| code.to_string())).unwrap_or_default();
+        let text = value
+            .as_str()
+            .map(str::to_owned)
+            .or(value.as_u64().map(|code| code.to_string()))
+            .unwrap_or_default();
         host::parse_type(&text)
             .map(Self)
             .ok_or_else(|| format!("\"{text}\" is not a record type; write it like \"AAAA\""))
@@ -97,7 +124,11 @@ pub struct Prefix(IpNet);
 impl Prefix {
     /// The prefix of this length that holds `address`.
     pub fn around(address: IpAddr, length: u8) -> Self {
-        Self(IpNet::new(address, length).unwrap_or(address.into()).trunc())
+        Self(
+            IpNet::new(address, length)
+                .unwrap_or(address.into())
+                .trunc(),
+        )
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
@@ -113,10 +144,13 @@ impl TryFrom<String> for Prefix {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let parsed = text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from));
-        parsed
-            .map(Self)
-            .ok_or_else(|| format!("\"{text}\" is not an address or a prefix; write it like \"10.0.0.0/8\""))
+        let parsed = text
+            .parse()
+            .ok()
+            .or(text.parse::<IpAddr>().ok().map(IpNet::from));
+        parsed.map(Self).ok_or_else(|| {
+            format!("\"{text}\" is not an address or a prefix; write it like \"10.0.0.0/8\"")
+        })
     }
 }
 
@@ -153,7 +187,11 @@ impl TryFrom<String> for Action {
             "servfail" => Self::Servfail,
             "drop" => Self::Drop,
             "truncate" => Self::Truncate,
-            _ => return Err(format!("\"{text}\" is not an action; use refuse, nxdomain, servfail, drop or truncate")),
+            _ => {
+                return Err(format!(
+                    "\"{text}\" is not an action; use refuse, nxdomain, servfail, drop or truncate"
+                ));
+            }
         })
     }
 }

@@ -95,24 +95,35 @@ pub enum Fetched {
 impl Stored {
     /// `bare` is the reply without its OPT. Gives nothing for what may not be cached.
     pub fn new(bare: &[u8], subnet_scope: u8, now: Time) -> Option<Self> {
-        let view = View::parse(bare).ok().filter(|view| view.flags() & flag::TC == 0)?;
+        let view = View::parse(bare)
+            .ok()
+            .filter(|view| view.flags() & flag::TC == 0)?;
         let mut message: Box<[u8]> = bare.into();
         let [answers, authorities, _] = view.counts().map(usize::from);
         let (mut ttl, mut ttl_offsets) = (MAX_TTL, Vec::new());
         let (mut has_soa, mut has_asked_type) = (false, false);
         for (index, record) in view.records().enumerate() {
             let mut own_ttl = get_u32(bare, record.fields + 4).min(MAX_TTL);
-            has_asked_type |= index < answers && (record.rtype == view.qtype() || view.qtype() == 255);
+            has_asked_type |=
+                index < answers && (record.rtype == view.qtype() || view.qtype() == 255);
             if record.rtype == rtype::SOA && (answers..answers + authorities).contains(&index) {
                 has_soa = record.end - record.fields >= 32;
-                own_ttl = own_ttl.min(get_u32(bare, record.end - 4)).min(MAX_NEGATIVE_TTL);
+                own_ttl = own_ttl
+                    .min(get_u32(bare, record.end - 4))
+                    .min(MAX_NEGATIVE_TTL);
             }
             message[record.fields + 4..][..4].copy_from_slice(&own_ttl.to_be_bytes());
             ttl_offsets.push(record.fields as u16 + 4);
             ttl = ttl.min(own_ttl);
         }
         let is_negative = view.rcode() == rcode::NXDOMAIN || !has_asked_type;
-        let stored = Self { message, ttl_offsets: ttl_offsets.into(), subnet_scope, stored_at: now, ttl };
+        let stored = Self {
+            message,
+            ttl_offsets: ttl_offsets.into(),
+            subnet_scope,
+            stored_at: now,
+            ttl,
+        };
         (ttl > 0 && (has_soa || !is_negative)).then_some(stored)
     }
 
@@ -121,24 +132,42 @@ impl Stored {
     }
 
     fn write(&self, out: &mut Vec<u8>, now: Time, refresh: bool) -> Lookup {
-        let (age, stale) = ((now - self.stored_at).as_secs() as u32, now >= self.expires());
+        let (age, stale) = (
+            (now - self.stored_at).as_secs() as u32,
+            now >= self.expires(),
+        );
         out.clear();
         out.extend_from_slice(&self.message);
         for at in self.ttl_offsets.iter().map(|at| usize::from(*at)) {
-            let ttl = if stale { STALE_TTL } else { get_u32(out, at) - age };
+            let ttl = if stale {
+                STALE_TTL
+            } else {
+                get_u32(out, at) - age
+            };
             out[at..at + 4].copy_from_slice(&ttl.to_be_bytes());
         }
-        Lookup::Found { stale, refresh, subnet_scope: self.subnet_scope }
+        Lookup::Found {
+            stale,
+            refresh,
+            subnet_scope: self.subnet_scope,
+        }
     }
 }
 
 impl Entry {
     fn size(&self, key: &[u8]) -> usize {
-        ENTRY_OVERHEAD + key.len() + self.answer.as_ref().map_or(0, |it| it.message.len() + 2 * it.ttl_offsets.len())
+        ENTRY_OVERHEAD
+            + key.len()
+            + self
+                .answer
+                .as_ref()
+                .map_or(0, |it| it.message.len() + 2 * it.ttl_offsets.len())
     }
 
     fn usable(&self, request: &Request) -> Option<&Stored> {
-        self.answer.as_ref().filter(|answer| request.now < answer.expires() + request.stale_for)
+        self.answer
+            .as_ref()
+            .filter(|answer| request.now < answer.expires() + request.stale_for)
     }
 }
 
@@ -171,20 +200,35 @@ impl Cache {
     pub fn lookup(&self, key: &[u8], request: &Request, out: &mut Vec<u8>) -> Lookup {
         let now = request.now;
         let mut entries = self.0.lock();
-        let entries = entries.get_or_insert_with(|| Box::new(Entries { map: LruCache::unbounded(), bytes: 0 }));
+        let entries = entries.get_or_insert_with(|| {
+            Box::new(Entries {
+                map: LruCache::unbounded(),
+                bytes: 0,
+            })
+        });
         let Some(entry) = entries.map.get_mut(key) else {
-            entries.insert(key.into(), Entry { fetching_until: request.lease(), ..Entry::default() }, request.quota);
+            entries.insert(
+                key.into(),
+                Entry {
+                    fetching_until: request.lease(),
+                    ..Entry::default()
+                },
+                request.quota,
+            );
             return Lookup::Fetch;
         };
         let (is_fetching, has_failed) = (now < entry.fetching_until, now < entry.failed_until);
         let may_fetch = !is_fetching && !has_failed;
         let lookup = match (entry.usable(request), entry.failure) {
             (Some(answer), _) if now < answer.expires() => {
-                let is_in_last_tenth = (answer.expires() - now) * 10 <= Duration::from_secs(answer.ttl.into());
+                let is_in_last_tenth =
+                    (answer.expires() - now) * 10 <= Duration::from_secs(answer.ttl.into());
                 answer.write(out, now, may_fetch && is_in_last_tenth)
             }
             // Once a refresh has failed, clients no longer wait for the next try.
-            (Some(answer), failure) if failure.is_some() || request.pool_is_down => answer.write(out, now, may_fetch),
+            (Some(answer), failure) if failure.is_some() || request.pool_is_down => {
+                answer.write(out, now, may_fetch)
+            }
             (_, Some(reason)) if has_failed => Lookup::Failed(reason),
             _ if is_fetching => Lookup::Wait(entry.fetching_until),
             _ => Lookup::Fetch,
@@ -197,26 +241,52 @@ impl Cache {
 
     /// Whatever is held for `key`, fresh or stale, for a query whose fetch failed or is slow.
     pub fn last_resort(&self, key: &[u8], request: &Request, out: &mut Vec<u8>) -> Option<Lookup> {
-        Some(self.0.lock().as_mut()?.map.get(key)?.usable(request)?.write(out, request.now, false))
+        Some(
+            self.0
+                .lock()
+                .as_mut()?
+                .map
+                .get(key)?
+                .usable(request)?
+                .write(out, request.now, false),
+        )
     }
 
     /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is not kept.
     pub fn settle(&self, key: &[u8], lease: Time, fetched: Fetched, request: &Request) {
         let mut entries = self.0.lock();
-        let holds_lease =
-            |entries: &&mut Box<Entries>| entries.map.peek(key).is_some_and(|it| it.fetching_until == lease);
-        let Some(entries) = entries.as_mut().filter(holds_lease) else { return };
-        let Some((key, mut entry)) = entries.remove(key) else { return };
+        let holds_lease = |entries: &&mut Box<Entries>| {
+            entries
+                .map
+                .peek(key)
+                .is_some_and(|it| it.fetching_until == lease)
+        };
+        let Some(entries) = entries.as_mut().filter(holds_lease) else {
+            return;
+        };
+        let Some((key, mut entry)) = entries.remove(key) else {
+            return;
+        };
         entry.fetching_until = Time::default();
         match fetched {
-            Fetched::Answer(stored) => entry = Entry { answer: Some(stored), ..Entry::default() },
+            Fetched::Answer(stored) => {
+                entry = Entry {
+                    answer: Some(stored),
+                    ..Entry::default()
+                }
+            }
             Fetched::Uncacheable => return,
             Fetched::Abandoned if entry.answer.is_none() => return,
             Fetched::Abandoned => {}
             Fetched::Failed(reason) => {
                 // Clients with no stale answer to live on should see the pool's recovery soon.
-                let cap = Duration::from_secs(if entry.usable(request).is_some() { 30 } else { 4 });
-                entry.failed_until = request.now + back_off(Duration::from_secs(1), entry.failures, cap);
+                let cap = Duration::from_secs(if entry.usable(request).is_some() {
+                    30
+                } else {
+                    4
+                });
+                entry.failed_until =
+                    request.now + back_off(Duration::from_secs(1), entry.failures, cap);
                 (entry.failure, entry.failures) = (Some(reason), entry.failures.saturating_add(1));
             }
         }
@@ -229,14 +299,35 @@ impl Cache {
         let Some(zone) = zone else {
             let entries = guard.take();
             drop(guard);
-            return entries.map_or(0, |entries| entries.map.iter().filter(|(_, entry)| entry.answer.is_some()).count());
+            return entries.map_or(0, |entries| {
+                entries
+                    .map
+                    .iter()
+                    .filter(|(_, entry)| entry.answer.is_some())
+                    .count()
+            });
         };
-        let Some(entries) = guard.as_mut() else { return 0 };
-        let is_under =
-            |key: &[u8]| zone.covers(&key[..name::labels(key).map(|label| 1 + label.len()).sum::<usize>() + 1]);
-        let keys: Vec<Box<[u8]>> =
-            entries.map.iter().map(|(key, _)| key).filter(|key| is_under(key)).cloned().collect();
-        keys.iter().filter_map(|key| entries.remove(key)?.1.answer).count()
+        let Some(entries) = guard.as_mut() else {
+            return 0;
+        };
+        let is_under = |key: &[u8]| {
+            zone.covers(
+                &key[..name::labels(key)
+                    .map(|label| 1 + label.len())
+                    .sum::<usize>()
+                    + 1],
+            )
+        };
+        let keys: Vec<Box<[u8]>> = entries
+            .map
+            .iter()
+            .map(|(key, _)| key)
+            .filter(|key| is_under(key))
+            .cloned()
+            .collect();
+        keys.iter()
+            .filter_map(|key| entries.remove(key)?.1.answer)
+            .count()
     }
 
     pub fn shrink_to(&self, quota: usize) {
@@ -247,6 +338,9 @@ impl Cache {
 
     /// Entries and bytes.
     pub fn size(&self) -> (usize, usize) {
-        self.0.lock().as_ref().map_or((0, 0), |entries| (entries.map.len(), entries.bytes))
+        self.0
+            .lock()
+            .as_ref()
+            .map_or((0, 0), |entries| (entries.map.len(), entries.bytes))
     }
 }

@@ -31,8 +31,14 @@ pub struct Client {
 impl Client {
     /// IPv4-mapped addresses become IPv4 here, so that nothing later sees two spellings of one address.
     pub fn new(transport: Transport, source: SocketAddr, asked: SocketAddr) -> Self {
-        let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-        Self { transport, source: canonical(source), asked: canonical(asked), probe_only: false }
+        let canonical =
+            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        Self {
+            transport,
+            source: canonical(source),
+            asked: canonical(asked),
+            probe_only: false,
+        }
     }
 
     pub fn is_this_host(&self) -> bool {

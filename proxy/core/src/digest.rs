@@ -32,10 +32,19 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self, Mistake> {
         let mut bytes = [0; 32];
-        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes)
-            .map_err(|_| Mistake::new("is not a SHA-256 digest", "write the 64 hex digits that `sha256sum` prints"))?;
+        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes).map_err(
+            |_| {
+                Mistake::new(
+                    "is not a SHA-256 digest",
+                    "write the 64 hex digits that `sha256sum` prints",
+                )
+            },
+        )?;
         Ok(Self(bytes))
     }
 }
 
-crate::as_text!(Digest, "A SHA-256 digest: 64 hex digits, with or without `sha256:` before them.");
+crate::as_text!(
+    Digest,
+    "A SHA-256 digest: 64 hex digits, with or without `sha256:` before them."
+);

@@ -80,7 +80,9 @@ impl RateLimiter {
     /// Each limit allows a burst of one second's worth. A client over its own limit costs its tenant nothing.
     pub fn admits(&self, limits: &Limits, client: IpAddr, now: Time) -> bool {
         let take = |bucket: &mut Bucket, rate: u32| bucket.take(now, rate.into(), rate.into());
-        limits.client_qps.is_none_or(|rate| self.clients.update(client, |bucket| take(bucket, rate)))
+        limits
+            .client_qps
+            .is_none_or(|rate| self.clients.update(client, |bucket| take(bucket, rate)))
             && limits.qps.is_none_or(|rate| {
                 let next = |state| {
                     let mut bucket = Bucket(state);

@@ -18,7 +18,13 @@ const BELOW: u8 = 2;
 const EXCEPTED_SHIFT: u8 = 2;
 
 /// Hosts files begin by naming the machine itself.
-const HOSTS_PREAMBLE: [&str; 5] = ["localhost", "localhost.localdomain", "local", "broadcasthost", "0.0.0.0"];
+const HOSTS_PREAMBLE: [&str; 5] = [
+    "localhost",
+    "localhost.localdomain",
+    "local",
+    "broadcasthost",
+    "0.0.0.0",
+];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Listing {
@@ -46,8 +52,12 @@ impl List {
         parser.list.index = HashTable::with_capacity(lines.min(text.len() / 8));
         parser.list.entries.reserve(text.len() + 3 * lines);
         for (number, line) in (1..).zip(text.lines()) {
-            let mistake = |mistake: Mistake| Mistake::new(format!("{:?} {}", line.trim(), mistake.cause), mistake.fix);
-            parser.line(line).map_err(|error| (number, mistake(error)))?;
+            let mistake = |mistake: Mistake| {
+                Mistake::new(format!("{:?} {}", line.trim(), mistake.cause), mistake.fix)
+            };
+            parser
+                .line(line)
+                .map_err(|error| (number, mistake(error)))?;
         }
         let mut list = parser.list;
         list.entries.shrink_to_fit();
@@ -58,8 +68,14 @@ impl List {
     /// What the most specific entry says of `name`, which is in lower-cased wire form. An exception wins a tie.
     pub fn lookup(&self, name: &[u8]) -> Listing {
         for suffix in name::suffixes(name).filter(|suffix| suffix.len() > 1) {
-            let Some(at) = self.find(suffix) else { continue };
-            let reach = if suffix.len() == name.len() { ITSELF } else { BELOW };
+            let Some(at) = self.find(suffix) else {
+                continue;
+            };
+            let reach = if suffix.len() == name.len() {
+                ITSELF
+            } else {
+                BELOW
+            };
             if self.entries[at] & reach << EXCEPTED_SHIFT != 0 {
                 return Listing::Excepted;
             } else if self.entries[at] & reach != 0 {
@@ -74,7 +90,9 @@ impl List {
     }
 
     fn find(&self, name: &[u8]) -> Option<usize> {
-        let found = self.index.find(self.hasher.hash_one(name), |at| name_at(&self.entries, *at) == name);
+        let found = self.index.find(self.hasher.hash_one(name), |at| {
+            name_at(&self.entries, *at) == name
+        });
         found.map(|at| *at as usize)
     }
 
@@ -87,7 +105,8 @@ impl List {
         self.entries.extend_from_slice(&[flags, name.len() as u8]);
         self.entries.extend_from_slice(name);
         let rehash = |at: &u32| self.hasher.hash_one(name_at(&self.entries, *at));
-        self.index.insert_unique(self.hasher.hash_one(name), at, rehash);
+        self.index
+            .insert_unique(self.hasher.hash_one(name), at, rehash);
     }
 }
 
@@ -107,26 +126,44 @@ struct Parser {
 
 impl Parser {
     fn line(&mut self, line: &str) -> Result<(), Mistake> {
-        let line = line.split(['#', ';']).next().unwrap_or_default().trim_start_matches('\u{feff}');
+        let line = line
+            .split(['#', ';'])
+            .next()
+            .unwrap_or_default()
+            .trim_start_matches('\u{feff}');
         // Only an RPZ's SOA runs over several lines.
         let is_continued = self.in_parentheses;
         self.in_parentheses = (is_continued || line.contains('(')) && !line.contains(')');
         let words: smallvec::SmallVec<[&str; 6]> = line.split_whitespace().collect();
-        let position = |wanted: &str| words.iter().position(|word| word.eq_ignore_ascii_case(wanted));
+        let position = |wanted: &str| {
+            words
+                .iter()
+                .position(|word| word.eq_ignore_ascii_case(wanted))
+        };
         match words[..] {
             _ if is_continued => Ok(()),
             [] => Ok(()),
-            [only] if is_address(only) => only.parse().map(|prefix| self.list.addresses.push(prefix)),
+            [only] if is_address(only) => {
+                only.parse().map(|prefix| self.list.addresses.push(prefix))
+            }
             [only] => match only.strip_prefix('!') {
                 Some(excepted) => self.add(excepted, ITSELF | BELOW, true),
                 None => self.add(only, ITSELF | BELOW, false),
             },
             [first, ref names @ ..] if is_address(first) && position("CNAME").is_none() => {
-                let mut names = names.iter().filter(|name| !HOSTS_PREAMBLE.contains(name) && !name.starts_with("ip6-"));
+                let mut names = names
+                    .iter()
+                    .filter(|name| !HOSTS_PREAMBLE.contains(name) && !name.starts_with("ip6-"));
                 names.try_for_each(|name| self.add(name, ITSELF, false))
             }
-            [first, origin, ..] if first.eq_ignore_ascii_case("$ORIGIN") || position("SOA").is_some() => {
-                let origin = if first.starts_with('$') { origin } else { first };
+            [first, origin, ..]
+                if first.eq_ignore_ascii_case("$ORIGIN") || position("SOA").is_some() =>
+            {
+                let origin = if first.starts_with('$') {
+                    origin
+                } else {
+                    first
+                };
                 if origin.ends_with('.') && self.origin.is_empty() {
                     self.origin = format!(".{}", origin.to_ascii_lowercase());
                 }
@@ -134,7 +171,9 @@ impl Parser {
             }
             [first, ..] if first.eq_ignore_ascii_case("$TTL") || position("NS").is_some() => Ok(()),
             [owner, .., target]
-                if ["CNAME", "A", "AAAA"].into_iter().any(|kind| position(kind) == Some(words.len() - 2)) =>
+                if ["CNAME", "A", "AAAA"]
+                    .into_iter()
+                    .any(|kind| position(kind) == Some(words.len() - 2)) =>
             {
                 self.rpz_rule(owner, target)
             }
@@ -148,7 +187,11 @@ impl Parser {
     fn rpz_rule(&mut self, owner: &str, target: &str) -> Result<(), Mistake> {
         let owner = owner.to_ascii_lowercase();
         let owner = owner.strip_suffix(&self.origin).unwrap_or(&owner);
-        if owner.rsplit('.').next().is_some_and(|last| last.starts_with("rpz-")) {
+        if owner
+            .rsplit('.')
+            .next()
+            .is_some_and(|last| last.starts_with("rpz-"))
+        {
             return Err(Mistake::new(
                 "is an RPZ trigger other than the query name",
                 "remove it; list addresses as prefixes",
@@ -158,7 +201,9 @@ impl Parser {
     }
 
     fn add(&mut self, text: &str, reach: u8, is_excepted: bool) -> Result<(), Mistake> {
-        let (text, reach) = text.strip_prefix("*.").map_or((text, reach), |parent| (parent, BELOW));
+        let (text, reach) = text
+            .strip_prefix("*.")
+            .map_or((text, reach), |parent| (parent, BELOW));
         let text = text.strip_prefix('.').unwrap_or(text);
         if text.contains(['/', '|', '^', ',', '"', '<', '*', ':']) {
             return Err(Mistake::new(
@@ -167,13 +212,22 @@ impl Parser {
             ));
         }
         name::parse_into(text, &mut self.wire)?;
-        self.list.insert(&self.wire, if is_excepted { reach << EXCEPTED_SHIFT } else { reach });
+        self.list.insert(
+            &self.wire,
+            if is_excepted {
+                reach << EXCEPTED_SHIFT
+            } else {
+                reach
+            },
+        );
         Ok(())
     }
 }
 
 fn is_address(word: &str) -> bool {
-    word.split(['/', '%']).next().is_some_and(|address| address.parse::<IpAddr>().is_ok())
+    word.split(['/', '%'])
+        .next()
+        .is_some_and(|address| address.parse::<IpAddr>().is_ok())
 }
 
 #[cfg(test)]
@@ -205,17 +259,36 @@ mod tests {
             ("a.zone.example", Listed),
             ("fine.zone.example", Excepted),
         ] {
-            assert_eq!(list.lookup(name.parse::<Name>().unwrap().wire()), expected, "{name}");
+            assert_eq!(
+                list.lookup(name.parse::<Name>().unwrap().wire()),
+                expected,
+                "{name}"
+            );
         }
         let with_bare_returns = List::parse(b"# old\rads.example\r").unwrap();
         assert_eq!(with_bare_returns.lookup(b"\x03ads\x07example\x00"), Listed);
-        assert!(list.has_address("192.0.2.9".parse().unwrap()) && !list.has_address("2001:db8::2".parse().unwrap()));
+        assert!(
+            list.has_address("192.0.2.9".parse().unwrap())
+                && !list.has_address("2001:db8::2".parse().unwrap())
+        );
     }
 
     #[test]
     fn a_line_that_makes_no_sense_is_named() {
-        for bad in ["https://ads.example/x", "||ads.example^", "two words", "a..b", "32.1.2.0.192.rpz-ip CNAME ."] {
-            assert_eq!(List::parse(format!("ok.example\n{bad}\n").as_bytes()).err().map(|e| e.0), Some(2), "{bad}");
+        for bad in [
+            "https://ads.example/x",
+            "||ads.example^",
+            "two words",
+            "a..b",
+            "32.1.2.0.192.rpz-ip CNAME .",
+        ] {
+            assert_eq!(
+                List::parse(format!("ok.example\n{bad}\n").as_bytes())
+                    .err()
+                    .map(|e| e.0),
+                Some(2),
+                "{bad}"
+            );
         }
     }
 }

@@ -50,16 +50,23 @@ impl fmt::Display for Name {
     }
 }
 
-crate::as_text!(Name, "A domain name. Case and a final dot do not matter, and Unicode becomes A-labels.");
+crate::as_text!(
+    Name,
+    "A domain name. Case and a final dot do not matter, and Unicode becomes A-labels."
+);
 
 /// A valid uncompressed name, then each of its parents, ending with the root.
 pub fn suffixes(name: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::successors(Some(name), |rest| (rest[0] != 0).then(|| &rest[1 + usize::from(rest[0])..]))
+    std::iter::successors(Some(name), |rest| {
+        (rest[0] != 0).then(|| &rest[1 + usize::from(rest[0])..])
+    })
 }
 
 /// The labels of a valid uncompressed name.
 pub fn labels(name: &[u8]) -> impl Iterator<Item = &[u8]> {
-    suffixes(name).take_while(|rest| rest[0] != 0).map(|rest| &rest[1..=usize::from(rest[0])])
+    suffixes(name)
+        .take_while(|rest| rest[0] != 0)
+        .map(|rest| &rest[1..=usize::from(rest[0])])
 }
 
 pub fn to_text(name: &[u8]) -> String {
@@ -76,7 +83,11 @@ pub fn write_text(name: &[u8], text: &mut String) {
     static PLAIN: [u8; 256] = {
         let (mut table, mut byte) = ([0; 256], b'!');
         while byte <= b'~' {
-            table[byte as usize] = if byte == b'.' || byte == b'\\' { 0 } else { byte.to_ascii_lowercase() };
+            table[byte as usize] = if byte == b'.' || byte == b'\\' {
+                0
+            } else {
+                byte.to_ascii_lowercase()
+            };
             byte += 1;
         }
         table
@@ -93,7 +104,9 @@ pub fn write_text(name: &[u8], text: &mut String) {
                 text.push(char::from(plain & 0x7f));
             } else {
                 text.push('\\');
-                text.extend([byte / 100, byte / 10 % 10, byte % 10].map(|digit| char::from(b'0' + digit)));
+                text.extend(
+                    [byte / 100, byte / 10 % 10, byte % 10].map(|digit| char::from(b'0' + digit)),
+                );
             }
         }
     }
@@ -102,8 +115,9 @@ pub fn write_text(name: &[u8], text: &mut String) {
 /// Replaces the contents of `wire` with the canonical form of `text`.
 pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
     if !text.is_ascii() {
-        let ascii = idna::domain_to_ascii(text)
-            .map_err(|_| Mistake::new("is not a valid international name", "write its xn-- form"))?;
+        let ascii = idna::domain_to_ascii(text).map_err(|_| {
+            Mistake::new("is not a valid international name", "write its xn-- form")
+        })?;
         return parse_into(&ascii, wire);
     }
     wire.clear();
@@ -111,7 +125,12 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
     if text == "." {
         return Ok(());
     }
-    let empty_label = || Mistake::new("has an empty label", "remove the stray dot; the root zone is \".\"");
+    let empty_label = || {
+        Mistake::new(
+            "has an empty label",
+            "remove the stray dot; the root zone is \".\"",
+        )
+    };
     let mut length_at = 0;
     let mut bytes = text.bytes();
     while let Some(byte) = bytes.next() {
@@ -124,10 +143,18 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
             }
             b'\\' => unescape(&mut bytes)?,
             _ if byte.is_ascii_graphic() => byte,
-            _ => return Err(Mistake::new("has a space or a control character", "remove it, or write it as \\DDD")),
+            _ => {
+                return Err(Mistake::new(
+                    "has a space or a control character",
+                    "remove it, or write it as \\DDD",
+                ));
+            }
         };
         if usize::from(wire[length_at]) == MAX_LABEL {
-            return Err(Mistake::new("has a label over 63 bytes", "shorten the label"));
+            return Err(Mistake::new(
+                "has a label over 63 bytes",
+                "shorten the label",
+            ));
         }
         wire[length_at] += 1;
         wire.push(byte.to_ascii_lowercase());
@@ -143,14 +170,23 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
 }
 
 fn unescape(bytes: &mut impl Iterator<Item = u8>) -> Result<u8, Mistake> {
-    let broken = || Mistake::new("has a broken escape", "write \\DDD with three decimal digits, from 000 to 255");
+    let broken = || {
+        Mistake::new(
+            "has a broken escape",
+            "write \\DDD with three decimal digits, from 000 to 255",
+        )
+    };
     let first = bytes.next().ok_or_else(broken)?;
     if !first.is_ascii_digit() {
         return Ok(first);
     }
     let mut value = u32::from(first - b'0');
     for _ in 0..2 {
-        value = value * 10 + bytes.next().and_then(|digit| char::from(digit).to_digit(10)).ok_or_else(broken)?;
+        value = value * 10
+            + bytes
+                .next()
+                .and_then(|digit| char::from(digit).to_digit(10))
+                .ok_or_else(broken)?;
     }
     u8::try_from(value).map_err(|_| broken())
 }
@@ -183,7 +219,18 @@ mod tests {
     #[test]
     fn bad_names_are_refused() {
         let too_long = ["a"; 128].join(".");
-        for text in ["", "..", ".a", "a..b", "a b", "a\\", "a\\25", "a\\256", &"a".repeat(64), &too_long] {
+        for text in [
+            "",
+            "..",
+            ".a",
+            "a..b",
+            "a b",
+            "a\\",
+            "a\\25",
+            "a\\256",
+            &"a".repeat(64),
+            &too_long,
+        ] {
             assert!(text.parse::<Name>().is_err(), "{text}");
         }
         assert_eq!(name(&["a"; 127].join(".")).wire().len(), MAX_NAME);

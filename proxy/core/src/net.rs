@@ -39,12 +39,22 @@ impl Prefix {
         if others.iter().any(|other| other.covers(self)) {
             return Vec::new();
         }
-        let inside: Vec<Prefix> = others.iter().copied().filter(|other| self.covers(other)).collect();
+        let inside: Vec<Prefix> = others
+            .iter()
+            .copied()
+            .filter(|other| self.covers(other))
+            .collect();
         if inside.is_empty() {
             return vec![*self];
         }
-        let halves = self.0.subnets(self.0.prefix_len() + 1).into_iter().flatten();
-        halves.flat_map(|half| Prefix(half).minus(&inside)).collect()
+        let halves = self
+            .0
+            .subnets(self.0.prefix_len() + 1)
+            .into_iter()
+            .flatten();
+        halves
+            .flat_map(|half| Prefix(half).minus(&inside))
+            .collect()
     }
 }
 
@@ -64,16 +74,32 @@ impl FromStr for Prefix {
     type Err = Mistake;
 
     fn from_str(text: &str) -> Result<Self, Mistake> {
-        let bad = || Mistake::new("is not an address or a prefix", "write it like 192.0.2.1, 10.0.0.0/8 or fd53::/64");
-        let (address, length) = text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
+        let bad = || {
+            Mistake::new(
+                "is not an address or a prefix",
+                "write it like 192.0.2.1, 10.0.0.0/8 or fd53::/64",
+            )
+        };
+        let (address, length) = text
+            .split_once('/')
+            .map_or((text, None), |(address, length)| (address, Some(length)));
         let written: IpAddr = address.parse().map_err(|_| bad())?;
         let address = written.to_canonical();
-        let Some(length) = length else { return Ok(Self(address.into())) };
+        let Some(length) = length else {
+            return Ok(Self(address.into()));
+        };
         let mapped_bits = if address == written { 0 } else { 96 };
-        let length = length.parse::<u8>().ok().and_then(|length| length.checked_sub(mapped_bits)).ok_or_else(bad)?;
+        let length = length
+            .parse::<u8>()
+            .ok()
+            .and_then(|length| length.checked_sub(mapped_bits))
+            .ok_or_else(bad)?;
         let net = IpNet::new(address, length).map_err(|_| bad())?;
         if net != net.trunc() {
-            let fix = format!("write {} for the whole range, or {address} for one address", net.trunc());
+            let fix = format!(
+                "write {} for the whole range, or {address} for one address",
+                net.trunc()
+            );
             return Err(Mistake::new("has bits set beyond its prefix length", fix));
         }
         Ok(Self(net))
@@ -82,11 +108,18 @@ impl FromStr for Prefix {
 
 impl fmt::Display for Prefix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_single() { self.0.addr().fmt(f) } else { self.0.fmt(f) }
+        if self.is_single() {
+            self.0.addr().fmt(f)
+        } else {
+            self.0.fmt(f)
+        }
     }
 }
 
-crate::as_text!(Prefix, "An IPv4 or IPv6 address, or a prefix such as 10.0.0.0/8.");
+crate::as_text!(
+    Prefix,
+    "An IPv4 or IPv6 address, or a prefix such as 10.0.0.0/8."
+);
 
 /// Both families as one number, for compact keys.
 pub fn address_bits(address: IpAddr) -> u128 {
@@ -105,10 +138,18 @@ pub struct AddressMap {
 
 impl AddressMap {
     pub fn get(&self, address: IpAddr) -> Option<u32> {
-        self.singles.get(&address_bits(address).to_ne_bytes()).copied().or_else(|| {
-            let after = self.ranges.partition_point(|(prefix, _)| prefix.0.addr() <= address);
-            self.ranges[..after].last().filter(|(prefix, _)| prefix.contains(address)).map(|(_, owner)| *owner)
-        })
+        self.singles
+            .get(&address_bits(address).to_ne_bytes())
+            .copied()
+            .or_else(|| {
+                let after = self
+                    .ranges
+                    .partition_point(|(prefix, _)| prefix.0.addr() <= address);
+                self.ranges[..after]
+                    .last()
+                    .filter(|(prefix, _)| prefix.contains(address))
+                    .map(|(_, owner)| *owner)
+            })
     }
 }
 
@@ -117,7 +158,8 @@ impl FromIterator<(Prefix, u32)> for AddressMap {
         let mut map = Self::default();
         for (prefix, owner) in entries {
             if prefix.is_single() {
-                map.singles.insert(address_bits(prefix.first()).to_ne_bytes(), owner);
+                map.singles
+                    .insert(address_bits(prefix.first()).to_ne_bytes(), owner);
             } else {
                 map.ranges.push((prefix, owner));
             }

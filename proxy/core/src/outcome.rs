@@ -50,11 +50,10 @@ impl Reason {
         match self {
             Backend | Cache | Stale | PolicyAnswer => Outcome::Answered,
             PolicyTruncate | RateLimitTruncate => Outcome::Truncated,
-            Malformed | Opcode | EdnsVersion | Transfer | Signed | UnknownTenant | ClientDenied | NoRoute
-            | RouteAction | PolicyRefuse | RateLimit => Outcome::Refused,
-            Gated | PoolNotReady | PolicyFailure | InFlightLimit | NoBackend | Timeout | BackendFailure => {
-                Outcome::Failed
-            }
+            Malformed | Opcode | EdnsVersion | Transfer | Signed | UnknownTenant | ClientDenied
+            | NoRoute | RouteAction | PolicyRefuse | RateLimit => Outcome::Refused,
+            Gated | PoolNotReady | PolicyFailure | InFlightLimit | NoBackend | Timeout
+            | BackendFailure => Outcome::Failed,
             NotAQuery | PolicyDrop | ClientGone => Outcome::Dropped,
         }
     }

@@ -32,7 +32,12 @@ pub struct Local {
 
 impl From<Reason> for Local {
     fn from(reason: Reason) -> Self {
-        Self { reason, rcode: reason.rcode(), text: None, message: None }
+        Self {
+            reason,
+            rcode: reason.rcode(),
+            text: None,
+            message: None,
+        }
     }
 }
 
@@ -94,18 +99,36 @@ pub struct Pipeline<'a> {
 
 impl<'a> Pipeline<'a> {
     /// Gives the slot of the pool to ask. `counts` is false when the query was admitted before, or is only explained.
-    pub fn decide(&self, policies: &mut impl Policies, counts: bool, trail: &mut Trail) -> Result<u32, Local> {
-        let Self { snapshot, query, client, now } = *self;
-        let tenant = snapshot.tenant_at(client.asked.ip()).ok_or(Reason::UnknownTenant)?;
+    pub fn decide(
+        &self,
+        policies: &mut impl Policies,
+        counts: bool,
+        trail: &mut Trail,
+    ) -> Result<u32, Local> {
+        let Self {
+            snapshot,
+            query,
+            client,
+            now,
+        } = *self;
+        let tenant = snapshot
+            .tenant_at(client.asked.ip())
+            .ok_or(Reason::UnknownTenant)?;
         trail.tenant = Some(tenant.slot);
-        if client.probe_only || !crate::net::tidy_contains(&tenant.spec.clients, client.source.ip()) {
+        if client.probe_only || !crate::net::tidy_contains(&tenant.spec.clients, client.source.ip())
+        {
             return Err(Reason::ClientDenied.into());
         }
         let gated = snapshot.gates.get(&tenant.slot);
         if gated.is_some_and(|gated| shuts_out(gated, client)) {
             return Err(Reason::Gated.into());
         }
-        if counts && !tenant.state.limiter.admits(&tenant.spec.limits, client.source.ip(), now) {
+        if counts
+            && !tenant
+                .state
+                .limiter
+                .admits(&tenant.spec.limits, client.source.ip(), now)
+        {
             return Err(Reason::RateLimit.into());
         }
         if query.opcode() != OPCODE_QUERY || [rtype::AXFR, rtype::IXFR].contains(&query.qtype()) {
@@ -121,20 +144,34 @@ impl<'a> Pipeline<'a> {
         name.make_ascii_lowercase();
         let route = tenant.route(name);
         trail.route = route.map(|route| route.index);
-        let routed = route.map(|route| route.target).transpose().map_err(refusal)?;
+        let routed = route
+            .map(|route| route.target)
+            .transpose()
+            .map_err(refusal)?;
         let is_withdrawn = |gated: &Gated, access| gated.withdrawn.binary_search(&access).is_ok();
         if let Some((gated, route)) = gated.zip(route)
-            && is_withdrawn(gated, Access::Zone(tenant.spec.routes[route.index as usize].0.clone()))
+            && is_withdrawn(
+                gated,
+                Access::Zone(tenant.spec.routes[route.index as usize].0.clone()),
+            )
         {
             return Err(Reason::Gated.into());
         }
 
-        let slot = self.ask_policies(policies, tenant, routed, trail)?.ok_or(Reason::NoRoute)?;
+        let slot = self
+            .ask_policies(policies, tenant, routed, trail)?
+            .ok_or(Reason::NoRoute)?;
         let pool = &snapshot.pools[slot];
-        if gated.is_some_and(|gated| routed != Some(slot) && is_withdrawn(gated, Access::Pool(pool.name.clone()))) {
+        if gated.is_some_and(|gated| {
+            routed != Some(slot) && is_withdrawn(gated, Access::Pool(pool.name.clone()))
+        }) {
             return Err(Reason::Gated.into());
         }
-        if pool.waiting_for.is_some() { Err(Reason::PoolNotReady.into()) } else { Ok(slot) }
+        if pool.waiting_for.is_some() {
+            Err(Reason::PoolNotReady.into())
+        } else {
+            Ok(slot)
+        }
     }
 
     fn ask_policies(
@@ -147,7 +184,9 @@ impl<'a> Pipeline<'a> {
         for step in 0..tenant.chain.len() {
             let call = self.call(tenant, step, pool);
             let verdict = policies.on_query(&call);
-            let Some(effect) = self.weigh(policies, &call, verdict) else { continue };
+            let Some(effect) = self.weigh(policies, &call, verdict) else {
+                continue;
+            };
             trail.policy = Some(step as u16);
             pool = Some(effect?);
         }
@@ -165,23 +204,45 @@ impl<'a> Pipeline<'a> {
     ) -> Option<Local> {
         let tenant = &self.snapshot.tenants[trail.tenant?];
         // A hook may be there to block what is in a reply, so one that cannot be shown is not passed on.
-        let Ok(view) = View::parse(reply) else { return Some(Reason::PolicyFailure.into()) };
+        let Ok(view) = View::parse(reply) else {
+            return Some(Reason::PolicyFailure.into());
+        };
         let (mut response, mut replacement): (Option<Answer>, _) = (None, None);
-        for (step, interests) in tenant.chain.iter().enumerate().filter_map(|(step, it)| Some((step, it.interests()?)))
+        for (step, interests) in tenant
+            .chain
+            .iter()
+            .enumerate()
+            .filter_map(|(step, it)| Some((step, it.interests()?)))
         {
             let is_wanted = match &response {
-                Some(response) => interests.matches(response.rcode, response.records.iter().map(|record| record.rtype)),
+                Some(response) => interests.matches(
+                    response.rcode,
+                    response.records.iter().map(|record| record.rtype),
+                ),
                 None => interests.matches(code, view.records().map(|record| record.rtype)),
             };
             if !is_wanted {
                 continue;
             }
-            response = response.or_else(|| Some(Answer { rcode: code, ..Answer::read(&view)? }));
-            let Some(shown) = &response else { return Some(Reason::PolicyFailure.into()) };
+            response = response.or_else(|| {
+                Some(Answer {
+                    rcode: code,
+                    ..Answer::read(&view)?
+                })
+            });
+            let Some(shown) = &response else {
+                return Some(Reason::PolicyFailure.into());
+            };
             let call = self.call(tenant, step, Some(pool));
             let verdict = policies.on_response(&call, shown);
-            let rewritten = if let Ok(Verdict::Answer(answer)) = &verdict { Some(answer.clone()) } else { None };
-            let Some(Err(local)) = self.weigh(policies, &call, verdict) else { continue };
+            let rewritten = if let Ok(Verdict::Answer(answer)) = &verdict {
+                Some(answer.clone())
+            } else {
+                None
+            };
+            let Some(Err(local)) = self.weigh(policies, &call, verdict) else {
+                continue;
+            };
             trail.policy = Some(step as u16);
             match rewritten.filter(|_| local.message.is_some()) {
                 Some(answer) => (response, replacement) = (Some(answer), Some(local)),
@@ -192,7 +253,15 @@ impl<'a> Pipeline<'a> {
     }
 
     fn call(&self, tenant: &'a TenantPlan, step: usize, pool: Option<u32>) -> Call<'a> {
-        Call { snapshot: self.snapshot, tenant, step, query: self.query, client: self.client, pool, now: self.now }
+        Call {
+            snapshot: self.snapshot,
+            tenant,
+            step,
+            query: self.query,
+            client: self.client,
+            pool,
+            now: self.now,
+        }
     }
 
     /// What a policy's word comes to: nothing, another pool, or the end of the query.
@@ -205,7 +274,9 @@ impl<'a> Pipeline<'a> {
         let policy = call.policy();
         let is_shadow = policy.spec.mode == Mode::Shadow;
         let checked = verdict.and_then(|verdict| {
-            let effect = self.effect(call, &verdict).map_err(|why| Failure::new(FailureKind::Verdict, why))?;
+            let effect = self
+                .effect(call, &verdict)
+                .map_err(|why| Failure::new(FailureKind::Verdict, why))?;
             policies.report(call, Ok(&verdict));
             Ok(effect)
         });
@@ -216,25 +287,43 @@ impl<'a> Pipeline<'a> {
                 OnFailure::Refuse => rcode::REFUSED,
                 OnFailure::Pass => return None,
             };
-            Some(Err(Local { rcode, ..Reason::PolicyFailure.into() }))
+            Some(Err(Local {
+                rcode,
+                ..Reason::PolicyFailure.into()
+            }))
         });
         effect.filter(|_| !is_shadow)
     }
 
     /// Fails on a verdict that the policy may not give.
-    fn effect(&self, call: &Call<'_>, verdict: &Verdict) -> Result<Option<Result<u32, Local>>, String> {
+    fn effect(
+        &self,
+        call: &Call<'_>,
+        verdict: &Verdict,
+    ) -> Result<Option<Result<u32, Local>>, String> {
         let local = match verdict {
             Verdict::Pass => return Ok(None),
             Verdict::Truncate if self.client.transport != Transport::Udp => return Ok(None),
             Verdict::Pool(name) => {
-                let mut granted = call.tenant.grants.iter().map(|slot| &self.snapshot.pools[*slot]);
+                let mut granted = call
+                    .tenant
+                    .grants
+                    .iter()
+                    .map(|slot| &self.snapshot.pools[*slot]);
                 let pool = granted.find(|pool| *pool.name == **name);
-                let denied = || format!("it chose pool \"{}\", which this tenant was not granted", printable(name));
+                let denied = || {
+                    format!(
+                        "it chose pool \"{}\", which this tenant was not granted",
+                        printable(name)
+                    )
+                };
                 return pool.map(|pool| Some(Ok(pool.slot))).ok_or_else(denied);
             }
             Verdict::Drop => Reason::PolicyDrop.into(),
             Verdict::Truncate => Reason::PolicyTruncate.into(),
-            Verdict::Refuse { rcode, .. } | Verdict::Answer(Answer { rcode, .. }) if *rcode > flag::RCODE => {
+            Verdict::Refuse { rcode, .. } | Verdict::Answer(Answer { rcode, .. })
+                if *rcode > flag::RCODE =>
+            {
                 return Err(format!("it gave response code {rcode}; the highest is 15"));
             }
             Verdict::Refuse { reason, .. } if reason.len() > MAX_REASON_BYTES => {
@@ -242,14 +331,25 @@ impl<'a> Pipeline<'a> {
             }
             Verdict::Refuse { rcode, reason } => {
                 let text = (!reason.is_empty()).then(|| reason.replace(char::is_control, " "));
-                Local { rcode: *rcode, text, ..Reason::PolicyRefuse.into() }
+                Local {
+                    rcode: *rcode,
+                    text,
+                    ..Reason::PolicyRefuse.into()
+                }
             }
             Verdict::Answer(answer) if answer.records.len() > MAX_POLICY_RECORDS => {
                 return Err(format!("it gave over {MAX_POLICY_RECORDS} records"));
             }
             Verdict::Answer(answer) => {
-                let message = answer.encode(&Asker { query: self.query, transport: self.client.transport })?;
-                Local { rcode: answer.rcode, message: Some(message), ..Reason::PolicyAnswer.into() }
+                let message = answer.encode(&Asker {
+                    query: self.query,
+                    transport: self.client.transport,
+                })?;
+                Local {
+                    rcode: answer.rcode,
+                    message: Some(message),
+                    ..Reason::PolicyAnswer.into()
+                }
             }
         };
         Ok(Some(Err(local)))
@@ -258,8 +358,10 @@ impl<'a> Pipeline<'a> {
 
 /// Whether the gates stop this client, whatever it asks.
 fn shuts_out(gated: &Gated, client: &Client) -> bool {
-    let mut before_names =
-        gated.withdrawn.iter().take_while(|access| !matches!(access, Access::Pool(_) | Access::Zone(_)));
+    let mut before_names = gated
+        .withdrawn
+        .iter()
+        .take_while(|access| !matches!(access, Access::Pool(_) | Access::Zone(_)));
     gated.by_hand
         || before_names.any(|access| match access {
             Access::Address(prefix) => prefix.contains(client.asked.ip()),
@@ -274,5 +376,8 @@ fn refusal(action: Action) -> Local {
         Action::Nxdomain => rcode::NXDOMAIN,
         Action::Servfail => rcode::SERVFAIL,
     };
-    Local { rcode, ..Reason::RouteAction.into() }
+    Local {
+        rcode,
+        ..Reason::RouteAction.into()
+    }
 }

@@ -57,7 +57,9 @@ pub struct Interests {
 
 impl Interests {
     pub fn matches(&self, rcode: u16, mut rtypes: impl Iterator<Item = u16>) -> bool {
-        self.always || self.rcodes.contains(&rcode) || rtypes.any(|rtype| self.rtypes.contains(&rtype))
+        self.always
+            || self.rcodes.contains(&rcode)
+            || rtypes.any(|rtype| self.rtypes.contains(&rtype))
     }
 }
 
@@ -100,7 +102,9 @@ impl fmt::Display for Verdict {
         self.kind().fmt(f)?;
         match self {
             Self::Pool(pool) => write!(f, " {}", printable(pool)),
-            Self::Refuse { rcode, .. } | Self::Answer(Answer { rcode, .. }) => write!(f, " {}", rcode_text(*rcode)),
+            Self::Refuse { rcode, .. } | Self::Answer(Answer { rcode, .. }) => {
+                write!(f, " {}", rcode_text(*rcode))
+            }
             _ => Ok(()),
         }
     }
@@ -128,7 +132,10 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(kind: FailureKind, detail: impl Into<std::borrow::Cow<'static, str>>) -> Self {
-        Self { kind, detail: detail.into() }
+        Self {
+            kind,
+            detail: detail.into(),
+        }
     }
 }
 
@@ -149,7 +156,8 @@ impl Budget {
 
     pub fn charge(&mut self, fuel: u64, now: Time) {
         if fuel > Self::FREE_FUEL {
-            self.0.spend(now, fuel - Self::FREE_FUEL, Self::FUEL_PER_SECOND);
+            self.0
+                .spend(now, fuel - Self::FREE_FUEL, Self::FUEL_PER_SECOND);
         }
     }
 }
@@ -171,7 +179,8 @@ impl Breaker {
     pub fn failed(&mut self, now: Time) {
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         if let Some(beyond) = self.failures_in_a_row.checked_sub(Self::PATIENCE) {
-            self.resting_until = now + back_off(Duration::from_millis(50), beyond, Duration::from_secs(5));
+            self.resting_until =
+                now + back_off(Duration::from_millis(50), beyond, Duration::from_secs(5));
         }
     }
 }
@@ -202,7 +211,9 @@ impl Tallies {
             *value = value.saturating_add(amount);
         } else if own.len() < Self::MAX_OWN
             && (1..=48).contains(&name.len())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         {
             own.push((name.into(), amount));
         }

@@ -7,8 +7,10 @@ use crate::client::Transport;
 use crate::config::Keyword;
 use crate::outcome::Reason;
 
-pub const LATENCY_BUCKETS_MICROS: [u64; 14] =
-    [100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000, 2_500_000];
+pub const LATENCY_BUCKETS_MICROS: [u64; 14] = [
+    100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
+    2_500_000,
+];
 
 /// Has one writer, so it needs no locked instruction.
 #[derive(Debug, Default)]
@@ -81,7 +83,8 @@ impl Stats {
     pub fn count_query(&self, transport: Transport, reason: Reason, took: Duration) {
         self.queries[transport as usize][reason as usize].add(1);
         let (latency, nanos) = (&self.latency[transport as usize], took.as_nanos() as u64);
-        latency.buckets[LATENCY_BUCKETS_MICROS.partition_point(|bound| bound * 1000 < nanos)].add(1);
+        latency.buckets[LATENCY_BUCKETS_MICROS.partition_point(|bound| bound * 1000 < nanos)]
+            .add(1);
         latency.nanos.add(nanos);
     }
 }

@@ -19,8 +19,15 @@ pub struct AdminClient(PathBuf);
 
 /// `path?key=value`, leaving out the keys that have no value.
 pub fn with_query(path: &str, parameters: &[(&str, Option<String>)]) -> String {
-    let given = parameters.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
-    format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
+    let given = parameters
+        .iter()
+        .filter_map(|(key, value)| Some((key, value.as_ref()?)));
+    format!(
+        "{path}?{}",
+        form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(given)
+            .finish()
+    )
 }
 
 impl AdminClient {
@@ -28,17 +35,31 @@ impl AdminClient {
         Self(socket.into())
     }
 
-    pub async fn call(&self, method: Method, path: &str, body: Bytes) -> anyhow::Result<(StatusCode, Bytes)> {
+    pub async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> anyhow::Result<(StatusCode, Bytes)> {
         let response = self.open(method, path, body).await?;
         Ok((response.status(), response.collect().await?.to_bytes()))
     }
 
     /// Gives the response before its body has come.
-    pub async fn open(&self, method: Method, path: &str, body: Bytes) -> anyhow::Result<Response<Incoming>> {
+    pub async fn open(
+        &self,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> anyhow::Result<Response<Incoming>> {
         let started = Instant::now();
         loop {
-            let response = self.send(Request::builder().method(&method).uri(path), body.clone()).await?;
-            if !response.headers().contains_key(hyper::header::RETRY_AFTER) || started.elapsed() > TAKEOVER_PATIENCE {
+            let response = self
+                .send(Request::builder().method(&method).uri(path), body.clone())
+                .await?;
+            if !response.headers().contains_key(hyper::header::RETRY_AFTER)
+                || started.elapsed() > TAKEOVER_PATIENCE
+            {
                 return Ok(response);
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -55,13 +76,20 @@ impl AdminClient {
                 std::io::ErrorKind::PermissionDenied => "run this as the proxy's own user",
                 _ => "start the proxy with `namegate run`, or name its settings with --config",
             };
-            anyhow!("the proxy cannot be reached at {}: {error}\n  fix: {fix}", self.0.display())
+            anyhow!(
+                "the proxy cannot be reached at {}: {error}\n  fix: {fix}",
+                self.0.display()
+            )
         })?;
         stream.set_nonblocking(true)?;
         let (mut sender, driver) =
-            hyper::client::conn::http1::handshake(TokioIo::new(UnixStream::from_std(stream)?)).await?;
+            hyper::client::conn::http1::handshake(TokioIo::new(UnixStream::from_std(stream)?))
+                .await?;
         tokio::spawn(driver);
-        let response = sender.send_request(request.header("host", "namegate").body(Full::new(body))?).await;
-        response.context("the proxy went away before it answered; `namegate status` shows what serves")
+        let response = sender
+            .send_request(request.header("host", "namegate").body(Full::new(body))?)
+            .await;
+        response
+            .context("the proxy went away before it answered; `namegate status` shows what serves")
     }
 }

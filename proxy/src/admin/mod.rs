@@ -33,7 +33,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Takes no connection during a takeover: they wait in the socket's queue, and whichever process goes on serves them.
 pub(crate) async fn serve_admin(shared: Arc<Shared>, listener: UnixListener) {
-    let (places, mut is_open) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), shared.admin_open.subscribe());
+    let (places, mut is_open) = (
+        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        shared.admin_open.subscribe(),
+    );
     while is_open.wait_for(|is_open| *is_open).await.is_ok() {
         let accepted = tokio::select! {
             biased;
@@ -63,22 +66,38 @@ fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     is_admin: bool,
 ) {
-    let (Ok(place), shared) = (places.clone().try_acquire_owned(), shared.clone()) else { return };
+    let (Ok(place), shared) = (places.clone().try_acquire_owned(), shared.clone()) else {
+        return;
+    };
     tokio::spawn(async move {
         let service = service_fn(|request| async {
             let call = Call::new(shared.clone(), request);
-            Ok::<_, Infallible>(route(call, is_admin).await.unwrap_or_else(ApiError::into_reply))
+            Ok::<_, Infallible>(
+                route(call, is_admin)
+                    .await
+                    .unwrap_or_else(ApiError::into_reply),
+            )
         });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(256 << 10).half_close(true);
-        let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIMEOUT)
+            .max_buf_size(256 << 10)
+            .half_close(true);
+        let _ = builder
+            .serve_connection(TokioIo::new(stream), service)
+            .await;
         drop(place);
     });
 }
 
 async fn route(call: Call, is_admin: bool) -> Result<Reply, ApiError> {
     let path = call.head.uri.path().to_owned();
-    let decode = |segment: &str| percent_encoding::percent_decode_str(segment).decode_utf8_lossy().into_owned();
+    let decode = |segment: &str| {
+        percent_encoding::percent_decode_str(segment)
+            .decode_utf8_lossy()
+            .into_owned()
+    };
     let segments: Vec<String> = path.split('/').skip(1).map(decode).collect();
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
     let not_found = || {
@@ -88,15 +107,24 @@ async fn route(call: Call, is_admin: bool) -> Result<Reply, ApiError> {
             "GET /v1/openapi.json on the admin socket lists them",
         )
     };
-    let method = if call.head.method == Method::HEAD { Method::GET } else { call.head.method.clone() };
+    let method = if call.head.method == Method::HEAD {
+        Method::GET
+    } else {
+        call.head.method.clone()
+    };
     match (method, &segments[..]) {
         (Method::GET, ["metrics"]) => probes::metrics(call).await,
         (Method::GET, ["healthz"]) => probes::healthz(call).await,
         (Method::GET, ["servingz"]) => probes::servingz(&call),
         (Method::GET, ["readyz"]) => probes::readyz(&call),
         (_, ["v1", ..]) if !is_admin => Err(not_found()),
-        (Method::GET, ["v1", "openapi.json"]) => Ok(http::json(StatusCode::OK, &openapi::document())),
-        (Method::GET, ["v1", "status"]) => Ok(http::json(StatusCode::OK, &status::Status::of(&call.shared))),
+        (Method::GET, ["v1", "openapi.json"]) => {
+            Ok(http::json(StatusCode::OK, &openapi::document()))
+        }
+        (Method::GET, ["v1", "status"]) => Ok(http::json(
+            StatusCode::OK,
+            &status::Status::of(&call.shared),
+        )),
         (Method::GET, ["v1", "rules"]) => rules::get(call).await,
         (Method::PUT, ["v1", "rules"]) => rules::put(call).await,
         (Method::POST, ["v1", "apply"]) => rules::apply_bundle(call).await,
@@ -111,6 +139,8 @@ async fn route(call: Call, is_admin: bool) -> Result<Reply, ApiError> {
         (Method::DELETE, ["v1", "cache"]) => observe::flush_cache(call).await,
         (Method::GET, ["v1", "tail"]) => observe::tail(&call),
         (Method::GET, ["v1", "top"]) => observe::top(call).await,
-        _ => Err(openapi::methods_of(&segments).map_or_else(not_found, ApiError::method_not_allowed)),
+        _ => {
+            Err(openapi::methods_of(&segments).map_or_else(not_found, ApiError::method_not_allowed))
+        }
     }
 }

@@ -30,11 +30,16 @@ pub struct Flushed {
 
 pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
     call.allow_only(&["name", "type", "to", "from", "transport"])?;
-    let qtype = call.parameter::<String>("type")?.unwrap_or_else(|| "A".into());
-    let qtype = explain::parse_type(&qtype)
-        .map_err(|mistake| ApiError::bad_request(format!("{qtype:?} {}", mistake.cause), mistake.fix))?;
-    let (snapshot, transport) =
-        (call.shared.snapshot.load_full(), call.parameter("transport")?.unwrap_or(Transport::Udp));
+    let qtype = call
+        .parameter::<String>("type")?
+        .unwrap_or_else(|| "A".into());
+    let qtype = explain::parse_type(&qtype).map_err(|mistake| {
+        ApiError::bad_request(format!("{qtype:?} {}", mistake.cause), mistake.fix)
+    })?;
+    let (snapshot, transport) = (
+        call.shared.snapshot.load_full(),
+        call.parameter("transport")?.unwrap_or(Transport::Udp),
+    );
     let question = Question::new(
         &snapshot,
         call.required("name")?,
@@ -43,46 +48,77 @@ pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
         call.parameter("from")?,
         transport,
     );
-    let explanation = http::off_thread(move || Explainer::new(snapshot, true).explain(&question, None)).await;
-    Ok(http::json(StatusCode::OK, &explanation.map_err(|why| ApiError::bad_request(why, "ask something else"))?))
+    let explanation =
+        http::off_thread(move || Explainer::new(snapshot, true).explain(&question, None)).await;
+    Ok(http::json(
+        StatusCode::OK,
+        &explanation.map_err(|why| ApiError::bad_request(why, "ask something else"))?,
+    ))
 }
 
 pub(super) async fn flush_cache(call: Call) -> Result<Reply, ApiError> {
     call.allow_only(&["tenant", "suffix"])?;
-    let (snapshot, zone) = (call.shared.snapshot.load_full(), call.parameter::<Name>("suffix")?);
-    let named =
-        |name: String| snapshot.tenants.named(&name).cloned().ok_or_else(|| ApiError::no_tenant(&call.shared, &name));
+    let (snapshot, zone) = (
+        call.shared.snapshot.load_full(),
+        call.parameter::<Name>("suffix")?,
+    );
+    let named = |name: String| {
+        snapshot
+            .tenants
+            .named(&name)
+            .cloned()
+            .ok_or_else(|| ApiError::no_tenant(&call.shared, &name))
+    };
     let tenants = match call.parameter("tenant")?.map(named).transpose()? {
         Some(tenant) => vec![tenant],
         None => snapshot.tenants.iter().cloned().collect(),
     };
-    let flushed =
-        http::off_thread(move || tenants.iter().map(|tenant| tenant.state.cache.flush(zone.as_ref())).sum()).await;
+    let flushed = http::off_thread(move || {
+        tenants
+            .iter()
+            .map(|tenant| tenant.state.cache.flush(zone.as_ref()))
+            .sum()
+    })
+    .await;
     Ok(http::json(StatusCode::OK, &Flushed { flushed }))
 }
 
 fn subscribe(call: &Call, observer: Arc<dyn Observer>) -> Result<Subscription, ApiError> {
-    call.shared
-        .tap
-        .subscribe(observer)
-        .ok_or_else(|| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many live views are open", "close one"))
+    call.shared.tap.subscribe(observer).ok_or_else(|| {
+        ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "too many live views are open",
+            "close one",
+        )
+    })
 }
 
 pub(super) async fn top(call: Call) -> Result<Reply, ApiError> {
     call.allow_only(&["seconds"])?;
-    let seconds = Some(call.parameter("seconds")?.unwrap_or(1.0)).filter(|seconds| (0.1..=60.0).contains(seconds));
-    let seconds = seconds.ok_or_else(|| ApiError::bad_request("seconds is out of range", "use 0.1 to 60"))?;
+    let seconds = Some(call.parameter("seconds")?.unwrap_or(1.0))
+        .filter(|seconds| (0.1..=60.0).contains(seconds));
+    let seconds =
+        seconds.ok_or_else(|| ApiError::bad_request("seconds is out of range", "use 0.1 to 60"))?;
     let (top, started) = (Arc::new(Top::default()), Instant::now());
     let subscription = subscribe(&call, top.clone())?;
     tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
     drop(subscription);
-    Ok(http::json(StatusCode::OK, &top.report(started.elapsed().as_secs_f64())))
+    Ok(http::json(
+        StatusCode::OK,
+        &top.report(started.elapsed().as_secs_f64()),
+    ))
 }
 
 pub(super) fn tail(call: &Call) -> Result<Reply, ApiError> {
     call.allow_only(&["tenant", "suffix", "outcome", "reason"])?;
-    let (tenant, suffix) = (call.parameter::<String>("tenant")?, call.parameter("suffix")?);
-    if let Some(unknown) = tenant.as_ref().filter(|name| call.shared.snapshot.load().tenants.named(name).is_none()) {
+    let (tenant, suffix) = (
+        call.parameter::<String>("tenant")?,
+        call.parameter("suffix")?,
+    );
+    if let Some(unknown) = tenant
+        .as_ref()
+        .filter(|name| call.shared.snapshot.load().tenants.named(name).is_none())
+    {
         return Err(ApiError::no_tenant(&call.shared, unknown));
     }
     let (tail, lines) = Tail::new(TailFilter {
@@ -96,7 +132,11 @@ pub(super) fn tail(call: &Call) -> Result<Reply, ApiError> {
         heartbeat: tokio::time::interval(Duration::from_secs(1)),
         _subscription: subscribe(call, Arc::new(tail))?,
     };
-    Ok(http::reply(StatusCode::OK, "application/x-ndjson", body.boxed()))
+    Ok(http::reply(
+        StatusCode::OK,
+        "application/x-ndjson",
+        body.boxed(),
+    ))
 }
 
 struct Lines {

@@ -36,15 +36,37 @@ enum Body {
     Other(&'static str),
 }
 
-const fn operation(method: &'static str, path: &'static str, summary: &'static str, reply: Body) -> Operation {
-    Operation { method, path, summary, parameters: &[], body: None, statuses: &[200], reply }
+const fn operation(
+    method: &'static str,
+    path: &'static str,
+    summary: &'static str,
+    reply: Body,
+) -> Operation {
+    Operation {
+        method,
+        path,
+        summary,
+        parameters: &[],
+        body: None,
+        statuses: &[200],
+        reply,
+    }
 }
 
-const fn probe(path: &'static str, summary: &'static str, parameters: &'static [&'static str]) -> Operation {
+const fn probe(
+    path: &'static str,
+    summary: &'static str,
+    parameters: &'static [&'static str],
+) -> Operation {
     Operation {
         parameters,
         statuses: &[200, 503],
-        ..operation("get", path, summary, Body::Json(SchemaGenerator::subschema_for::<Verdict>))
+        ..operation(
+            "get",
+            path,
+            summary,
+            Body::Json(SchemaGenerator::subschema_for::<Verdict>),
+        )
     }
 }
 
@@ -71,18 +93,48 @@ const ONE_TENANT: &[&str] = &["dry_run", "if_version", "If-Match"];
 const GATE: Body = Body::Json(SchemaGenerator::subschema_for::<GateReport>);
 
 const OPERATIONS: [Operation; 19] = [
-    operation("get", "/metrics", "Prometheus metrics", Body::Other("text/plain")),
+    operation(
+        "get",
+        "/metrics",
+        "Prometheus metrics",
+        Body::Other("text/plain"),
+    ),
     probe("/healthz", "Whether the workers are running", &[]),
-    probe("/servingz", "Whether rules are installed and every listener answers", &[]),
+    probe(
+        "/servingz",
+        "Whether rules are installed and every listener answers",
+        &[],
+    ),
     probe(
         "/readyz",
         "Whether it serves, has no gate from a failed apply, and has its required pools verified",
         &["tenant"],
     ),
-    operation("get", "/v1/openapi.json", "This document", Body::Other("application/json")),
-    operation("get", "/v1/status", "What is served now", Body::Json(SchemaGenerator::subschema_for::<Status>)),
-    operation("get", "/v1/rules", "The rules in service, with their digest as the ETag", Body::Json(rule_set)),
-    change("put", "/v1/rules", "Apply a rule set that names files by digest", Some(Body::Rules(rule_set)), WHOLE_SET),
+    operation(
+        "get",
+        "/v1/openapi.json",
+        "This document",
+        Body::Other("application/json"),
+    ),
+    operation(
+        "get",
+        "/v1/status",
+        "What is served now",
+        Body::Json(SchemaGenerator::subschema_for::<Status>),
+    ),
+    operation(
+        "get",
+        "/v1/rules",
+        "The rules in service, with their digest as the ETag",
+        Body::Json(rule_set),
+    ),
+    change(
+        "put",
+        "/v1/rules",
+        "Apply a rule set that names files by digest",
+        Some(Body::Rules(rule_set)),
+        WHOLE_SET,
+    ),
     change(
         "post",
         "/v1/apply",
@@ -103,9 +155,25 @@ const OPERATIONS: [Operation; 19] = [
         Some(Body::Rules(SchemaGenerator::subschema_for::<Tenant>)),
         ONE_TENANT,
     ),
-    change("delete", "/v1/tenants/{name}", "Remove one tenant", None, ONE_TENANT),
-    operation("put", "/v1/tenants/{name}/gate", "Stop a tenant until it is ungated", GATE),
-    operation("delete", "/v1/tenants/{name}/gate", "Lift all of a tenant's gates", GATE),
+    change(
+        "delete",
+        "/v1/tenants/{name}",
+        "Remove one tenant",
+        None,
+        ONE_TENANT,
+    ),
+    operation(
+        "put",
+        "/v1/tenants/{name}/gate",
+        "Stop a tenant until it is ungated",
+        GATE,
+    ),
+    operation(
+        "delete",
+        "/v1/tenants/{name}/gate",
+        "Lift all of a tenant's gates",
+        GATE,
+    ),
     Operation {
         body: Some(Body::Other("application/octet-stream")),
         ..operation(
@@ -155,9 +223,15 @@ const OPERATIONS: [Operation; 19] = [
 
 fn parameter(name: &str) -> Value {
     let (kind, description) = match name {
-        "dry_run" => ("boolean", "Judge the change and list what it would do, but change nothing."),
+        "dry_run" => (
+            "boolean",
+            "Judge the change and list what it would do, but change nothing.",
+        ),
         "if_version" => ("integer", "Go ahead only if this is the active version."),
-        "reset_version" => ("boolean", "Take the set's version even if it is lower. Needs if_version."),
+        "reset_version" => (
+            "boolean",
+            "Take the set's version even if it is lower. Needs if_version.",
+        ),
         "If-Match" => ("string", "Go ahead only if this is the active digest."),
         "tenant" => ("string", "Only this tenant."),
         "suffix" => ("string", "Only names in this zone."),
@@ -166,10 +240,17 @@ fn parameter(name: &str) -> Value {
         "name" => ("string", "The name to ask for."),
         "type" => ("string", "Default: A."),
         "to" => ("string", "The address asked."),
-        "from" => ("string", "The client's address. Default: one that the tenant admits."),
+        "from" => (
+            "string",
+            "The client's address. Default: one that the tenant admits.",
+        ),
         _ => ("string", "udp (the default), tcp, doq, dot or doh."),
     };
-    let place = if name == "If-Match" { "header" } else { "query" };
+    let place = if name == "If-Match" {
+        "header"
+    } else {
+        "query"
+    };
     json!({ "name": name, "in": place, "required": name == "name" || name == "to", "description": description, "schema": { "type": kind } })
 }
 
@@ -178,34 +259,58 @@ pub(super) fn methods_of(segments: &[&str]) -> Option<String> {
     let fits = |path: &str| {
         let pattern: Vec<&str> = path.split('/').skip(1).collect();
         pattern.len() == segments.len()
-            && pattern.iter().zip(segments).all(|(wanted, given)| wanted.starts_with('{') || wanted == given)
+            && pattern
+                .iter()
+                .zip(segments)
+                .all(|(wanted, given)| wanted.starts_with('{') || wanted == given)
     };
-    let methods: Vec<String> =
-        OPERATIONS.iter().filter(|it| fits(it.path)).map(|it| it.method.to_uppercase()).collect();
+    let methods: Vec<String> = OPERATIONS
+        .iter()
+        .filter(|it| fits(it.path))
+        .map(|it| it.method.to_uppercase())
+        .collect();
     (!methods.is_empty()).then(|| methods.join(", "))
 }
 
 pub fn document() -> Value {
-    let mut schemas =
-        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into()).into_generator();
+    let mut schemas = SchemaSettings::draft2020_12()
+        .with(|it| it.definitions_path = "/components/schemas".into())
+        .into_generator();
     let mut content = |body: Body| match body {
         Body::Json(describe) => json!({ "application/json": { "schema": describe(&mut schemas) } }),
         Body::Rules(describe) => {
             json!({ "application/json": { "schema": describe(&mut schemas) }, "application/toml": {} })
         }
-        Body::Lines(describe) => json!({ "application/x-ndjson": { "schema": describe(&mut schemas) } }),
+        Body::Lines(describe) => {
+            json!({ "application/x-ndjson": { "schema": describe(&mut schemas) } })
+        }
         Body::Other(media_type) => json!({ media_type: {} }),
     };
     let mut paths = json!({});
-    for Operation { method, path, summary, parameters, body, statuses, reply } in OPERATIONS {
-        let in_path = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+    for Operation {
+        method,
+        path,
+        summary,
+        parameters,
+        body,
+        statuses,
+        reply,
+    } in OPERATIONS
+    {
+        let in_path = path
+            .split('/')
+            .filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
         let in_path =
             in_path.map(|name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }));
-        let parameters: Vec<Value> = in_path.chain(parameters.iter().copied().map(parameter)).collect();
+        let parameters: Vec<Value> = in_path
+            .chain(parameters.iter().copied().map(parameter))
+            .collect();
         let errors = json!({ "description": "An error", "content": content(Body::Json(SchemaGenerator::subschema_for::<ErrorBody>)) });
         let mut described = json!({ "summary": summary, "parameters": parameters, "responses": { "default": errors } });
         for status in statuses {
-            let description = hyper::StatusCode::from_u16(*status).ok().and_then(|status| status.canonical_reason());
+            let description = hyper::StatusCode::from_u16(*status)
+                .ok()
+                .and_then(|status| status.canonical_reason());
             described["responses"][status.to_string()] =
                 json!({ "description": description, "content": content(reply) });
         }
@@ -214,7 +319,8 @@ pub fn document() -> Value {
         }
         paths[path][method] = described;
     }
-    let description = "Served on the admin socket. The paths outside /v1 are also served on the metrics address.";
+    let description =
+        "Served on the admin socket. The paths outside /v1 are also served on the metrics address.";
     let info = json!({ "title": "namegate admin API", "version": "1", "description": description });
     json!({ "openapi": "3.1.0", "info": info, "paths": paths, "components": { "schemas": schemas.take_definitions(true) } })
 }
@@ -227,8 +333,7 @@ fn rule_set(generator: &mut SchemaGenerator) -> Schema {
     schema["properties"]["version"] = json!({ "type": "integer", "minimum": 0, "description": "Without it, each change counts up from the active version." });
     schema["properties"]["end"] = json!({ "type": "object", "maxProperties": 0, "description": "The last table of a TOML rule set. It shows that the file is whole." });
     if let Some(policy) = generator.definitions_mut().get_mut("Policy") {
-        policy["properties"]["sha256"] =
-            json!({ "type": "string", "description": "Refuse the module unless it has this digest." });
+        policy["properties"]["sha256"] = json!({ "type": "string", "description": "Refuse the module unless it has this digest." });
     }
     schema.try_into().expect("an object is a schema")
 }

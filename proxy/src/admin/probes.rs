@@ -34,13 +34,21 @@ pub(super) async fn metrics(call: Call) -> Result<Reply, ApiError> {
     // A ping also makes each worker write down the gauges that it does not keep up to date.
     workers_answer(&call.shared).await;
     let text = http::off_thread(move || metrics::render(&call.shared)).await;
-    Ok(http::reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", Full::from(text).boxed()))
+    Ok(http::reply(
+        StatusCode::OK,
+        "text/plain; version=0.0.4; charset=utf-8",
+        Full::from(text).boxed(),
+    ))
 }
 
 pub(super) async fn healthz(call: Call) -> Result<Reply, ApiError> {
     let ok = workers_answer(&call.shared).await;
     let reasons = Vec::from_iter((!ok).then(|| "a worker does not answer".into()));
-    Ok(verdict(&Verdict { ok, since: call.shared.started_at.clone(), reasons }))
+    Ok(verdict(&Verdict {
+        ok,
+        since: call.shared.started_at.clone(),
+        reasons,
+    }))
 }
 
 pub(super) fn servingz(call: &Call) -> Result<Reply, ApiError> {
@@ -50,12 +58,27 @@ pub(super) fn servingz(call: &Call) -> Result<Reply, ApiError> {
 pub(super) fn readyz(call: &Call) -> Result<Reply, ApiError> {
     call.allow_only(&["tenant"])?;
     let (health, tenant) = (&call.shared.health, call.parameter::<String>("tenant")?);
-    let Some(tenant) = tenant else { return Ok(verdict(&health.ready())) };
+    let Some(tenant) = tenant else {
+        return Ok(verdict(&health.ready()));
+    };
     // It is not ready, and may soon be: the sidecar asks this about a tenant that it has just pushed.
-    let reasons = health.tenant_reasons(&tenant).unwrap_or_else(|| vec!["there is no such tenant".into()]);
-    Ok(verdict(&Verdict { ok: reasons.is_empty(), reasons, ..health.ready() }))
+    let reasons = health
+        .tenant_reasons(&tenant)
+        .unwrap_or_else(|| vec!["there is no such tenant".into()]);
+    Ok(verdict(&Verdict {
+        ok: reasons.is_empty(),
+        reasons,
+        ..health.ready()
+    }))
 }
 
 fn verdict(verdict: &Verdict) -> Reply {
-    http::json(if verdict.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, verdict)
+    http::json(
+        if verdict.ok {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        },
+        verdict,
+    )
 }

@@ -30,7 +30,9 @@ pub struct Uploaded {
 }
 
 fn tagged(mut reply: Reply, digest: Option<Digest>) -> Reply {
-    reply.headers_mut().extend(digest.and_then(|digest| Some((ETAG, format!("\"{digest}\"").try_into().ok()?))));
+    reply
+        .headers_mut()
+        .extend(digest.and_then(|digest| Some((ETAG, format!("\"{digest}\"").try_into().ok()?))));
     reply
 }
 
@@ -42,52 +44,97 @@ pub(super) async fn get(call: Call) -> Result<Reply, ApiError> {
         rules: &'a RuleSet,
     }
     let snapshot = call.shared.snapshot.load_full();
-    let digest = snapshot
-        .digest
-        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no rule set is installed", "PUT one here"))?;
+    let digest = snapshot.digest.ok_or_else(|| {
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            "no rule set is installed",
+            "PUT one here",
+        )
+    })?;
     let reply = http::off_thread(move || {
-        http::json(StatusCode::OK, &Versioned { version: snapshot.version, rules: &snapshot.rules })
+        http::json(
+            StatusCode::OK,
+            &Versioned {
+                version: snapshot.version,
+                rules: &snapshot.rules,
+            },
+        )
     });
     Ok(tagged(reply.await, Some(digest)))
 }
 
 pub(super) fn get_tenant(call: &Call, name: &str) -> Result<Reply, ApiError> {
     let snapshot = call.shared.snapshot.load();
-    let tenant = snapshot.rules.tenants.get(name).ok_or_else(|| ApiError::no_tenant(&call.shared, name))?;
+    let tenant = snapshot
+        .rules
+        .tenants
+        .get(name)
+        .ok_or_else(|| ApiError::no_tenant(&call.shared, name))?;
     Ok(tagged(http::json(StatusCode::OK, tenant), snapshot.digest))
 }
 
 pub(super) async fn put(mut call: Call) -> Result<Reply, ApiError> {
     let options = options(&call, true)?;
-    let bundle = Bundle { name: "request".into(), text: call.text(MAX_RULES_BYTES).await?, files: Default::default() };
+    let bundle = Bundle {
+        name: "request".into(),
+        text: call.text(MAX_RULES_BYTES).await?,
+        files: Default::default(),
+    };
     apply(call, Change::Pushed(Arc::new(bundle)), options).await
 }
 
 pub(super) async fn apply_bundle(mut call: Call) -> Result<Reply, ApiError> {
     let options = options(&call, true)?;
     let bundle = serde_json::from_slice(&call.bytes(2 * MAX_RULES_BYTES).await?);
-    let bundle =
-        bundle.map_err(|error| ApiError::bad_request(error.to_string(), "send {\"name\", \"text\", \"files\"}"))?;
+    let bundle = bundle.map_err(|error| {
+        ApiError::bad_request(error.to_string(), "send {\"name\", \"text\", \"files\"}")
+    })?;
     apply(call, Change::Pushed(Arc::new(bundle)), options).await
 }
 
 pub(super) async fn put_tenant(mut call: Call, name: &str) -> Result<Reply, ApiError> {
-    let (options, text) = (options(&call, false)?, Some(call.text(MAX_TENANT_BYTES).await?));
-    apply(call, Change::Tenant { name: name.into(), text }, options).await
+    let (options, text) = (
+        options(&call, false)?,
+        Some(call.text(MAX_TENANT_BYTES).await?),
+    );
+    apply(
+        call,
+        Change::Tenant {
+            name: name.into(),
+            text,
+        },
+        options,
+    )
+    .await
 }
 
 /// Removing a tenant that is not there is `unchanged`, so a sidecar may repeat it.
 pub(super) async fn delete_tenant(call: Call, name: &str) -> Result<Reply, ApiError> {
     let options = options(&call, false)?;
-    apply(call, Change::Tenant { name: name.into(), text: None }, options).await
+    apply(
+        call,
+        Change::Tenant {
+            name: name.into(),
+            text: None,
+        },
+        options,
+    )
+    .await
 }
 
 fn options(call: &Call, is_whole_set: bool) -> Result<Options, ApiError> {
-    call.allow_only(&["dry_run", "if_version", "reset_version"][..if is_whole_set { 3 } else { 2 }])?;
-    let if_match =
-        call.head.headers.get(IF_MATCH).map(|value| value.to_str().unwrap_or_default().trim().trim_matches('"'));
+    call.allow_only(
+        &["dry_run", "if_version", "reset_version"][..if is_whole_set { 3 } else { 2 }],
+    )?;
+    let if_match = call
+        .head
+        .headers
+        .get(IF_MATCH)
+        .map(|value| value.to_str().unwrap_or_default().trim().trim_matches('"'));
     // A tag that is no digest matches nothing, which is a conflict.
-    let if_digest = if_match.filter(|tag| *tag != "*").map(|tag| tag.parse().unwrap_or_default());
+    let if_digest = if_match
+        .filter(|tag| *tag != "*")
+        .map(|tag| tag.parse().unwrap_or_default());
     let (dry_run, reset_version) = (call.flag("dry_run")?, call.flag("reset_version")?);
     Ok(Options {
         dry_run,
@@ -100,20 +147,33 @@ fn options(call: &Call, is_whole_set: bool) -> Result<Options, ApiError> {
 }
 
 async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, ApiError> {
-    let report = call.shared.control.change(!options.dry_run, move |control| control.apply(change, options)).await;
+    let report = call
+        .shared
+        .control
+        .change(!options.dry_run, move |control| {
+            control.apply(change, options)
+        })
+        .await;
     let report = report.ok_or_else(ApiError::taken_over)?;
     if report.outcome == ApplyOutcome::Applied && !options.dry_run {
         call.shared.health.settled().await;
     }
     let status = match report.outcome {
         ApplyOutcome::Applied | ApplyOutcome::Unchanged => StatusCode::OK,
-        ApplyOutcome::Conflict if options.if_digest.is_some_and(|expected| Some(expected) != report.digest) => {
+        ApplyOutcome::Conflict
+            if options
+                .if_digest
+                .is_some_and(|expected| Some(expected) != report.digest) =>
+        {
             StatusCode::PRECONDITION_FAILED
         }
         ApplyOutcome::Conflict | ApplyOutcome::Stale => StatusCode::CONFLICT,
         ApplyOutcome::Rejected | ApplyOutcome::Gated => StatusCode::UNPROCESSABLE_ENTITY,
     };
-    Ok(tagged(http::json(status, &report), report.digest.filter(|_| !options.dry_run)))
+    Ok(tagged(
+        http::json(status, &report),
+        report.digest.filter(|_| !options.dry_run),
+    ))
 }
 
 pub(super) async fn set_gate(call: Call, name: &str, is_gated: bool) -> Result<Reply, ApiError> {
@@ -128,17 +188,21 @@ pub(super) async fn set_gate(call: Call, name: &str, is_gated: bool) -> Result<R
     match changed.await.ok_or_else(ApiError::taken_over)? {
         Ok(report) => Ok(http::json(StatusCode::OK, &report)),
         Err(GateError::UnknownTenant) => Err(ApiError::no_tenant(&call.shared, name)),
-        Err(GateError::Failed(why)) => {
-            Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why, "mend that, and try again"))
-        }
+        Err(GateError::Failed(why)) => Err(ApiError::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            why,
+            "mend that, and try again",
+        )),
     }
 }
 
 pub(super) async fn upload(mut call: Call, digest: &str) -> Result<Reply, ApiError> {
-    let claimed: Digest =
-        digest.parse().map_err(|mistake| ApiError::bad_request(format!("{digest:?} {mistake}"), "correct the path"))?;
+    let claimed: Digest = digest.parse().map_err(|mistake| {
+        ApiError::bad_request(format!("{digest:?} {mistake}"), "correct the path")
+    })?;
     let bytes = call.bytes(MAX_FILE_BYTES).await?;
-    let (digest, bytes) = http::off_thread(move || (Digest::of(&bytes), Arc::from(&bytes[..]))).await;
+    let (digest, bytes) =
+        http::off_thread(move || (Digest::of(&bytes), Arc::from(&bytes[..]))).await;
     if digest != claimed {
         return Err(ApiError::bad_request(
             format!("the body's digest is {}", digest.hex()),

@@ -69,24 +69,33 @@ pub struct ListenerStatus {
 
 impl Status {
     pub(crate) fn of(shared: &Shared) -> Self {
-        let (snapshot, summary, ready) = (shared.snapshot.load(), shared.summary.lock().clone(), shared.health.ready());
-        let pools = snapshot.rules.pools.keys().filter_map(|name| snapshot.pools.named(name)).map(|pool| {
-            let (state, why) = shared.health.pool(&pool.name);
-            let servers = pool.members.iter().map(|member| &member.server);
-            let backends = servers.map(|it| BackendStatus {
-                address: it.key.address,
-                state: it.liveness(),
-                connections: it.open_connections(),
+        let (snapshot, summary, ready) = (
+            shared.snapshot.load(),
+            shared.summary.lock().clone(),
+            shared.health.ready(),
+        );
+        let pools = snapshot
+            .rules
+            .pools
+            .keys()
+            .filter_map(|name| snapshot.pools.named(name))
+            .map(|pool| {
+                let (state, why) = shared.health.pool(&pool.name);
+                let servers = pool.members.iter().map(|member| &member.server);
+                let backends = servers.map(|it| BackendStatus {
+                    address: it.key.address,
+                    state: it.liveness(),
+                    connections: it.open_connections(),
+                });
+                let reason = (state == PoolState::Failing).then_some(why);
+                PoolStatus {
+                    name: pool.name.clone(),
+                    required: pool.spec.required,
+                    state,
+                    reason,
+                    backends: backends.collect(),
+                }
             });
-            let reason = (state == PoolState::Failing).then_some(why);
-            PoolStatus {
-                name: pool.name.clone(),
-                required: pool.spec.required,
-                state,
-                reason,
-                backends: backends.collect(),
-            }
-        });
         let sockets = shared.sockets.get();
         let listeners = sockets.into_iter().flat_map(|sockets| &sockets.listeners);
         Self {
@@ -103,8 +112,14 @@ impl Status {
             last_apply: summary.last_apply,
             retrying: summary.is_retrying,
             pools: pools.collect(),
-            listeners: listeners.map(|it| ListenerStatus { protocol: it.transport, address: it.address }).collect(),
-            metrics: sockets.and_then(|sockets| crate::sockets::local_address(sockets.metrics.as_ref()?).ok()),
+            listeners: listeners
+                .map(|it| ListenerStatus {
+                    protocol: it.transport,
+                    address: it.address,
+                })
+                .collect(),
+            metrics: sockets
+                .and_then(|sockets| crate::sockets::local_address(sockets.metrics.as_ref()?).ok()),
             workers: shared.workers.len(),
             pid: std::process::id(),
             release: env!("CARGO_PKG_VERSION").into(),

@@ -28,7 +28,13 @@ Exit status:
 )]
 pub struct Arguments {
     /// The settings [default: namegate.toml]
-    #[arg(long, short, global = true, value_name = "FILE", env = "NAMEGATE_CONFIG")]
+    #[arg(
+        long,
+        short,
+        global = true,
+        value_name = "FILE",
+        env = "NAMEGATE_CONFIG"
+    )]
     pub config: Option<PathBuf>,
     /// Talk to the proxy at this admin socket, and read no settings
     #[arg(long, global = true, value_name = "PATH")]

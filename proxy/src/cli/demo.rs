@@ -21,13 +21,21 @@ use crate::client::{Target, read_frame, read_proxy_header};
 use crate::settings::Settings;
 use crate::{telemetry, tls};
 
-const TENANTS: [(&str, Ipv4Addr); 2] = [("acme", Ipv4Addr::new(127, 0, 1, 1)), ("globex", Ipv4Addr::new(127, 0, 1, 2))];
+const TENANTS: [(&str, Ipv4Addr); 2] = [
+    ("acme", Ipv4Addr::new(127, 0, 1, 1)),
+    ("globex", Ipv4Addr::new(127, 0, 1, 2)),
+];
 const NAME: &str = "db.internal";
 
 pub async fn run(once: bool, output: Output) -> Outcome {
     let backend = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let (directory, port, quic_port) =
-        (tempfile::Builder::new().prefix("namegate-demo-").tempdir()?, free_port(5353)?, free_port(8853)?);
+    let (directory, port, quic_port) = (
+        tempfile::Builder::new()
+            .prefix("namegate-demo-")
+            .tempdir()?,
+        free_port(5353)?,
+        free_port(8853)?,
+    );
     write_files(directory.path(), backend.local_addr()?, port, quic_port)?;
     tokio::spawn(async move {
         while let Ok((stream, _)) = backend.accept().await {
@@ -41,9 +49,15 @@ pub async fn run(once: bool, output: Output) -> Outcome {
 
     let mut answers = Vec::new();
     for (tenant, address) in TENANTS {
-        for (transport, port) in [(Transport::Udp, port), (Transport::Tcp, port), (Transport::Doq, quic_port)] {
+        for (transport, port) in [
+            (Transport::Udp, port),
+            (Transport::Tcp, port),
+            (Transport::Doq, quic_port),
+        ] {
             let asking = ask(Target::new(transport, (address, port).into()));
-            let answer = tokio::time::timeout(Duration::from_secs(5), asking).await.context("no answer")?;
+            let answer = tokio::time::timeout(Duration::from_secs(5), asking)
+                .await
+                .context("no answer")?;
             answers.push((
                 tenant,
                 address,
@@ -80,14 +94,21 @@ pub async fn run(once: bool, output: Output) -> Outcome {
 /// The first port from `wanted` on that is free for both tenants.
 fn free_port(wanted: u16) -> anyhow::Result<u16> {
     let is_free = |port: &u16| {
-        TENANTS.iter().all(|(_, ip)| UdpSocket::bind((*ip, *port)).is_ok() && StdListener::bind((*ip, *port)).is_ok())
+        TENANTS.iter().all(|(_, ip)| {
+            UdpSocket::bind((*ip, *port)).is_ok() && StdListener::bind((*ip, *port)).is_ok()
+        })
     };
     (wanted..wanted + 100)
         .find(is_free)
         .context("127.0.1.1 and 127.0.1.2 cannot be bound; on macOS, add them as aliases of lo0")
 }
 
-fn write_files(directory: &Path, backend: SocketAddr, port: u16, quic_port: u16) -> Result<(), Failure> {
+fn write_files(
+    directory: &Path,
+    backend: SocketAddr,
+    port: u16,
+    quic_port: u16,
+) -> Result<(), Failure> {
     let (certificate, key) = tls::self_signed(&["localhost"])?;
     let listeners = TENANTS.map(|(_, ip)| {
         format!(
@@ -98,25 +119,43 @@ fn write_files(directory: &Path, backend: SocketAddr, port: u16, quic_port: u16)
         "rules = \"rules.toml\"\nlog.level = \"warn\"\ntls = {{ certificate = \"cert.pem\", key = \"key.pem\" }}\n{}",
         listeners.concat()
     );
-    let rules = include_str!("../../assets/demo-rules.toml").replace("127.0.0.1:5301", &backend.to_string());
-    let all = [("namegate.toml", &*settings), ("rules.toml", &rules), ("cert.pem", &certificate), ("key.pem", &key)];
+    let rules = include_str!("../../assets/demo-rules.toml")
+        .replace("127.0.0.1:5301", &backend.to_string());
+    let all = [
+        ("namegate.toml", &*settings),
+        ("rules.toml", &rules),
+        ("cert.pem", &certificate),
+        ("key.pem", &key),
+    ];
     files::write_new(directory, &all).map(|_| ())
 }
 
 async fn ask(target: Target) -> anyhow::Result<String> {
-    let query = build_query(0, flag::RD, NAME.parse::<Name>()?.wire(), rtype::A, class::IN);
+    let query = build_query(
+        0,
+        flag::RD,
+        NAME.parse::<Name>()?.wire(),
+        rtype::A,
+        class::IN,
+    );
     let reply = Message::from_vec(&target.connect().await?.ask(&query).await?)?;
-    let [answer] = &reply.answers[..] else { bail!("it got {}, with no address", reply.metadata.response_code) };
+    let [answer] = &reply.answers[..] else {
+        bail!("it got {}, with no address", reply.metadata.response_code)
+    };
     Ok(answer.data.to_string())
 }
 
 /// Gives the tenant at 127.0.1.N the address 10.N.0.5 for every name.
 async fn answer_connection(mut stream: TcpStream) -> anyhow::Result<()> {
-    let tenant =
-        match proxy::parse(&read_proxy_header(&mut stream).await.context("no header")?).context("a bad header")? {
-            Origin::Client { destination: SocketAddr::V4(asked), .. } => Some(asked.ip().octets()[3]),
-            _ => None,
-        };
+    let tenant = match proxy::parse(&read_proxy_header(&mut stream).await.context("no header")?)
+        .context("a bad header")?
+    {
+        Origin::Client {
+            destination: SocketAddr::V4(asked),
+            ..
+        } => Some(asked.ip().octets()[3]),
+        _ => None,
+    };
     loop {
         let mut message = Message::from_vec(&read_frame(&mut stream).await?)?.into_response();
         ensure!(message.queries.len() == 1, "not one question");
@@ -132,7 +171,10 @@ async fn answer_connection(mut stream: TcpStream) -> anyhow::Result<()> {
             Some(_) => {}
             None => message.metadata.response_code = ResponseCode::Refused,
         }
-        (message.metadata.recursion_available, message.metadata.authentic_data) = (true, false);
+        (
+            message.metadata.recursion_available,
+            message.metadata.authentic_data,
+        ) = (true, false);
         message.edns = None;
         let mut frame = Vec::new();
         write_frame(&mut frame, &message.to_vec()?);

@@ -17,8 +17,14 @@ use crate::tls::Certificates;
 
 const DEFAULT_CONFIG: &str = "namegate.toml";
 const STARTERS: [(&str, &str); 2] = [
-    (DEFAULT_CONFIG, include_str!("../../assets/starter/namegate.toml")),
-    ("rules.toml", include_str!("../../assets/starter/rules.toml")),
+    (
+        DEFAULT_CONFIG,
+        include_str!("../../assets/starter/namegate.toml"),
+    ),
+    (
+        "rules.toml",
+        include_str!("../../assets/starter/rules.toml"),
+    ),
 ];
 
 /// The `--config` flag.
@@ -26,7 +32,8 @@ pub struct Config(pub Option<PathBuf>);
 
 impl Config {
     pub fn load(&self) -> Result<Settings, Failure> {
-        Settings::load(self.0.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG))).map_err(Failure::Problems)
+        Settings::load(self.0.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))
+            .map_err(Failure::Problems)
     }
 
     /// For commands that can do without settings, and use them only when they are named.
@@ -40,13 +47,16 @@ pub fn write_new(directory: &Path, files: &[(&str, &str)]) -> Result<Vec<PathBuf
     let paths: Vec<PathBuf> = files.iter().map(|(name, _)| directory.join(name)).collect();
     if let Some(taken) = paths.iter().find(|path| path.symlink_metadata().is_ok()) {
         return Err(Failure::bad_input(
-            format!("{} exists already, and nothing was written", taken.display()),
+            format!(
+                "{} exists already, and nothing was written",
+                taken.display()
+            ),
             "name another directory",
         ));
     }
     for (path, (_, text)) in paths.iter().zip(files) {
-        let written =
-            std::fs::create_dir_all(path.parent().unwrap_or(directory)).and_then(|()| std::fs::write(path, text));
+        let written = std::fs::create_dir_all(path.parent().unwrap_or(directory))
+            .and_then(|()| std::fs::write(path, text));
         written.with_context(|| format!("{} cannot be written", path.display()))?;
     }
     Ok(paths)
@@ -55,23 +65,43 @@ pub fn write_new(directory: &Path, files: &[(&str, &str)]) -> Result<Vec<PathBuf
 pub fn init(directory: &Path, output: Output) -> Outcome {
     let paths = write_new(directory, &STARTERS)?;
     output.show(&json!({ "written": paths }), || {
-        let config =
-            if directory == Path::new(".") { String::new() } else { format!(" --config {}", paths[0].display()) };
-        let next = format!("Name your backends in {}, then: namegate run{config}", paths[1].display());
-        paths.iter().map(|path| format!("wrote {}", path.display())).chain([next]).collect()
+        let config = if directory == Path::new(".") {
+            String::new()
+        } else {
+            format!(" --config {}", paths[0].display())
+        };
+        let next = format!(
+            "Name your backends in {}, then: namegate run{config}",
+            paths[1].display()
+        );
+        paths
+            .iter()
+            .map(|path| format!("wrote {}", path.display()))
+            .chain([next])
+            .collect()
     });
     Ok(Exit::Done)
 }
 
 fn load_rules(path: &Path, settings: Option<Settings>) -> Result<Checked, Failure> {
-    Offline::new(Compiler::new(None), settings)?.load_file(path).map_err(Failure::Problems)
+    Offline::new(Compiler::new(None), settings)?
+        .load_file(path)
+        .map_err(Failure::Problems)
 }
 
 pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome {
-    let settings = if rules.is_some() { config.load_if_named()? } else { Some(config.load()?) };
-    if let (None, Some(tls)) = (&rules, settings.as_ref().and_then(|settings| settings.tls.as_ref())) {
-        Certificates::load(tls)
-            .map_err(|error| Failure::bad_input(format!("{error:#}"), "correct the files under [tls]"))?;
+    let settings = if rules.is_some() {
+        config.load_if_named()?
+    } else {
+        Some(config.load()?)
+    };
+    if let (None, Some(tls)) = (
+        &rules,
+        settings.as_ref().and_then(|settings| settings.tls.as_ref()),
+    ) {
+        Certificates::load(tls).map_err(|error| {
+            Failure::bad_input(format!("{error:#}"), "correct the files under [tls]")
+        })?;
     }
     let Some(path) = rules.or_else(|| settings.as_ref()?.rules.clone()) else {
         output.show(&json!({ "errors": [], "warnings": [] }), || {
@@ -79,14 +109,29 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
         });
         return Ok(Exit::Done);
     };
-    let Checked { snapshot, version, warnings } = load_rules(&path, settings)?;
+    let Checked {
+        snapshot,
+        version,
+        warnings,
+    } = load_rules(&path, settings)?;
     let (rules, digest) = (&snapshot.rules, snapshot.digest.unwrap_or_default());
-    let (tenants, pools, policies) = (rules.tenants.len(), rules.pools.len(), rules.all_policies().count());
-    warnings.iter().for_each(|warning| output::complain(format_args!("warning: {warning}")));
+    let (tenants, pools, policies) = (
+        rules.tenants.len(),
+        rules.pools.len(),
+        rules.all_policies().count(),
+    );
+    warnings
+        .iter()
+        .for_each(|warning| output::complain(format_args!("warning: {warning}")));
     let result = json!({ "digest": digest, "version": version, "tenants": tenants, "pools": pools, "policies": policies, "errors": [], "warnings": warnings });
     output.show(&result, || {
         vec![
-            format!("ok: {}, {}, {}", counted(tenants, "tenant"), counted(pools, "pool"), counted(policies, "policy")),
+            format!(
+                "ok: {}, {}, {}",
+                counted(tenants, "tenant"),
+                counted(pools, "pool"),
+                counted(policies, "policy")
+            ),
             format!("digest {digest}"),
         ]
     });
@@ -95,8 +140,17 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
 
 pub fn explain(Explain { query, to, rules }: Explain, config: &Config, output: Output) -> Outcome {
     let snapshot = load_rules(&rules.unwrap_or_default(), config.load_if_named()?)?.snapshot;
-    let question = Question::new(&snapshot, query.name, query.qtype, to, query.from, query.transport);
-    let explanation = Explainer::new(snapshot, true).explain(&question, None).map_err(anyhow::Error::msg)?;
+    let question = Question::new(
+        &snapshot,
+        query.name,
+        query.qtype,
+        to,
+        query.from,
+        query.transport,
+    );
+    let explanation = Explainer::new(snapshot, true)
+        .explain(&question, None)
+        .map_err(anyhow::Error::msg)?;
     output.show(&explanation, || output::explanation_lines(&explanation));
     Ok(Exit::Done)
 }
@@ -105,15 +159,30 @@ pub fn reset_state(settings: &Settings, output: Output) -> Outcome {
     let directory = StateDir(settings.state_dir.clone());
     let _lock = directory.lock()?;
     let suffix = crate::clock::timestamp().replace(':', "");
-    let (moved, ledger) = Store::new(directory).reset(&suffix).context("the state directory could not be reset")?;
-    let moved: Vec<PathBuf> = moved.iter().map(|name| settings.state_dir.join(name)).collect();
+    let (moved, ledger) = Store::new(directory)
+        .reset(&suffix)
+        .context("the state directory could not be reset")?;
+    let moved: Vec<PathBuf> = moved
+        .iter()
+        .map(|name| settings.state_dir.join(name))
+        .collect();
     let gates: Vec<_> = ledger.gates().collect();
-    output.show(&json!({ "moved": moved, "gates": gates }), || match &moved[..] {
-        [] => vec!["nothing is damaged, and nothing was changed".into()],
-        _ => {
-            let last = format!("kept {}. Start the proxy, and apply the current rules.", counted(gates.len(), "gate"));
-            moved.iter().map(|path| format!("moved aside as {}", path.display())).chain([last]).collect()
-        }
-    });
+    output.show(
+        &json!({ "moved": moved, "gates": gates }),
+        || match &moved[..] {
+            [] => vec!["nothing is damaged, and nothing was changed".into()],
+            _ => {
+                let last = format!(
+                    "kept {}. Start the proxy, and apply the current rules.",
+                    counted(gates.len(), "gate")
+                );
+                moved
+                    .iter()
+                    .map(|path| format!("moved aside as {}", path.display()))
+                    .chain([last])
+                    .collect()
+            }
+        },
+    );
     Ok(Exit::Done)
 }

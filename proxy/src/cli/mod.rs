@@ -26,9 +26,17 @@ pub fn main() -> ExitCode {
         report_panic(panic);
         std::process::abort();
     }));
-    let Arguments { config, socket, json, command } = Arguments::try_parse().unwrap_or_else(|error| {
+    let Arguments {
+        config,
+        socket,
+        json,
+        command,
+    } = Arguments::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
-            output::print(&serde_json::json!({ "error": error.to_string().trim(), "fix": "see --help" }).to_string());
+            output::print(
+                &serde_json::json!({ "error": error.to_string().trim(), "fix": "see --help" })
+                    .to_string(),
+            );
         }
         error.exit()
     });
@@ -37,7 +45,12 @@ pub fn main() -> ExitCode {
     ExitCode::from(outcome.unwrap_or_else(|failure| output.fail(failure)) as u8)
 }
 
-fn run(command: Command, config: &files::Config, socket: Option<&std::path::Path>, output: Output) -> Outcome {
+fn run(
+    command: Command,
+    config: &files::Config,
+    socket: Option<&std::path::Path>,
+    output: Output,
+) -> Outcome {
     let proxy = || remote::Proxy::new(config, socket, output);
     match command {
         Command::Demo { once } => block_on(demo::run(once, output)),
@@ -48,9 +61,13 @@ fn run(command: Command, config: &files::Config, socket: Option<&std::path::Path
         Command::Status => block_on(proxy()?.status()),
         Command::Gate { tenant } => block_on(proxy()?.set_gate(&tenant, true)),
         Command::Ungate { tenant } => block_on(proxy()?.set_gate(&tenant, false)),
-        Command::Explain(arguments) if arguments.rules.is_some() => files::explain(arguments, config, output),
+        Command::Explain(arguments) if arguments.rules.is_some() => {
+            files::explain(arguments, config, output)
+        }
         Command::Explain(arguments) => block_on(proxy()?.explain(arguments)),
-        Command::Cache(CacheCommand::Flush { tenant, suffix }) => block_on(proxy()?.flush(tenant, suffix)),
+        Command::Cache(CacheCommand::Flush { tenant, suffix }) => {
+            block_on(proxy()?.flush(tenant, suffix))
+        }
         Command::State(StateCommand::Reset) => files::reset_state(&config.load()?, output),
         Command::Tail(arguments) => block_on(live::tail(&proxy()?, arguments)),
         Command::Top(arguments) => block_on(live::top(&proxy()?, arguments)),
@@ -61,7 +78,10 @@ fn run(command: Command, config: &files::Config, socket: Option<&std::path::Path
 }
 
 fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(8)
+        .build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome
@@ -70,16 +90,21 @@ fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
 fn generate(what: Generated) -> Outcome {
     use clap_complete::Shell;
     let mut text = Vec::new();
-    let mut completions =
-        |shell| clap_complete::generate::<Shell, _>(shell, &mut Arguments::command(), "namegate", &mut text);
+    let mut completions = |shell| {
+        clap_complete::generate::<Shell, _>(shell, &mut Arguments::command(), "namegate", &mut text)
+    };
     match what {
         Generated::Bash => completions(Shell::Bash),
         Generated::Zsh => completions(Shell::Zsh),
         Generated::Fish => completions(Shell::Fish),
         Generated::Man => manual(&mut text)?,
         Generated::Openapi => serde_json::to_writer_pretty(&mut text, &openapi::document())?,
-        Generated::RulesSchema => serde_json::to_writer_pretty(&mut text, &openapi::rules_schema())?,
-        Generated::SettingsSchema => serde_json::to_writer_pretty(&mut text, &openapi::settings_schema())?,
+        Generated::RulesSchema => {
+            serde_json::to_writer_pretty(&mut text, &openapi::rules_schema())?
+        }
+        Generated::SettingsSchema => {
+            serde_json::to_writer_pretty(&mut text, &openapi::settings_schema())?
+        }
     }
     output::print(String::from_utf8_lossy(&text).trim_end());
     Ok(Exit::Done)
@@ -97,13 +122,26 @@ fn manual(out: &mut Vec<u8>) -> std::io::Result<()> {
         .and(page.render_options_section(out))?;
     let mut pending: Vec<(String, &clap::Command)> = vec![("namegate".into(), &root)];
     while let Some((name, command)) = pending.pop() {
-        let children = command.get_subcommands().filter(|child| !child.is_hide_set() && child.get_name() != "help");
+        let children = command
+            .get_subcommands()
+            .filter(|child| !child.is_hide_set() && child.get_name() != "help");
         pending.extend(
-            children.map(|child| (format!("{name} {}", child.get_name()), child)).collect::<Vec<_>>().into_iter().rev(),
+            children
+                .map(|child| (format!("{name} {}", child.get_name()), child))
+                .collect::<Vec<_>>()
+                .into_iter()
+                .rev(),
         );
-        let help = command.clone().bin_name(&name).term_width(76).render_long_help().to_string();
+        let help = command
+            .clone()
+            .bin_name(&name)
+            .term_width(76)
+            .render_long_help()
+            .to_string();
         writeln!(out, ".SH \"{}\"\n.nf", name.to_uppercase())?;
-        help.lines().try_for_each(|line| writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-")))?;
+        help.lines().try_for_each(|line| {
+            writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-"))
+        })?;
         writeln!(out, ".fi")?;
     }
     Ok(())

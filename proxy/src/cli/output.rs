@@ -66,7 +66,10 @@ impl Output {
         let (exit, value) = match failure {
             Failure::Problems(problems) => {
                 problems.iter().for_each(complain);
-                (Exit::BadInput, json!({ "outcome": "rejected", "errors": problems }))
+                (
+                    Exit::BadInput,
+                    json!({ "outcome": "rejected", "errors": problems }),
+                )
             }
             Failure::Other(exit, message) => {
                 complain(format_args!("error: {message}"));
@@ -95,32 +98,72 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 /// A policy's verdict, and then all else that it said.
 pub fn step_lines(label: &str, subject: &str, step: &Step) -> Vec<String> {
-    let detail = step.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
-    let shadow = if step.shadow { ", shadow: not obeyed" } else { "" };
-    let mut lines = vec![row(label, format_args!("{subject}{}{detail}  ({} fuel{shadow})", step.verdict, step.fuel))];
+    let detail = step
+        .detail
+        .as_ref()
+        .map(|detail| format!(": {detail}"))
+        .unwrap_or_default();
+    let shadow = if step.shadow {
+        ", shadow: not obeyed"
+    } else {
+        ""
+    };
+    let mut lines = vec![row(
+        label,
+        format_args!(
+            "{subject}{}{detail}  ({} fuel{shadow})",
+            step.verdict, step.fuel
+        ),
+    )];
     lines.extend(step.records.iter().map(|record| row("", record)));
     lines.extend(step.logs.iter().map(|line| row("  log", line)));
     lines
 }
 
 pub fn explanation_lines(it: &Explanation) -> Vec<String> {
-    let mut lines = vec![row("query", format_args!("{} {} from {}", it.name, it.qtype, it.client))];
-    lines.push(row("tenant", it.tenant.as_deref().unwrap_or("none has this address")));
-    lines.extend(it.route.iter().map(|route| row("route", format_args!("{} -> {}", route.zone, route.target))));
-    lines.extend(it.policies.iter().flat_map(|step| step_lines("policy", &format!("{}: ", step.policy), step)));
+    let mut lines = vec![row(
+        "query",
+        format_args!("{} {} from {}", it.name, it.qtype, it.client),
+    )];
+    lines.push(row(
+        "tenant",
+        it.tenant.as_deref().unwrap_or("none has this address"),
+    ));
+    lines.extend(
+        it.route
+            .iter()
+            .map(|route| row("route", format_args!("{} -> {}", route.zone, route.target))),
+    );
+    lines.extend(
+        it.policies
+            .iter()
+            .flat_map(|step| step_lines("policy", &format!("{}: ", step.policy), step)),
+    );
     if let Some((pool, identity)) = it.pool.as_ref().zip(it.identity) {
         let backends: Vec<String> = it.backends.iter().map(ToString::to_string).collect();
-        lines.push(row("pool", format_args!("{pool} ({})", backends.join(", "))));
+        lines.push(row(
+            "pool",
+            format_args!("{pool} ({})", backends.join(", ")),
+        ));
         lines.push(match &it.proxy_header {
             Some(header) => row(
                 "header",
-                format_args!("PROXY v2, source {}, destination {} ({identity})", header.source, header.destination),
+                format_args!(
+                    "PROXY v2, source {}, destination {} ({identity})",
+                    header.source, header.destination
+                ),
             ),
-            None => row("header", format_args!("none, under identity \"{identity}\"")),
+            None => row(
+                "header",
+                format_args!("none, under identity \"{identity}\""),
+            ),
         });
     }
-    lines.extend(
-        it.reason.map(|reason| row("result", format_args!("{} ({reason})", it.rcode.as_deref().unwrap_or("no reply")))),
-    );
+    lines.extend(it.reason.map(|reason| {
+        row(
+            "result",
+            format_args!("{} ({reason})", it.rcode.as_deref().unwrap_or("no reply")),
+        )
+    }));
     lines
 }

@@ -19,31 +19,45 @@ impl StateDir {
     /// Creates the directory if need be, and locks it. The lock lasts while any copy of the descriptor is open.
     pub fn lock(&self) -> anyhow::Result<File> {
         let path = self.0.display();
-        private_directory(&self.0).with_context(|| format!("cannot create the state directory {path}"))?;
-        let directory = File::open(&self.0).with_context(|| format!("cannot open the state directory {path}"))?;
+        private_directory(&self.0)
+            .with_context(|| format!("cannot create the state directory {path}"))?;
+        let directory = File::open(&self.0)
+            .with_context(|| format!("cannot open the state directory {path}"))?;
         match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => {
                 bail!(
                     "another namegate uses the state directory {path}\n  fix: stop it first; only `namegate run --takeover` can start beside it"
                 )
             }
-            locked => locked.map(|()| directory).with_context(|| format!("cannot lock the state directory {path}")),
+            locked => locked
+                .map(|()| directory)
+                .with_context(|| format!("cannot lock the state directory {path}")),
         }
     }
 }
 
 pub fn private_directory(path: &Path) -> io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
 }
 
 /// Reads a whole file, but refuses one over `limit` bytes without reading it all.
 pub fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     let too_large = || io::Error::other(format!("it is over {} KiB", limit >> 10));
-    let size = usize::try_from(file.metadata()?.len()).ok().filter(|size| *size <= limit).ok_or_else(too_large)?;
+    let size = usize::try_from(file.metadata()?.len())
+        .ok()
+        .filter(|size| *size <= limit)
+        .ok_or_else(too_large)?;
     let mut bytes = Vec::with_capacity(size + 1);
     file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > limit { Err(too_large()) } else { Ok(bytes) }
+    if bytes.len() > limit {
+        Err(too_large())
+    } else {
+        Ok(bytes)
+    }
 }
 
 fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -62,8 +76,12 @@ impl Disk for StateDir {
         if name.starts_with(MODULES) {
             private_directory(&self.0.join(MODULES))?;
         }
-        let mut file =
-            OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(self.0.join(name))?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(self.0.join(name))?;
         file.write_all(bytes)?;
         file.set_len(bytes.len() as u64)
     }
@@ -90,7 +108,11 @@ impl Disk for StateDir {
     }
 
     fn list_modules(&self) -> io::Result<Vec<String>> {
-        let entries = unless_absent(fs::read_dir(self.0.join(MODULES)))?.into_iter().flatten();
-        entries.map(|entry| Ok(format!("{MODULES}/{}", entry?.file_name().display()))).collect()
+        let entries = unless_absent(fs::read_dir(self.0.join(MODULES)))?
+            .into_iter()
+            .flatten();
+        entries
+            .map(|entry| Ok(format!("{MODULES}/{}", entry?.file_name().display())))
+            .collect()
     }
 }

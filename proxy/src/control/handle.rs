@@ -23,7 +23,16 @@ pub struct Inbox {
 
 pub fn channel() -> (Handle, Inbox) {
     let ((jobs, receiver), waiting) = (mpsc::channel(), Arc::<AtomicUsize>::default());
-    (Handle { jobs, waiting: waiting.clone() }, Inbox { jobs: receiver, waiting })
+    (
+        Handle {
+            jobs,
+            waiting: waiting.clone(),
+        },
+        Inbox {
+            jobs: receiver,
+            waiting,
+        },
+    )
 }
 
 impl Handle {
@@ -41,7 +50,9 @@ impl Handle {
             control.summarise();
             let _ = done.send(result);
         }));
-        result.await.expect("the control thread outlives its handles")
+        result
+            .await
+            .expect("the control thread outlives its handles")
     }
 
     /// Like [`Handle::run`], but gives nothing during a takeover.
@@ -50,6 +61,9 @@ impl Handle {
         is_urgent: bool,
         job: impl FnOnce(&mut Control) -> T + Send + 'static,
     ) -> Option<T> {
-        self.run(is_urgent, |control| (!control.is_frozen).then(|| job(control))).await
+        self.run(is_urgent, |control| {
+            (!control.is_frozen).then(|| job(control))
+        })
+        .await
     }
 }

@@ -29,15 +29,29 @@ pub struct Hosts {
 }
 
 pub fn names_in(rules: &RuleSet) -> BTreeSet<String> {
-    let endpoints = rules.pools.values().flat_map(|pool| &pool.backends).map(|backend| backend.endpoint());
+    let endpoints = rules
+        .pools
+        .values()
+        .flat_map(|pool| &pool.backends)
+        .map(|backend| backend.endpoint());
     endpoints
-        .filter_map(|endpoint| if let Endpoint::Host(name, _) = endpoint { Some(name.clone()) } else { None })
+        .filter_map(|endpoint| {
+            if let Endpoint::Host(name, _) = endpoint {
+                Some(name.clone())
+            } else {
+                None
+            }
+        })
         .collect()
 }
 
 impl Hosts {
     pub fn new(settings: Arc<Settings>) -> Self {
-        Self { settings, resolver: Mutex::default(), known: Mutex::default() }
+        Self {
+            settings,
+            resolver: Mutex::default(),
+            known: Mutex::default(),
+        }
     }
 
     pub fn addresses(&self, name: &str) -> Option<Vec<IpAddr>> {
@@ -53,8 +67,13 @@ impl Hosts {
         if names.is_empty() {
             return false;
         }
-        let resolver = self.resolver.lock().clone().map_or_else(|| self.new_resolver(), Ok);
-        let Ok(resolver) = resolver.inspect_err(|error| tracing::warn!(%error, "backends' names cannot be looked up"))
+        let resolver = self
+            .resolver
+            .lock()
+            .clone()
+            .map_or_else(|| self.new_resolver(), Ok);
+        let Ok(resolver) = resolver
+            .inspect_err(|error| tracing::warn!(%error, "backends' names cannot be looked up"))
         else {
             return false;
         };
@@ -62,9 +81,18 @@ impl Hosts {
         for name in names {
             let resolver = resolver.clone();
             lookups.spawn(async move {
-                let found = tokio::time::timeout(LOOKUP_LIMIT, resolver.lookup_ip(name.as_str())).await.ok()?.ok()?;
-                Some((name, found.iter().map(|ip| ip.to_canonical()).collect::<BTreeSet<_>>()))
-                    .filter(|(_, found)| !found.is_empty())
+                let found = tokio::time::timeout(LOOKUP_LIMIT, resolver.lookup_ip(name.as_str()))
+                    .await
+                    .ok()?
+                    .ok()?;
+                Some((
+                    name,
+                    found
+                        .iter()
+                        .map(|ip| ip.to_canonical())
+                        .collect::<BTreeSet<_>>(),
+                ))
+                .filter(|(_, found)| !found.is_empty())
             });
         }
         let results = lookups.join_all().await;
@@ -79,21 +107,39 @@ impl Hosts {
     }
 
     fn new_resolver(&self) -> anyhow::Result<TokioResolver> {
-        let (system, mut options) = hickory_resolver::system_conf::read_system_conf().unwrap_or_default();
+        let (system, mut options) =
+            hickory_resolver::system_conf::read_system_conf().unwrap_or_default();
         let (domain, search, system_servers) = system.into_parts();
         let mut addresses = self.settings.resolver.servers.clone();
         if addresses.is_empty() {
-            addresses.extend(system_servers.iter().map(|server| SocketAddr::new(server.ip, 53)));
+            addresses.extend(
+                system_servers
+                    .iter()
+                    .map(|server| SocketAddr::new(server.ip, 53)),
+            );
         }
-        let servers = addresses.into_iter().filter(|address| !self.settings.listens_on(*address)).map(|address| {
-            let mut server = NameServerConfig::udp_and_tcp(address.ip());
-            server.connections.iter_mut().for_each(|connection| connection.port = address.port());
-            server
-        });
+        let servers = addresses
+            .into_iter()
+            .filter(|address| !self.settings.listens_on(*address))
+            .map(|address| {
+                let mut server = NameServerConfig::udp_and_tcp(address.ip());
+                server
+                    .connections
+                    .iter_mut()
+                    .for_each(|connection| connection.port = address.port());
+                server
+            });
         options.ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
-        (options.timeout, options.positive_max_ttl, options.negative_max_ttl) =
-            (LOOKUP_LIMIT / 2, Some(LONGEST_TTL), Some(Duration::ZERO));
+        (
+            options.timeout,
+            options.positive_max_ttl,
+            options.negative_max_ttl,
+        ) = (LOOKUP_LIMIT / 2, Some(LONGEST_TTL), Some(Duration::ZERO));
         let config = ResolverConfig::from_parts(domain, search, servers.collect());
-        Ok(TokioResolver::builder_with_config(config, TokioRuntimeProvider::default()).with_options(options).build()?)
+        Ok(
+            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default())
+                .with_options(options)
+                .build()?,
+        )
     }
 }

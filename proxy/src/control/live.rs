@@ -46,23 +46,40 @@ impl Runtime for Live {
         // Held until the workers have let go, so that this thread frees it and none of them stalls doing so.
         let _last = self.shared.snapshot.swap(snapshot.clone());
         let (done, acknowledgements) = mpsc::channel();
-        let workers = if self.has_workers { &self.shared.workers[..] } else { &[] };
-        workers.iter().for_each(|worker| _ = worker.commands.send(Command::Install(done.clone())));
-        let deadline = Instant::now() + SWAP_LIMIT;
-        let all_serve = workers
+        let workers = if self.has_workers {
+            &self.shared.workers[..]
+        } else {
+            &[]
+        };
+        workers
             .iter()
-            .all(|_| acknowledgements.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok());
+            .for_each(|worker| _ = worker.commands.send(Command::Install(done.clone())));
+        let deadline = Instant::now() + SWAP_LIMIT;
+        let all_serve = workers.iter().all(|_| {
+            acknowledgements
+                .recv_timeout(deadline.saturating_duration_since(Instant::now()))
+                .is_ok()
+        });
         if !snapshot.is_provisional {
             self.shared.health.follow(&self.shared, &snapshot);
         }
         for tenant in snapshot.tenants.iter() {
-            let caches = tenant.grants.iter().any(|slot| snapshot.pools[*slot].spec.cache);
-            tenant.state.cache.shrink_to(if caches { snapshot.cache_quota } else { 0 });
+            let caches = tenant
+                .grants
+                .iter()
+                .any(|slot| snapshot.pools[*slot].spec.cache);
+            tenant
+                .state
+                .cache
+                .shrink_to(if caches { snapshot.cache_quota } else { 0 });
         }
         if all_serve {
             Ok(())
         } else {
-            Err(format!("a worker did not take the rules within {} s", SWAP_LIMIT.as_secs()))
+            Err(format!(
+                "a worker did not take the rules within {} s",
+                SWAP_LIMIT.as_secs()
+            ))
         }
     }
 }

@@ -98,12 +98,20 @@ pub struct Control {
 
 impl Control {
     /// Reads the state directory, and writes nothing to it.
-    pub(crate) fn restore(shared: Arc<Shared>, inbox: &Inbox) -> anyhow::Result<Result<Self, Damage>> {
+    pub(crate) fn restore(
+        shared: Arc<Shared>,
+        inbox: &Inbox,
+    ) -> anyhow::Result<Result<Self, Damage>> {
         let settings = shared.settings.clone();
         let library = Library::new(Compiler::new(Some(settings.state_dir.join(disk::COMPILED))))?;
         let mut gatherer = Gatherer::new(library, Some(settings.clone()));
         gatherer.hosts = Some((shared.hosts.clone(), shared.runtime.clone()));
-        let live = Live { gatherer, shared: shared.clone(), waiting: inbox.waiting.clone(), has_workers: false };
+        let live = Live {
+            gatherer,
+            shared: shared.clone(),
+            waiting: inbox.waiting.clone(),
+            has_workers: false,
+        };
         let controller = Controller::restore(
             StateDir(settings.state_dir.clone()),
             live,
@@ -131,9 +139,18 @@ impl Control {
         let mut tidy_at = Some(Instant::now());
         loop {
             self.summarise();
-            let watch_at = self.shared.settings.watch.then(|| Instant::now() + WATCH_INTERVAL);
-            let wake_at = [self.retry_at.filter(|_| !self.is_frozen), watch_at, tidy_at].into_iter().flatten().min();
-            let wait = wake_at.map_or(Duration::from_secs(3600), |at| at.saturating_duration_since(Instant::now()));
+            let watch_at = self
+                .shared
+                .settings
+                .watch
+                .then(|| Instant::now() + WATCH_INTERVAL);
+            let wake_at = [self.retry_at.filter(|_| !self.is_frozen), watch_at, tidy_at]
+                .into_iter()
+                .flatten()
+                .min();
+            let wait = wake_at.map_or(Duration::from_secs(3600), |at| {
+                at.saturating_duration_since(Instant::now())
+            });
             if let Ok(job) = inbox.jobs.recv_timeout(wait) {
                 job(&mut self);
                 tidy_at = Some(Instant::now() + TIDY_AFTER);
@@ -159,16 +176,24 @@ impl Control {
             tracing::warn!(cause = %problem.cause, fix = %problem.fix, "the rules in service lack something");
         }
         let snapshot = self.controller.snapshot();
-        let policies = snapshot.platform.iter().chain(snapshot.tenants.iter().flat_map(|tenant| &tenant.chain));
+        let policies = snapshot
+            .platform
+            .iter()
+            .chain(snapshot.tenants.iter().flat_map(|tenant| &tenant.chain));
         self.is_incomplete =
-            snapshot.pools.iter().any(|pool| pool.waiting_for.is_some()) || { policies }.any(|it| it.program.is_none());
+            snapshot.pools.iter().any(|pool| pool.waiting_for.is_some()) || { policies }
+                .any(|it| it.program.is_none());
     }
 
     /// Applies the settings' `rules`, if it or a file that it names has changed since it was last tried.
     pub fn apply_file(&mut self) -> Option<Report> {
         let path = self.shared.settings.rules.clone()?;
         self.watcher.restamp(&path);
-        let Source { bundle, contents, draft } = match Source::read(&path) {
+        let Source {
+            bundle,
+            contents,
+            draft,
+        } = match Source::read(&path) {
             Ok(source) => source,
             Err(problems) => {
                 return Some(self.attempt(
@@ -181,7 +206,11 @@ impl Control {
         };
         self.watcher.follow(&path, &bundle);
         let fingerprint = bundle.fingerprint();
-        if self.pending.as_ref().is_some_and(|pending| pending.fingerprint == Some(fingerprint)) {
+        if self
+            .pending
+            .as_ref()
+            .is_some_and(|pending| pending.fingerprint == Some(fingerprint))
+        {
             return None;
         }
         if self.has_tried(&bundle, fingerprint) {
@@ -189,23 +218,34 @@ impl Control {
                 tracing::warn!(file = %namegate_core::config::printable(file), "the rules name a file that is missing; its retained copy serves, and changes to other files wait for it");
             }
             // The file was put back, so what it held in between is no longer wanted.
-            self.pending.take_if(|pending| pending.fingerprint.is_some());
+            self.pending
+                .take_if(|pending| pending.fingerprint.is_some());
             return None;
         }
-        let change = Change::File { path, text: bundle.text };
+        let change = Change::File {
+            path,
+            text: bundle.text,
+        };
         Some(self.first_attempt(
             &bundle.name,
             draft,
-            Pending { change, contents, options: Options::default(), fingerprint: Some(fingerprint) },
+            Pending {
+                change,
+                contents,
+                options: Options::default(),
+                fingerprint: Some(fingerprint),
+            },
         ))
     }
 
     /// A file that has gone is no change: the state directory has its own copy.
     fn has_tried(&self, bundle: &Bundle, now: Fingerprint) -> bool {
         let is_same = |tried: Fingerprint| {
-            now.text == tried.text && (now.files == tried.files || bundle.missing().next().is_some())
+            now.text == tried.text
+                && (now.files == tried.files || bundle.missing().next().is_some())
         };
-        self.controller.snapshot().digest.is_some() && self.controller.ledger().tried.is_some_and(is_same)
+        self.controller.snapshot().digest.is_some()
+            && self.controller.ledger().tried.is_some_and(is_same)
     }
 
     /// Pushing the settings' own `rules` is a try of it. Otherwise the next restart would undo later pushes with it.
@@ -221,7 +261,12 @@ impl Control {
             Change::Pushed(bundle) => self.fingerprint_if_first_try(bundle),
             _ => None,
         };
-        let mut pending = Pending { change, contents: Contents::new(), options, fingerprint };
+        let mut pending = Pending {
+            change,
+            contents: Contents::new(),
+            options,
+            fingerprint,
+        };
         let (source, draft) = self.draft(&mut pending);
         self.first_attempt(&source, draft, pending)
     }
@@ -231,30 +276,52 @@ impl Control {
             Change::Pushed(bundle) => (bundle.name.clone(), bundle.draft()),
             Change::Tenant { name, .. } if self.controller.snapshot().digest.is_none() => {
                 let source = format!("tenant {name}");
-                let problem = Problem::new(&source, 0, "there is no rule set to change", "apply a whole one first");
+                let problem = Problem::new(
+                    &source,
+                    0,
+                    "there is no rule set to change",
+                    "apply a whole one first",
+                );
                 (source, Err(vec![problem]))
             }
-            Change::Tenant { name, text } => {
-                (format!("tenant {name}"), Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref()))
-            }
+            Change::Tenant { name, text } => (
+                format!("tenant {name}"),
+                Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref()),
+            ),
             Change::File { path, text } => {
-                let Source { bundle, contents, draft } = Source::from_text(path, text.clone());
+                let Source {
+                    bundle,
+                    contents,
+                    draft,
+                } = Source::from_text(path, text.clone());
                 (pending.contents, pending.fingerprint) = (contents, Some(bundle.fingerprint()));
                 (bundle.name, draft)
             }
         };
         let named = draft.iter().flat_map(|draft| draft.rules.files());
-        pending.contents.extend(named.filter_map(|digest| Some((digest, self.shared.uploads.get(&digest)?))));
+        pending
+            .contents
+            .extend(named.filter_map(|digest| Some((digest, self.shared.uploads.get(&digest)?))));
         (source, draft)
     }
 
-    fn first_attempt(&mut self, source: &str, draft: Result<Draft, Vec<Problem>>, pending: Pending) -> Report {
+    fn first_attempt(
+        &mut self,
+        source: &str,
+        draft: Result<Draft, Vec<Problem>>,
+        pending: Pending,
+    ) -> Report {
         if draft.is_err() || pending.options.dry_run {
             return self.attempt(source, draft, &pending.contents, pending.options);
         }
         // Were this change made first, a crash could leave the file untried, and a restart would undo the change with it.
         let tried = self.controller.ledger().tried;
-        self.controller.mark_tried(self.pending.as_ref().and_then(|replaced| replaced.fingerprint).or(tried));
+        self.controller.mark_tried(
+            self.pending
+                .as_ref()
+                .and_then(|replaced| replaced.fingerprint)
+                .or(tried),
+        );
         let report = self.attempt(source, draft, &pending.contents, pending.options);
         if matches!(report.outcome, ApplyOutcome::Stale | ApplyOutcome::Conflict) {
             self.controller.mark_tried(tried);
@@ -270,7 +337,13 @@ impl Control {
 
     fn conclude(&mut self, pending: Pending, report: &Report) {
         if report.retrying {
-            self.pending = Some(Pending { options: Options { is_retry: true, ..pending.options }, ..pending });
+            self.pending = Some(Pending {
+                options: Options {
+                    is_retry: true,
+                    ..pending.options
+                },
+                ..pending
+            });
         } else if pending.fingerprint.is_some() {
             self.controller.mark_tried(pending.fingerprint);
         }
@@ -284,12 +357,20 @@ impl Control {
         options: Options,
     ) -> Report {
         // What a failed or dry apply compiled stays until the next one, which most likely needs it.
-        let candidate = draft.as_ref().map(|draft| draft.rules.clone()).unwrap_or_default();
-        let report = self.controller.apply(draft, &|digest| contents.get(digest).cloned(), options);
+        let candidate = draft
+            .as_ref()
+            .map(|draft| draft.rules.clone())
+            .unwrap_or_default();
+        let report = self
+            .controller
+            .apply(draft, &|digest| contents.get(digest).cloned(), options);
         let active = self.controller.snapshot().rules.clone();
         let is_active = report.outcome.is_success() && !options.dry_run;
         let kept = [&*active, &candidate];
-        self.controller.runtime.gatherer.keep_only(&kept[..if is_active { 1 } else { 2 }]);
+        self.controller
+            .runtime
+            .gatherer
+            .keep_only(&kept[..if is_active { 1 } else { 2 }]);
         if is_active {
             self.is_incomplete = false;
             self.shared.uploads.forget(contents.keys());
@@ -301,14 +382,26 @@ impl Control {
     }
 
     fn record(&self, source: &str, report: &Report) {
-        let Report { outcome, version, digest, errors, .. } = report;
+        let Report {
+            outcome,
+            version,
+            digest,
+            errors,
+            ..
+        } = report;
         let source = namegate_core::config::printable(source);
         if outcome.is_success() {
             tracing::info!(%source, %outcome, version, digest = %digest.unwrap_or_default(), "rules applied");
         } else {
             tracing::error!(%source, %outcome, gated = report.gated.len(), retrying = report.retrying, "rules not applied");
         }
-        for Problem { file, line, cause, fix } in errors.iter().take(20) {
+        for Problem {
+            file,
+            line,
+            cause,
+            fix,
+        } in errors.iter().take(20)
+        {
             tracing::error!(%file, line, %cause, %fix, "mistake in the rules");
         }
         report
@@ -319,10 +412,15 @@ impl Control {
             .for_each(|warning| tracing::warn!("{warning}"));
         let mut summary = self.shared.summary.lock();
         summary.outcomes[*outcome as usize] += 1;
-        summary.applied_at =
-            (*outcome == ApplyOutcome::Applied).then(std::time::SystemTime::now).or(summary.applied_at);
-        summary.last_apply =
-            Some(LastApply { at: clock::timestamp(), source, outcome: *outcome, errors: errors.clone() });
+        summary.applied_at = (*outcome == ApplyOutcome::Applied)
+            .then(std::time::SystemTime::now)
+            .or(summary.applied_at);
+        summary.last_apply = Some(LastApply {
+            at: clock::timestamp(),
+            source,
+            outcome: *outcome,
+            errors: errors.clone(),
+        });
     }
 
     fn retry(&mut self) {
@@ -346,11 +444,13 @@ impl Control {
             // Jitter keeps nodes that failed together from retrying together.
             self.retry_at = Some(
                 Instant::now()
-                    + back_off(FIRST_RETRY, self.retries, LONGEST_RETRY).mul_f64(0.5 + fastrand::f64() / 2.0),
+                    + back_off(FIRST_RETRY, self.retries, LONGEST_RETRY)
+                        .mul_f64(0.5 + fastrand::f64() / 2.0),
             );
         }
         let mut summary = self.shared.summary.lock();
         summary.gates = self.controller.ledger().gates().take(1000).collect();
-        (summary.is_saved, summary.is_retrying) = (self.controller.is_saved(), self.pending.is_some());
+        (summary.is_saved, summary.is_retrying) =
+            (self.controller.is_saved(), self.pending.is_some());
     }
 }

@@ -24,16 +24,29 @@ pub struct Checked {
 
 impl Offline {
     pub fn new(compiler: Compiler, settings: Option<Settings>) -> anyhow::Result<Self> {
-        Ok(Self(Gatherer::new(Library::new(compiler)?, settings.map(Arc::new))))
+        Ok(Self(Gatherer::new(
+            Library::new(compiler)?,
+            settings.map(Arc::new),
+        )))
     }
 
     pub fn load_file(&mut self, path: &Path) -> Result<Checked, Vec<Problem>> {
         self.load(Source::read(path)?)
     }
 
-    pub fn load(&mut self, Source { contents, draft, .. }: Source) -> Result<Checked, Vec<Problem>> {
+    pub fn load(
+        &mut self,
+        Source {
+            contents, draft, ..
+        }: Source,
+    ) -> Result<Checked, Vec<Problem>> {
         let draft = draft?;
-        let prepared = self.0.gather(&draft.file, &draft.rules, &|digest| contents.get(digest).cloned(), &|| true);
+        let prepared = self.0.gather(
+            &draft.file,
+            &draft.rules,
+            &|digest| contents.get(digest).cloned(),
+            &|| true,
+        );
         let mut prepared = prepared.expect("nothing interrupts it");
         prepared.problems.extend(draft.problems);
         prepared.problems.sort_by_key(|problem| problem.line);
@@ -48,6 +61,10 @@ impl Offline {
             &prepared.resources,
             64 << 20,
         );
-        Ok(Checked { snapshot: snapshot.into(), version: draft.version, warnings: prepared.warnings })
+        Ok(Checked {
+            snapshot: snapshot.into(),
+            version: draft.version,
+            warnings: prepared.warnings,
+        })
     }
 }

@@ -7,7 +7,9 @@ use hashbrown::HashMap;
 use namegate_core::config::{self, Mistake, Problem, suggest};
 use namegate_core::digest::Digest;
 use namegate_core::plan::Handle;
-use namegate_core::rules::{BackendTransport, Endpoint, Identity, Label, Policy, Pool, RuleSet, Tenant};
+use namegate_core::rules::{
+    BackendTransport, Endpoint, Identity, Label, Policy, Pool, RuleSet, Tenant,
+};
 use namegate_core::state::{FileSource, Prepared, Unfinished};
 
 use super::disk::read_limited;
@@ -60,7 +62,13 @@ impl Pass<'_> {
 
 impl Gatherer {
     pub fn new(library: Library, settings: Option<Arc<Settings>>) -> Self {
-        Self { library, settings, hosts: None, keys: HashMap::new(), trust: HashMap::new() }
+        Self {
+            library,
+            settings,
+            hosts: None,
+            keys: HashMap::new(),
+            trust: HashMap::new(),
+        }
     }
 
     /// Stops with [`Unfinished`] once `keep_going` says so. What was compiled by then is kept.
@@ -71,7 +79,11 @@ impl Gatherer {
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
     ) -> Result<Prepared, Unfinished> {
-        let mut pass = Pass { file, rules, prepared: Prepared::default() };
+        let mut pass = Pass {
+            file,
+            rules,
+            prepared: Prepared::default(),
+        };
         if let Some((hosts, runtime)) = &self.hosts {
             let mut unknown = hosts::names_in(rules);
             unknown.retain(|name| hosts.addresses(name).is_none());
@@ -87,7 +99,8 @@ impl Gatherer {
         }
         self.warn_of_connections(&mut pass);
 
-        let modules: hashbrown::HashSet<_> = rules.all_policies().map(|policy| policy.module).collect();
+        let modules: hashbrown::HashSet<_> =
+            rules.all_policies().map(|policy| policy.module).collect();
         if modules.len() > MAX_MODULES {
             let mistake = Mistake::new(
                 format!("it has over {MAX_MODULES} distinct modules"),
@@ -97,13 +110,15 @@ impl Gatherer {
             return Ok(pass.prepared);
         }
         let platform = rules.policies.iter().map(|policy| (policy, None));
-        let own = rules
-            .tenants
-            .iter()
-            .flat_map(|(name, tenant)| tenant.policies.iter().map(move |policy| (policy, Some((name, &**tenant)))));
-        let loaded = platform
-            .chain(own)
-            .try_for_each(|(policy, owner)| self.policy(&mut pass, policy, owner, files, keep_going));
+        let own = rules.tenants.iter().flat_map(|(name, tenant)| {
+            tenant
+                .policies
+                .iter()
+                .map(move |policy| (policy, Some((name, &**tenant))))
+        });
+        let loaded = platform.chain(own).try_for_each(|(policy, owner)| {
+            self.policy(&mut pass, policy, owner, files, keep_going)
+        });
         self.library.end_pass();
         loaded.map(|()| pass.prepared)
     }
@@ -120,14 +135,21 @@ impl Gatherer {
             format!(
                 "policy {:?}{}",
                 policy.name,
-                owner.map(|(name, _)| format!(" of tenant {name:?}")).unwrap_or_default()
+                owner
+                    .map(|(name, _)| format!(" of tenant {name:?}"))
+                    .unwrap_or_default()
             )
         };
         let loaded = match self.library.load(policy, files, keep_going) {
             Ok(loaded) => loaded,
             Err(LoadError::Interrupted) => return Err(Unfinished),
             Err(ref error @ (LoadError::Bad(ref mistake) | LoadError::Passing(ref mistake))) => {
-                pass.problem(policy.line.0, &subject(), mistake, matches!(error, LoadError::Passing(_)));
+                pass.problem(
+                    policy.line.0,
+                    &subject(),
+                    mistake,
+                    matches!(error, LoadError::Passing(_)),
+                );
                 return Ok(());
             }
         };
@@ -144,16 +166,29 @@ impl Gatherer {
                 pass.warn(format!("{} names pool {pool:?}, which is not granted: queries that it sends there fail. Add it to `pools`.", subject()));
             }
         }
-        pass.prepared.resources.programs.entry(policy.fingerprint).or_insert_with(|| loaded.program.clone());
+        pass.prepared
+            .resources
+            .programs
+            .entry(policy.fingerprint)
+            .or_insert_with(|| loaded.program.clone());
         Ok(())
     }
 
     /// Gives its mistakes, each with whether it may pass.
-    fn pool(&mut self, prepared: &mut Prepared, pool: &Pool, files: FileSource<'_>) -> Vec<(Mistake, bool)> {
+    fn pool(
+        &mut self,
+        prepared: &mut Prepared,
+        pool: &Pool,
+        files: FileSource<'_>,
+    ) -> Vec<(Mistake, bool)> {
         let (resources, mut mistakes) = (&mut prepared.resources, Vec::new());
         if let Some(option) = &pool.edns {
             mistakes.extend(self.read_key(&option.key).err());
-            resources.keys.extend(self.keys.get(&option.key).map(|key| (option.key.clone(), key.clone())));
+            resources.keys.extend(
+                self.keys
+                    .get(&option.key)
+                    .map(|key| (option.key.clone(), key.clone())),
+            );
         }
         if pool.transport == BackendTransport::Tls {
             match self.trust(pool.tls.ca, files) {
@@ -166,26 +201,37 @@ impl Gatherer {
                 (Endpoint::Address(address), _) => vec![*address],
                 (Endpoint::Host(name, _), None) => {
                     // Offline, a pool must still count as ready. Nothing is sent to this documentation address.
-                    resources.hosts.insert(name.clone(), vec![[192, 0, 2, 0].into()]);
+                    resources
+                        .hosts
+                        .insert(name.clone(), vec![[192, 0, 2, 0].into()]);
                     continue;
                 }
                 (Endpoint::Host(name, port), Some((hosts, _))) => {
                     let Some(found) = hosts.addresses(name) else {
                         let fix = "check the name, and `[resolver] servers` in the settings";
-                        mistakes.push((Mistake::new(format!("the name {name} does not resolve"), fix), true));
+                        mistakes.push((
+                            Mistake::new(format!("the name {name} does not resolve"), fix),
+                            true,
+                        ));
                         continue;
                     };
                     resources.hosts.insert(name.clone(), found.clone());
-                    found.into_iter().map(|ip| SocketAddr::new(ip, *port)).collect()
+                    found
+                        .into_iter()
+                        .map(|ip| SocketAddr::new(ip, *port))
+                        .collect()
                 }
             };
-            if self
-                .settings
-                .as_ref()
-                .is_some_and(|settings| addresses.iter().any(|address| settings.listens_on(*address)))
-            {
+            if self.settings.as_ref().is_some_and(|settings| {
+                addresses
+                    .iter()
+                    .any(|address| settings.listens_on(*address))
+            }) {
                 mistakes.push((
-                    Mistake::new(format!("backend {endpoint} is this proxy itself"), "name the server behind it"),
+                    Mistake::new(
+                        format!("backend {endpoint} is this proxy itself"),
+                        "name the server behind it",
+                    ),
                     false,
                 ));
             }
@@ -201,7 +247,10 @@ impl Gatherer {
         };
         let Some(path) = settings.keys.get(&**name) else {
             let fix = format!("add {name} = \"FILE\" under [keys] in the settings, and restart");
-            return Err((Mistake::new(format!("the settings have no key {name:?}"), fix), false));
+            return Err((
+                Mistake::new(format!("the settings have no key {name:?}"), fix),
+                false,
+            ));
         };
         let unusable = |why: String| {
             (
@@ -212,43 +261,73 @@ impl Gatherer {
                 true,
             )
         };
-        let bytes = read_limited(path, MAX_KEY_BYTES).map_err(|error| unusable(error.to_string()))?;
+        let bytes =
+            read_limited(path, MAX_KEY_BYTES).map_err(|error| unusable(error.to_string()))?;
         let text = config::decode("", &bytes).map_err(|problem| unusable(problem.cause))?;
         if text.trim().is_empty() {
             return Err(unusable("it is empty".into()));
         }
-        self.keys.insert(name.clone(), text.trim().as_bytes().into());
+        self.keys
+            .insert(name.clone(), text.trim().as_bytes().into());
         Ok(())
     }
 
-    fn trust(&mut self, ca: Option<Digest>, files: FileSource<'_>) -> Result<Handle, (Mistake, bool)> {
+    fn trust(
+        &mut self,
+        ca: Option<Digest>,
+        files: FileSource<'_>,
+    ) -> Result<Handle, (Mistake, bool)> {
         if let Some(known) = self.trust.get(&ca) {
             return Ok(known.clone());
         }
         let absent = |digest| {
-            (Mistake::new(format!("its `ca` {digest} is not here"), "upload it, or name it by its path"), true)
+            (
+                Mistake::new(
+                    format!("its `ca` {digest} is not here"),
+                    "upload it, or name it by its path",
+                ),
+                true,
+            )
         };
-        let pem = ca.map(|digest| files(&digest).ok_or_else(|| absent(digest))).transpose()?;
+        let pem = ca
+            .map(|digest| files(&digest).ok_or_else(|| absent(digest)))
+            .transpose()?;
         let fix = "set tls = { ca = \"FILE\" } to a PEM file of root certificates";
-        let config = tls::trusting(pem.as_deref())
-            .map_err(|error| (Mistake::new(format!("it has no roots to trust: {error}"), fix), ca.is_none()))?;
+        let config = tls::trusting(pem.as_deref()).map_err(|error| {
+            (
+                Mistake::new(format!("it has no roots to trust: {error}"), fix),
+                ca.is_none(),
+            )
+        })?;
         Ok(self.trust.entry(ca).or_insert(Arc::new(config)).clone())
     }
 
     fn warn_of_connections(&self, pass: &mut Pass<'_>) {
-        let workers = self
-            .settings
-            .as_ref()
-            .map_or_else(|| std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)), |it| it.workers);
+        let workers = self.settings.as_ref().map_or_else(
+            || std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)),
+            |it| it.workers,
+        );
         let mut addresses: HashMap<&str, (usize, Option<&Label>)> = HashMap::new();
         for (name, tenant) in &pass.rules.tenants {
             for pool in tenant.granted_pools() {
                 let (count, last_tenant) = addresses.entry(pool).or_default();
-                *count += if last_tenant.replace(name) == Some(name) { 0 } else { tenant.addresses.len() };
+                *count += if last_tenant.replace(name) == Some(name) {
+                    0
+                } else {
+                    tenant.addresses.len()
+                };
             }
         }
-        for (name, pool) in pass.rules.pools.iter().filter(|(_, pool)| pool.identity.uses_header()) {
-            let (count, cap) = (addresses.get(&**name).map_or(0, |it| it.0), pool.max_connections.0);
+        for (name, pool) in pass
+            .rules
+            .pools
+            .iter()
+            .filter(|(_, pool)| pool.identity.uses_header())
+        {
+            let (count, cap) = (
+                addresses.get(&**name).map_or(0, |it| it.0),
+                pool.max_connections.0,
+            );
             if count * workers > cap as usize {
                 pass.warn(format!(
                     "pool {name:?}: {count} addresses times {workers} workers exceed max_connections ({cap}), so tenants will take turns. \
@@ -263,9 +342,15 @@ impl Gatherer {
     pub fn keep_only(&mut self, rule_sets: &[&RuleSet]) {
         self.library.keep_only(rule_sets);
         let pools = || rule_sets.iter().flat_map(|rules| rules.pools.values());
-        self.trust.retain(|ca, _| pools().any(|pool| pool.tls.ca == *ca));
+        self.trust
+            .retain(|ca, _| pools().any(|pool| pool.tls.ca == *ca));
         if let Some((hosts, _)) = &self.hosts {
-            hosts.keep_only(&rule_sets.iter().flat_map(|rules| hosts::names_in(rules)).collect());
+            hosts.keep_only(
+                &rule_sets
+                    .iter()
+                    .flat_map(|rules| hosts::names_in(rules))
+                    .collect(),
+            );
         }
     }
 }

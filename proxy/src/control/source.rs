@@ -54,23 +54,36 @@ impl Found {
 
 impl Files for &Bundle {
     fn digest(&mut self, path: &str) -> Result<Digest, Mistake> {
-        self.files.get(path).map_or_else(|| namegate_core::rules::NoFiles.digest(path), Found::to_result)
+        self.files.get(path).map_or_else(
+            || namegate_core::rules::NoFiles.digest(path),
+            Found::to_result,
+        )
     }
 }
 
 impl Bundle {
     pub fn draft(&self) -> Result<Draft, Vec<Problem>> {
-        Draft::read(&self.name, self.text.trim_start_matches('\u{feff}'), &mut &*self)
+        Draft::read(
+            &self.name,
+            self.text.trim_start_matches('\u{feff}'),
+            &mut &*self,
+        )
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
         let files = Digest::of(&serde_json::to_vec(&self.files).expect("plain JSON"));
-        Fingerprint { text: Digest::of(self.text.as_bytes()), files }
+        Fingerprint {
+            text: Digest::of(self.text.as_bytes()),
+            files,
+        }
     }
 
     /// The paths that the sender could not read.
     pub fn missing(&self) -> impl Iterator<Item = &String> {
-        self.files.iter().filter(|(_, found)| matches!(found, Found::Error(_))).map(|(path, _)| path)
+        self.files
+            .iter()
+            .filter(|(_, found)| matches!(found, Found::Error(_)))
+            .map(|(path, _)| path)
     }
 }
 
@@ -114,9 +127,18 @@ pub fn base_of(path: &Path) -> &Path {
 /// The text of a file that a user wrote.
 pub fn read_text(path: &Path) -> Result<String, Vec<Problem>> {
     let name = path.display().to_string();
-    let unreadable = |error| vec![Problem::new(&name, 0, format!("it cannot be read: {error}"), "check the path")];
+    let unreadable = |error| {
+        vec![Problem::new(
+            &name,
+            0,
+            format!("it cannot be read: {error}"),
+            "check the path",
+        )]
+    };
     let bytes = read_limited(path, MAX_RULES_BYTES).map_err(unreadable)?;
-    config::decode(&name, &bytes).map(String::from).map_err(|problem| vec![problem])
+    config::decode(&name, &bytes)
+        .map(String::from)
+        .map_err(|problem| vec![problem])
 }
 
 impl Source {
@@ -126,9 +148,21 @@ impl Source {
 
     pub fn from_text(path: &Path, text: String) -> Self {
         let name = path.display().to_string();
-        let mut reading = Reading { base: base_of(path), files: BTreeMap::new(), contents: Contents::new() };
+        let mut reading = Reading {
+            base: base_of(path),
+            files: BTreeMap::new(),
+            contents: Contents::new(),
+        };
         let draft = Draft::read(&name, &text, &mut reading);
-        Self { bundle: Bundle { name, text, files: reading.files }, contents: reading.contents, draft }
+        Self {
+            bundle: Bundle {
+                name,
+                text,
+                files: reading.files,
+            },
+            contents: reading.contents,
+            draft,
+        }
     }
 }
 
@@ -138,20 +172,33 @@ pub struct Watcher(Vec<(PathBuf, Option<[i64; 5]>)>);
 
 fn stamp(path: &Path) -> Option<[i64; 5]> {
     let file = std::fs::metadata(path).ok()?;
-    Some([file.dev() as i64, file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()])
+    Some([
+        file.dev() as i64,
+        file.ino() as i64,
+        file.size() as i64,
+        file.ctime(),
+        file.ctime_nsec(),
+    ])
 }
 
 impl Watcher {
     /// Watches the paths as they are now. Call it before reading them, so that no change slips between.
     pub fn restamp(&mut self, rules: &Path) {
         self.watch([rules.into()]);
-        self.0.iter_mut().for_each(|(path, seen)| *seen = stamp(path));
+        self.0
+            .iter_mut()
+            .for_each(|(path, seen)| *seen = stamp(path));
     }
 
     /// Adds the files that the rules name. One that is new here counts as changed, and so is looked at once more.
     pub fn follow(&mut self, rules: &Path, bundle: &Bundle) {
-        let named: Vec<PathBuf> = bundle.files.keys().map(|name| base_of(rules).join(name)).collect();
-        self.0.retain(|(path, _)| path == rules || named.contains(path));
+        let named: Vec<PathBuf> = bundle
+            .files
+            .keys()
+            .map(|name| base_of(rules).join(name))
+            .collect();
+        self.0
+            .retain(|(path, _)| path == rules || named.contains(path));
         self.watch(named);
     }
 

@@ -24,7 +24,11 @@ impl Uploads {
     pub fn add(&self, digest: Digest, bytes: Arc<[u8]>) -> bool {
         let mut waiting = self.0.lock();
         waiting.remove(&digest);
-        let total = waiting.values().map(|(bytes, _)| bytes.len()).sum::<usize>() + bytes.len();
+        let total = waiting
+            .values()
+            .map(|(bytes, _)| bytes.len())
+            .sum::<usize>()
+            + bytes.len();
         let has_room = total <= MAX_TOTAL_BYTES && waiting.len() < MAX_FILES;
         waiting.extend(has_room.then(|| (digest, (bytes, Instant::now()))));
         has_room

@@ -27,11 +27,18 @@ pub(super) async fn watch(shared: Arc<Shared>, server: Arc<Server>) {
             Err(error) => (Liveness::Dead, format!("{error:#}")),
         };
         let snapshot = shared.snapshot.load_full();
-        let at = snapshot.servers.binary_search_by_key(&server.serial, |plan| plan.server.serial);
-        let (rise, fall) = at.map_or((1, 1), |at| (snapshot.servers[at].rise, snapshot.servers[at].fall));
+        let at = snapshot
+            .servers
+            .binary_search_by_key(&server.serial, |plan| plan.server.serial);
+        let (rise, fall) = at.map_or((1, 1), |at| {
+            (snapshot.servers[at].rise, snapshot.servers[at].fall)
+        });
         let held = server.liveness();
-        disagreements =
-            if held != Liveness::Unknown && held.is_down() == seen.is_down() { 0 } else { disagreements + 1 };
+        disagreements = if held != Liveness::Unknown && held.is_down() == seen.is_down() {
+            0
+        } else {
+            disagreements + 1
+        };
         // Until a backend has answered once, there is no good name to protect, and its first success counts.
         let needed = if !has_been_alive {
             1
@@ -62,14 +69,28 @@ fn target(server: &Server) -> Target {
     };
     let trust = server.trust.clone().and_then(|trust| trust.downcast().ok());
     Target {
-        header: if server.key.expects_header { proxy::local_header() } else { Vec::new() },
+        header: if server.key.expects_header {
+            proxy::local_header()
+        } else {
+            Vec::new()
+        },
         tls: trust.zip(server.key.tls.clone().map(|(name, _)| name)),
         ..Target::new(transport, server.key.address)
     }
 }
 
-async fn ask(target: &Target, connection: &mut Option<Connection>, limit: Duration) -> anyhow::Result<u16> {
-    probe(target, connection, &build_query(fastrand::u16(..), 0, &[0], rtype::SOA, class::IN), limit).await
+async fn ask(
+    target: &Target,
+    connection: &mut Option<Connection>,
+    limit: Duration,
+) -> anyhow::Result<u16> {
+    probe(
+        target,
+        connection,
+        &build_query(fastrand::u16(..), 0, &[0], rtype::SOA, class::IN),
+        limit,
+    )
+    .await
 }
 
 /// Asks over a connection that is kept between probes. Gives the response code.
@@ -89,9 +110,15 @@ pub(super) async fn probe(
         let mut connection = target.connect().await?;
         connection.ask(query).await.map(|reply| (connection, reply))
     };
-    let (connection, reply) = timeout(limit, exchange).await.ok().context("it gives no reply")??;
+    let (connection, reply) = timeout(limit, exchange)
+        .await
+        .ok()
+        .context("it gives no reply")??;
     let view = View::parse(&reply).ok().context("its reply is malformed")?;
-    ensure!(reply[..2] == query[..2] && view.flags() & flag::QR != 0, "its reply is to another query");
+    ensure!(
+        reply[..2] == query[..2] && view.flags() & flag::QR != 0,
+        "its reply is to another query"
+    );
     *kept = Some(connection);
     Ok(view.rcode())
 }

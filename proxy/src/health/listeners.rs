@@ -25,8 +25,15 @@ pub async fn probe_listener(
     expects_header: bool,
 ) {
     let health = &shared.health;
-    let header = if expects_header { proxy::local_header() } else { Vec::new() };
-    let target = Target { header, ..Target::new(transport, reachable(address)) };
+    let header = if expects_header {
+        proxy::local_header()
+    } else {
+        Vec::new()
+    };
+    let target = Target {
+        header,
+        ..Target::new(transport, reachable(address))
+    };
     let query = build_query(0, 0, READY_NAME, rtype::TXT, class::CH);
     let (mut connection, mut failures) = (None, FAILURES_TO_FALL);
     loop {
@@ -47,8 +54,9 @@ pub async fn probe_listener(
         failures = if why.is_some() { failures + 1 } else { 0 };
         if had_failed || failures >= FAILURES_TO_FALL {
             health.update(|state| {
-                state.listeners[index] =
-                    why.map(|why| format!("the {transport} listener on {address} fails its probe: {why}"))
+                state.listeners[index] = why.map(|why| {
+                    format!("the {transport} listener on {address} fails its probe: {why}")
+                })
             });
         }
         tokio::time::sleep(PROBE_INTERVAL).await;

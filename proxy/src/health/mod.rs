@@ -96,7 +96,11 @@ impl Verdict {
 
 impl Health {
     pub fn new(listeners: usize) -> Self {
-        let verdict = Verdict { ok: false, since: clock::timestamp(), reasons: vec!["it is starting".into()] };
+        let verdict = Verdict {
+            ok: false,
+            since: clock::timestamp(),
+            reasons: vec!["it is starting".into()],
+        };
         let state = State {
             snapshot: Arc::default(),
             pools: HashMap::new(),
@@ -106,7 +110,11 @@ impl Health {
             serving: verdict.clone(),
             ready: verdict,
         };
-        Self { state: Mutex::new(state), changed: Notify::new(), started: watch::Sender::new(false) }
+        Self {
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            started: watch::Sender::new(false),
+        }
     }
 
     pub fn start(&self) {
@@ -119,7 +127,11 @@ impl Health {
     }
 
     async fn until_started(&self) {
-        let _ = self.started.subscribe().wait_for(|is_started| *is_started).await;
+        let _ = self
+            .started
+            .subscribe()
+            .wait_for(|is_started| *is_started)
+            .await;
     }
 
     pub fn drain(&self) {
@@ -145,7 +157,9 @@ impl Health {
             .lock()
             .pools
             .get(name)
-            .map_or((PoolState::Pending, String::new()), |pool| (pool.state, pool.why.clone()))
+            .map_or((PoolState::Pending, String::new()), |pool| {
+                (pool.state, pool.why.clone())
+            })
     }
 
     /// Waits for the first probes of new pools, so that readiness right after an apply speaks of the new rules.
@@ -175,14 +189,26 @@ impl Health {
             state.snapshot = snapshot.clone();
             let mut last = std::mem::take(&mut state.backends);
             for server in snapshot.servers.iter().map(|plan| &plan.server) {
-                let start =
-                    || Task(shared.runtime.spawn(backends::watch(shared.clone(), server.clone())).abort_handle());
-                state.backends.insert(server.serial, last.remove(&server.serial).unwrap_or_else(start));
+                let start = || {
+                    Task(
+                        shared
+                            .runtime
+                            .spawn(backends::watch(shared.clone(), server.clone()))
+                            .abort_handle(),
+                    )
+                };
+                state.backends.insert(
+                    server.serial,
+                    last.remove(&server.serial).unwrap_or_else(start),
+                );
             }
             let mut last = std::mem::take(&mut state.pools);
             for plan in snapshot.pools.iter() {
                 let questions = std::mem::take(&mut questions[plan.slot as usize]);
-                let watch = match last.remove(&plan.name).filter(|watch| Arc::ptr_eq(&watch.plan, plan)) {
+                let watch = match last
+                    .remove(&plan.name)
+                    .filter(|watch| Arc::ptr_eq(&watch.plan, plan))
+                {
                     // A verified pool stays so while only its tenants change. Its next probe asks the new questions.
                     Some(watch)
                         if watch.questions == questions
@@ -191,8 +217,12 @@ impl Health {
                         PoolWatch { questions, ..watch }
                     }
                     _ => {
-                        let task =
-                            Task(shared.runtime.spawn(pools::watch(shared.clone(), plan.clone())).abort_handle());
+                        let task = Task(
+                            shared
+                                .runtime
+                                .spawn(pools::watch(shared.clone(), plan.clone()))
+                                .abort_handle(),
+                        );
                         let why = "it has not answered a probe yet".into();
                         PoolWatch {
                             plan: plan.clone(),
@@ -239,21 +269,30 @@ impl State {
 
     /// A gate set by hand is an operator's choice, so it makes only its own tenant unready.
     fn ready_reasons(&self, tenant: Option<&TenantPlan>) -> Vec<String> {
-        let gates = self
-            .snapshot
-            .gates
-            .iter()
-            .filter(|(slot, gated)| tenant.map_or(!gated.withdrawn.is_empty(), |it| it.slot == **slot));
-        let gates = gates.map(|(slot, _)| format!("tenant {} is gated", self.snapshot.tenants[*slot].name));
+        let gates = self.snapshot.gates.iter().filter(|(slot, gated)| {
+            tenant.map_or(!gated.withdrawn.is_empty(), |it| it.slot == **slot)
+        });
+        let gates =
+            gates.map(|(slot, _)| format!("tenant {} is gated", self.snapshot.tenants[*slot].name));
         let pools = self.pools.values().filter(|pool| {
             let is_needed = pool.plan.spec.required || pool.plan.waiting_for.is_some();
             let is_fine = matches!(pool.state, PoolState::Verified | PoolState::Unverified)
                 || (self.ready.ok && pool.is_in_grace());
-            is_needed && !is_fine && tenant.is_none_or(|tenant| tenant.grants.contains(&pool.plan.slot))
+            is_needed
+                && !is_fine
+                && tenant.is_none_or(|tenant| tenant.grants.contains(&pool.plan.slot))
         });
-        let pools = pools.map(|pool| format!("pool {} is not verified: {}", pool.plan.name, pool.why));
-        let mut reasons: Vec<String> =
-            self.serving.reasons.iter().cloned().chain(gates).chain(pools).take(MAX_REASONS).collect();
+        let pools =
+            pools.map(|pool| format!("pool {} is not verified: {}", pool.plan.name, pool.why));
+        let mut reasons: Vec<String> = self
+            .serving
+            .reasons
+            .iter()
+            .cloned()
+            .chain(gates)
+            .chain(pools)
+            .take(MAX_REASONS)
+            .collect();
         reasons.sort_unstable();
         reasons
     }

@@ -33,13 +33,22 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
     let mut all = vec![Vec::new(); snapshot.pools.span()];
     let mut unfilled = snapshot.pools.iter().count();
     // Gated tenants come last: the backend may have forgotten them already.
-    let tenants =
-        |is_gated| snapshot.tenants.iter().filter(move |it| snapshot.gates.contains_key(&it.slot) == is_gated);
-    for tenant in tenants(false).chain(tenants(true)).filter(|tenant| !tenant.spec.addresses.is_empty()) {
+    let tenants = |is_gated| {
+        snapshot
+            .tenants
+            .iter()
+            .filter(move |it| snapshot.gates.contains_key(&it.slot) == is_gated)
+    };
+    for tenant in tenants(false)
+        .chain(tenants(true))
+        .filter(|tenant| !tenant.spec.addresses.is_empty())
+    {
         for pool in tenant.grants.iter().map(|slot| &snapshot.pools[*slot]) {
             let (health, known) = (&pool.spec.health, &mut all[pool.slot as usize]);
             if known.len() < MAX_QUESTIONS && health.tenant.is_none() {
-                known.extend(asked_as(pool, &tenant.name, snapshot).take(MAX_QUESTIONS - known.len()));
+                known.extend(
+                    asked_as(pool, &tenant.name, snapshot).take(MAX_QUESTIONS - known.len()),
+                );
                 unfilled -= usize::from(known.len() == MAX_QUESTIONS);
             }
         }
@@ -49,18 +58,42 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
     }
     for pool in snapshot.pools.iter() {
         all[pool.slot as usize].extend(
-            pool.spec.health.tenant.iter().flat_map(|tenant| asked_as(pool, tenant, snapshot)).take(MAX_QUESTIONS),
+            pool.spec
+                .health
+                .tenant
+                .iter()
+                .flat_map(|tenant| asked_as(pool, tenant, snapshot))
+                .take(MAX_QUESTIONS),
         );
     }
     all
 }
 
-fn asked_as<'a>(pool: &'a PoolPlan, tenant: &'a Label, snapshot: &'a Snapshot) -> impl Iterator<Item = Question> + 'a {
-    let routes = snapshot.rules.tenants.get(tenant).into_iter().flat_map(|tenant| tenant.routes.iter().rev());
-    let zones = routes.filter(|(_, route)| pool.spec.health.name.is_none() && route.pool() == Some(&pool.name));
-    let names =
-        pool.spec.health.name.iter().map(|name| (name, rtype::A)).chain(zones.map(|(zone, _)| (zone, rtype::SOA)));
-    names.map(|(name, qtype)| Question { tenant: tenant.clone(), name: name.clone(), qtype })
+fn asked_as<'a>(
+    pool: &'a PoolPlan,
+    tenant: &'a Label,
+    snapshot: &'a Snapshot,
+) -> impl Iterator<Item = Question> + 'a {
+    let routes = snapshot
+        .rules
+        .tenants
+        .get(tenant)
+        .into_iter()
+        .flat_map(|tenant| tenant.routes.iter().rev());
+    let zones = routes
+        .filter(|(_, route)| pool.spec.health.name.is_none() && route.pool() == Some(&pool.name));
+    let names = pool
+        .spec
+        .health
+        .name
+        .iter()
+        .map(|name| (name, rtype::A))
+        .chain(zones.map(|(zone, _)| (zone, rtype::SOA)));
+    names.map(|(name, qtype)| Question {
+        tenant: tenant.clone(),
+        name: name.clone(),
+        qtype,
+    })
 }
 
 pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<PoolPlan>) {
@@ -70,7 +103,10 @@ pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<PoolPlan>) {
     loop {
         let Some((questions, pools)) = ({
             let known = health.state.lock();
-            known.pools.get(&pool.name).map(|watch| (watch.questions.clone(), known.pools.len()))
+            known
+                .pools
+                .get(&pool.name)
+                .map(|watch| (watch.questions.clone(), known.pools.len()))
         }) else {
             return;
         };
@@ -93,7 +129,11 @@ pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<PoolPlan>) {
         };
         if std::mem::replace(&mut state, next) != next {
             health.update(|known| {
-                if let Some(watch) = known.pools.get_mut(&pool.name).filter(|watch| Arc::ptr_eq(&watch.plan, &pool)) {
+                if let Some(watch) = known
+                    .pools
+                    .get_mut(&pool.name)
+                    .filter(|watch| Arc::ptr_eq(&watch.plan, &pool))
+                {
                     (watch.state, watch.why) = (next, result.err().unwrap_or_default());
                 }
             });
@@ -112,22 +152,42 @@ async fn check(
     if let Some(missing) = &pool.waiting_for {
         return Err(format!("it is waiting for {missing}"));
     }
-    let is_any = |liveness| pool.members.iter().any(|member| member.server.liveness() == liveness);
+    let is_any = |liveness| {
+        pool.members
+            .iter()
+            .any(|member| member.server.liveness() == liveness)
+    };
     if questions.is_empty() {
         while !is_any(Liveness::Alive) && is_any(Liveness::Unknown) {
             sleep(Duration::from_millis(2)).await;
         }
-        return is_any(Liveness::Alive).then_some(PoolState::Unverified).ok_or_else(|| NONE_ALIVE.into());
+        return is_any(Liveness::Alive)
+            .then_some(PoolState::Unverified)
+            .ok_or_else(|| NONE_ALIVE.into());
     }
     let mut why = String::new();
-    for (index, question) in questions.iter().enumerate().cycle().skip(*favourite).take(questions.len()) {
+    for (index, question) in questions
+        .iter()
+        .enumerate()
+        .cycle()
+        .skip(*favourite)
+        .take(questions.len())
+    {
         let code = ask(shared, pool, question).await;
         if rcode::is_answer(code) {
             *favourite = index;
             return Ok(PoolState::Verified);
         }
-        let Question { tenant, name, qtype } = question;
-        why = format!("{name} {}, asked as {tenant}, got {}", type_text(*qtype), rcode_text(code));
+        let Question {
+            tenant,
+            name,
+            qtype,
+        } = question;
+        why = format!(
+            "{name} {}, asked as {tenant}, got {}",
+            type_text(*qtype),
+            rcode_text(code)
+        );
         if pool.is_down() || (code == rcode::SERVFAIL && !is_any(Liveness::Alive)) {
             return Err(NONE_ALIVE.into());
         }

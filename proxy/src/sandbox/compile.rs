@@ -14,7 +14,9 @@ use namegate_core::state::{seal, unseal};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use wasmtime::component::Component;
 
-use super::{CONTRACT_VERSION, Compiled, LoadError, MAX_MODULE_BYTES, Sandbox, query_hook, response_hook};
+use super::{
+    CONTRACT_VERSION, Compiled, LoadError, MAX_MODULE_BYTES, Sandbox, query_hook, response_hook,
+};
 
 /// The hidden command that runs [`serve_parent`].
 pub const COMMAND: &str = "compile-module";
@@ -31,7 +33,10 @@ pub struct Compiler {
 
 /// The child's side: a component on standard input, its machine code on standard output.
 pub fn serve_parent() -> anyhow::Result<()> {
-    let limit = |value| Rlimit { current: Some(value), maximum: Some(value) };
+    let limit = |value| Rlimit {
+        current: Some(value),
+        maximum: Some(value),
+    };
     // These fail only where stricter limits hold already.
     let _ = setrlimit(Resource::Cpu, limit(CPU_SECONDS));
     let _ = setrlimit(Resource::As, limit(CHILD_MEMORY));
@@ -39,13 +44,19 @@ pub fn serve_parent() -> anyhow::Result<()> {
     let _ = rustix::process::nice(10);
     let mut wasm = Vec::new();
     io::stdin().read_to_end(&mut wasm)?;
-    let code = Sandbox::new()?.engine.precompile_component(&wasm).map_err(|error| anyhow::anyhow!("{error:#}"))?;
+    let code = Sandbox::new()?
+        .engine
+        .precompile_component(&wasm)
+        .map_err(|error| anyhow::anyhow!("{error:#}"))?;
     Ok(io::stdout().write_all(&code)?)
 }
 
 impl Compiler {
     pub fn new(cache: Option<PathBuf>) -> Self {
-        Self { program: crate::sys::own_program(), cache }
+        Self {
+            program: crate::sys::own_program(),
+            cache,
+        }
     }
 
     /// `keep_going` is asked now and then while the child runs.
@@ -65,9 +76,18 @@ impl Compiler {
         keep_going: &dyn Fn() -> bool,
     ) -> Result<Component, LoadError> {
         check_outline(wasm).map_err(LoadError::Bad)?;
-        let cached = self.cache.as_ref().map(|dir| dir.join(cache_name(sandbox, &Digest::of(wasm))));
-        let sealed = cached.as_ref().and_then(|path| fs::read(path).ok()).unwrap_or_default();
-        if let Some(component) = unseal("code", &sealed).ok().and_then(|code| load_code(sandbox, code).ok()) {
+        let cached = self
+            .cache
+            .as_ref()
+            .map(|dir| dir.join(cache_name(sandbox, &Digest::of(wasm))));
+        let sealed = cached
+            .as_ref()
+            .and_then(|path| fs::read(path).ok())
+            .unwrap_or_default();
+        if let Some(component) = unseal("code", &sealed)
+            .ok()
+            .and_then(|code| load_code(sandbox, code).ok())
+        {
             return Ok(component);
         }
         let code = self.run_child(wasm, keep_going)?;
@@ -82,7 +102,9 @@ impl Compiler {
 
     /// Removes the cached code of all other modules and engine versions.
     pub fn sweep(&self, sandbox: &Sandbox, in_use: impl Iterator<Item = Digest>) {
-        let kept: hashbrown::HashSet<PathBuf> = in_use.map(|digest| cache_name(sandbox, &digest).into()).collect();
+        let kept: hashbrown::HashSet<PathBuf> = in_use
+            .map(|digest| cache_name(sandbox, &digest).into())
+            .collect();
         for entry in self.cache.iter().flat_map(fs::read_dir).flatten().flatten() {
             if !kept.contains(Path::new(&entry.file_name())) {
                 let _ = fs::remove_file(entry.path());
@@ -92,8 +114,15 @@ impl Compiler {
 
     fn run_child(&self, wasm: &[u8], keep_going: &dyn Fn() -> bool) -> Result<Vec<u8>, LoadError> {
         let mut command = Command::new(&self.program);
-        command.arg(COMMAND).env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().map_err(|error| passing(format!("could not be compiled: {error}")))?;
+        command
+            .arg(COMMAND)
+            .env_clear()
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut child = command
+            .spawn()
+            .map_err(|error| passing(format!("could not be compiled: {error}")))?;
         let (Some(mut input), Some(output), Some(errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -112,22 +141,34 @@ impl Compiler {
             loop {
                 let failure = match finished.recv_timeout(Duration::from_millis(20)) {
                     Ok(streams) => return Ok(streams),
-                    Err(_) if reader.is_err() => passing("could not be compiled: no thread could be started".into()),
+                    Err(_) if reader.is_err() => {
+                        passing("could not be compiled: no thread could be started".into())
+                    }
                     Err(_) if !keep_going() => LoadError::Interrupted,
-                    Err(_) if started.elapsed() > WALL_TIME => passing("was not compiled within a minute".into()),
+                    Err(_) if started.elapsed() > WALL_TIME => {
+                        passing("was not compiled within a minute".into())
+                    }
                     Err(_) => continue,
                 };
                 let _ = child.kill();
                 return Err(failure);
             }
         });
-        let status = child.wait().map_err(|error| passing(format!("could not be compiled: {error}")))?;
+        let status = child
+            .wait()
+            .map_err(|error| passing(format!("could not be compiled: {error}")))?;
         let (code, complaint) = streams?;
         let (cause, fix) = match status.code() {
             Some(0) => return Ok(code),
             Some(_) => {
-                let why = complaint.trim().trim_start_matches("error: ").replace('\n', " ");
-                (format!("is not a valid component: {why}"), "build it again with `namegate policy build`")
+                let why = complaint
+                    .trim()
+                    .trim_start_matches("error: ")
+                    .replace('\n', " ");
+                (
+                    format!("is not a valid component: {why}"),
+                    "build it again with `namegate policy build`",
+                )
             }
             None => (
                 format!("takes over {CPU_SECONDS} s or 2 GiB to compile"),
@@ -139,12 +180,15 @@ impl Compiler {
 }
 
 fn passing(cause: String) -> LoadError {
-    LoadError::Passing(Mistake::new(cause, "see whether the machine is short of CPU, memory or descriptors"))
+    LoadError::Passing(Mistake::new(
+        cause,
+        "see whether the machine is short of CPU, memory or descriptors",
+    ))
 }
 
 fn cache_name(sandbox: &Sandbox, digest: &Digest) -> String {
-    let engine =
-        BuildHasherDefault::<DefaultHasher>::default().hash_one(sandbox.engine.precompile_compatibility_hash());
+    let engine = BuildHasherDefault::<DefaultHasher>::default()
+        .hash_one(sandbox.engine.precompile_compatibility_hash());
     format!("{}-{engine:016x}", digest.hex())
 }
 
@@ -158,15 +202,19 @@ fn load_code(sandbox: &Sandbox, code: &[u8]) -> wasmtime::Result<Component> {
 /// What can be told without a compiler.
 fn check_outline(wasm: &[u8]) -> Result<(), Mistake> {
     match wasm {
-        _ if wasm.len() > MAX_MODULE_BYTES => {
-            Err(Mistake::new("is over 4 MiB", "build it in release mode, and move large data into `lists`"))
-        }
+        _ if wasm.len() > MAX_MODULE_BYTES => Err(Mistake::new(
+            "is over 4 MiB",
+            "build it in release mode, and move large data into `lists`",
+        )),
         [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Mistake::new(
             "is a core module, not a component",
             "turn it into one with `namegate policy build FILE.wasm`",
         )),
         [0, b'a', b's', b'm', ..] => Ok(()),
-        _ => Err(Mistake::new("is not WebAssembly", "name the .wasm file that `namegate policy build` wrote")),
+        _ => Err(Mistake::new(
+            "is not WebAssembly",
+            "name the .wasm file that `namegate policy build` wrote",
+        )),
     }
 }
 
@@ -174,41 +222,77 @@ fn check_outline(wasm: &[u8]) -> Result<(), Mistake> {
 pub fn interfaces(component: &Component) -> (Vec<String>, Vec<String>) {
     let (engine, outline) = (component.engine(), component.component_type());
     (
-        outline.imports(engine).map(|(name, _)| name.into()).collect(),
-        outline.exports(engine).map(|(name, _)| name.into()).collect(),
+        outline
+            .imports(engine)
+            .map(|(name, _)| name.into())
+            .collect(),
+        outline
+            .exports(engine)
+            .map(|(name, _)| name.into())
+            .collect(),
     )
 }
 
 /// Why a policy may not import or export `name`, if it may not.
 pub fn check_interface(name: &str, is_import: bool) -> Result<(), Mistake> {
-    let rebuild = format!("build it against contract {CONTRACT_VERSION}, which `namegate policy new` writes out");
-    let release =
-        |version: &str| version.split('.').take(2).map(|part| part.parse().unwrap_or(u32::MAX)).collect::<Vec<u32>>();
-    match name.strip_prefix("namegate:policy/").map(|rest| rest.split_once('@').map_or("none", |(_, version)| version))
+    let rebuild = format!(
+        "build it against contract {CONTRACT_VERSION}, which `namegate policy new` writes out"
+    );
+    let release = |version: &str| {
+        version
+            .split('.')
+            .take(2)
+            .map(|part| part.parse().unwrap_or(u32::MAX))
+            .collect::<Vec<u32>>()
+    };
+    match name
+        .strip_prefix("namegate:policy/")
+        .map(|rest| rest.split_once('@').map_or("none", |(_, version)| version))
     {
-        Some(version) if release(version)[0] == 1 && release(version) <= release(CONTRACT_VERSION) => Ok(()),
-        Some(version) => {
-            Err(Mistake::new(format!("was built for contract version {version}"), rebuild + ", or upgrade namegate"))
+        Some(version)
+            if release(version)[0] == 1 && release(version) <= release(CONTRACT_VERSION) =>
+        {
+            Ok(())
         }
+        Some(version) => Err(Mistake::new(
+            format!("was built for contract version {version}"),
+            rebuild + ", or upgrade namegate",
+        )),
         None if !is_import => Ok(()),
         None if name.starts_with("wasi") => Err(Mistake::new(
             format!("imports {name}, but a policy has no WASI"),
             "build it for wasm32-unknown-unknown, as `namegate policy build` does, and take time and randomness from the host",
         )),
-        None => Err(Mistake::new(format!("imports {name}, which the proxy does not offer"), rebuild)),
+        None => Err(Mistake::new(
+            format!("imports {name}, which the proxy does not offer"),
+            rebuild,
+        )),
     }
 }
 
 pub fn link(sandbox: &Sandbox, component: &Component) -> Result<Compiled, Mistake> {
     let (imports, exports) = interfaces(component);
-    imports.iter().try_for_each(|name| check_interface(name, true))?;
-    exports.iter().try_for_each(|name| check_interface(name, false))?;
+    imports
+        .iter()
+        .try_for_each(|name| check_interface(name, true))?;
+    exports
+        .iter()
+        .try_for_each(|name| check_interface(name, false))?;
     let misfit = |error: wasmtime::Error| {
         let fix = "name the policy in `export_policy!`, and build it against the contract that `namegate policy new` writes out";
         Mistake::new(format!("does not fit the policy contract: {error:#}"), fix)
     };
     let linked = sandbox.linker.instantiate_pre(component).map_err(misfit)?;
-    let has_response_hook = exports.iter().any(|name| name.starts_with("namegate:policy/response-hook@"));
-    let responses = has_response_hook.then(|| response_hook::GuestIndices::new(&linked)).transpose().map_err(misfit)?;
-    Ok(Compiled { queries: query_hook::GuestIndices::new(&linked).map_err(misfit)?, responses, linked })
+    let has_response_hook = exports
+        .iter()
+        .any(|name| name.starts_with("namegate:policy/response-hook@"));
+    let responses = has_response_hook
+        .then(|| response_hook::GuestIndices::new(&linked))
+        .transpose()
+        .map_err(misfit)?;
+    Ok(Compiled {
+        queries: query_hook::GuestIndices::new(&linked).map_err(misfit)?,
+        responses,
+        linked,
+    })
 }

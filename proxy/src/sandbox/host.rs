@@ -16,7 +16,9 @@ use namegate_core::wire::{self, Answer, Record, edns};
 use wasmtime::{Result, StoreLimits, bail, format_err};
 
 use super::bindings::namegate::policy::host::{self, Host};
-use super::bindings::namegate::policy::types::{self, Address, Edns, EdnsOption, ResourceRecord, Response, Section};
+use super::bindings::namegate::policy::types::{
+    self, Address, Edns, EdnsOption, ResourceRecord, Response, Section,
+};
 use super::{Blueprint, query_hook, response_hook};
 
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
@@ -39,7 +41,10 @@ pub(super) struct HostState {
 
 /// The query at hand.
 pub(super) struct Context {
-    #[expect(clippy::redundant_allocation, reason = "cloning the `Arc` would write to a count that workers share")]
+    #[expect(
+        clippy::redundant_allocation,
+        reason = "cloning the `Arc` would write to a count that workers share"
+    )]
     pub snapshot: Rc<Arc<Snapshot>>,
     pub tenant: u32,
     pub step: usize,
@@ -65,16 +70,21 @@ impl HostState {
     fn spend(&mut self, extra: usize) -> Result<()> {
         let left = self.host_fuel.checked_sub(CALL_FUEL + extra as u64);
         self.host_fuel = left.unwrap_or(0);
-        left.map(|_| ()).ok_or_else(|| wasmtime::Trap::OutOfFuel.into())
+        left.map(|_| ())
+            .ok_or_else(|| wasmtime::Trap::OutOfFuel.into())
     }
 
     fn context(&mut self, extra: usize) -> Result<&Context> {
         self.spend(extra)?;
-        self.context.as_ref().ok_or_else(|| format_err!("it asked about a query while it was being configured"))
+        self.context
+            .as_ref()
+            .ok_or_else(|| format_err!("it asked about a query while it was being configured"))
     }
 
     fn list(&self, index: u32) -> Result<&List> {
-        let Some((_, list)) = self.blueprint.lists.get(index as usize) else { bail!("it has no list {index}") };
+        let Some((_, list)) = self.blueprint.lists.get(index as usize) else {
+            bail!("it has no list {index}")
+        };
         Ok(list)
     }
 }
@@ -88,8 +98,12 @@ impl Host for HostState {
 
     fn label(&mut self, key: String) -> Result<Option<String>> {
         let labels = &self.context(key.len())?.tenant().spec.labels;
-        let value = labels.binary_search_by(|(known, _)| (**known).cmp(&key)).ok().map(|at| labels[at].1.to_string());
-        self.spend(value.as_ref().map_or(0, String::len)).map(|()| value)
+        let value = labels
+            .binary_search_by(|(known, _)| (**known).cmp(&key))
+            .ok()
+            .map(|at| labels[at].1.to_string());
+        self.spend(value.as_ref().map_or(0, String::len))
+            .map(|()| value)
     }
 
     fn client(&mut self) -> Result<Address> {
@@ -102,24 +116,42 @@ impl Host for HostState {
 
     fn default_pool(&mut self) -> Result<Option<String>> {
         let context = self.context(0)?;
-        Ok(context.pool.map(|slot| context.snapshot.pools[slot].name.to_string()))
+        Ok(context
+            .pool
+            .map(|slot| context.snapshot.pools[slot].name.to_string()))
     }
 
     fn query_edns(&mut self) -> Result<Option<Edns>> {
         let context = self.context(self.options.len())?;
         let (edns, snapshot) = (context.edns, context.snapshot.clone());
-        let shown = edns::options(&self.options).filter(|(code, _)| !snapshot.keyed_codes.contains(code));
-        let options = shown.map(|(code, data)| EdnsOption { code, data: data.into() }).collect();
-        Ok(edns.map(|(udp_size, dnssec_ok)| Edns { udp_size, dnssec_ok, options }))
+        let shown =
+            edns::options(&self.options).filter(|(code, _)| !snapshot.keyed_codes.contains(code));
+        let options = shown
+            .map(|(code, data)| EdnsOption {
+                code,
+                data: data.into(),
+            })
+            .collect();
+        Ok(edns.map(|(udp_size, dnssec_ok)| Edns {
+            udp_size,
+            dnssec_ok,
+            options,
+        }))
     }
 
     fn counter_add(&mut self, key: String, amount: u64, window_ms: u32) -> Result<u64> {
         let context = self.context(200 + key.len())?;
         let (policy, window) = (context.policy(), Duration::from_millis(window_ms.into()));
         let key = (&policy.spec.name, key);
-        let (kept, imagined) = if context.is_dry { (0, amount) } else { (amount, 0) };
+        let (kept, imagined) = if context.is_dry {
+            (0, amount)
+        } else {
+            (amount, 0)
+        };
         let counters = &context.tenant().state.counters[usize::from(policy.owner.is_some())];
-        Ok(counters.add(key, kept, window, context.now).saturating_add(imagined))
+        Ok(counters
+            .add(key, kept, window, context.now)
+            .saturating_add(imagined))
     }
 
     fn metric_add(&mut self, name: String, amount: u64) -> Result<()> {
@@ -140,7 +172,10 @@ impl Host for HostState {
 
     fn now_ms(&mut self) -> Result<u64> {
         self.spend(0)?;
-        Ok(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64)
+        Ok(SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_millis() as u64)
     }
 
     fn random(&mut self) -> Result<u64> {
@@ -155,39 +190,59 @@ impl Host for HostState {
 
     fn lists(&mut self) -> Result<Vec<String>> {
         self.spend(self.blueprint.lists.len() * 200)?;
-        Ok(self.blueprint.lists.iter().map(|(name, _)| name.to_string()).collect())
+        Ok(self
+            .blueprint
+            .lists
+            .iter()
+            .map(|(name, _)| name.to_string())
+            .collect())
     }
 
     fn lookup_name(&mut self, index: u32, name: String) -> Result<host::Listing> {
         self.spend(name.len() * if name.is_ascii() { 8 } else { 200 })?;
         let is_name = name::parse_into(&name, &mut self.wire_name).is_ok();
-        Ok(match if is_name { self.list(index)?.lookup(&self.wire_name) } else { Listing::Absent } {
-            Listing::Absent => host::Listing::Absent,
-            Listing::Listed => host::Listing::Listed,
-            Listing::Excepted => host::Listing::Excepted,
-        })
+        Ok(
+            match if is_name {
+                self.list(index)?.lookup(&self.wire_name)
+            } else {
+                Listing::Absent
+            } {
+                Listing::Absent => host::Listing::Absent,
+                Listing::Listed => host::Listing::Listed,
+                Listing::Excepted => host::Listing::Excepted,
+            },
+        )
     }
 
     fn lookup_address(&mut self, index: u32, address: Address) -> Result<bool> {
         self.spend(200)?;
         Ok(self.list(index)?.has_address(match address {
             Address::V4(bits) => Ipv4Addr::from_bits(bits).into(),
-            Address::V6((high, low)) => Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into(),
+            Address::V6((high, low)) => {
+                Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).into()
+            }
         }))
     }
 
     fn parse_name(&mut self, text: String) -> Result<Result<String, String>> {
         self.spend(text.len() * if text.is_ascii() { 20 } else { 200 })?;
-        Ok(text.parse::<Name>().map(|name| name.to_string()).map_err(|mistake| format!("{text:?} {mistake}")))
+        Ok(text
+            .parse::<Name>()
+            .map(|name| name.to_string())
+            .map_err(|mistake| format!("{text:?} {mistake}")))
     }
 
     fn parse_type(&mut self, text: String) -> Result<Option<u16>> {
-        self.spend(200 + text.len()).map(|()| wire::parse_type(&text))
+        self.spend(200 + text.len())
+            .map(|()| wire::parse_type(&text))
     }
 
     fn parse_record(&mut self, text: String) -> Result<Result<ResourceRecord, String>> {
         self.spend(2000 + text.len() * 100)?;
-        Ok(text.parse::<Record>().map(|record| (&record).into()).map_err(|mistake| format!("{text:?} {mistake}")))
+        Ok(text
+            .parse::<Record>()
+            .map(|record| (&record).into())
+            .map_err(|mistake| format!("{text:?} {mistake}")))
     }
 }
 
@@ -207,22 +262,55 @@ impl From<&Record> for ResourceRecord {
             wire::Section::Authority => Section::Authority,
             wire::Section::Additional => Section::Additional,
         };
-        let Record { name, rtype, class, ttl, data, .. } = record.clone();
-        Self { section, name, rtype, class, ttl, data }
+        let Record {
+            name,
+            rtype,
+            class,
+            ttl,
+            data,
+            ..
+        } = record.clone();
+        Self {
+            section,
+            name,
+            rtype,
+            class,
+            ttl,
+            data,
+        }
     }
 }
 
 impl From<Response> for Verdict {
     fn from(response: Response) -> Self {
-        let records = response.records.into_iter().map(|ResourceRecord { section, name, rtype, class, ttl, data }| {
-            let section = match section {
-                Section::Answer => wire::Section::Answer,
-                Section::Authority => wire::Section::Authority,
-                Section::Additional => wire::Section::Additional,
-            };
-            Record { section, name, rtype, class, ttl, data }
-        });
-        Self::Answer(Answer { rcode: response.rcode, records: records.collect() })
+        let records = response.records.into_iter().map(
+            |ResourceRecord {
+                 section,
+                 name,
+                 rtype,
+                 class,
+                 ttl,
+                 data,
+             }| {
+                let section = match section {
+                    Section::Answer => wire::Section::Answer,
+                    Section::Authority => wire::Section::Authority,
+                    Section::Additional => wire::Section::Additional,
+                };
+                Record {
+                    section,
+                    name,
+                    rtype,
+                    class,
+                    ttl,
+                    data,
+                }
+            },
+        );
+        Self::Answer(Answer {
+            rcode: response.rcode,
+            records: records.collect(),
+        })
     }
 }
 
@@ -231,7 +319,9 @@ impl From<query_hook::Verdict> for Verdict {
         match verdict {
             query_hook::Verdict::Pass => Self::Pass,
             query_hook::Verdict::Pool(pool) => Self::Pool(pool),
-            query_hook::Verdict::Refuse(types::Refusal { rcode, reason }) => Self::Refuse { rcode, reason },
+            query_hook::Verdict::Refuse(types::Refusal { rcode, reason }) => {
+                Self::Refuse { rcode, reason }
+            }
             query_hook::Verdict::Drop => Self::Drop,
             query_hook::Verdict::Truncate => Self::Truncate,
             query_hook::Verdict::Answer(response) => response.into(),
@@ -244,7 +334,9 @@ impl From<response_hook::ResponseVerdict> for Verdict {
         match verdict {
             response_hook::ResponseVerdict::Keep => Self::Pass,
             response_hook::ResponseVerdict::Replace(response) => response.into(),
-            response_hook::ResponseVerdict::Refuse(types::Refusal { rcode, reason }) => Self::Refuse { rcode, reason },
+            response_hook::ResponseVerdict::Refuse(types::Refusal { rcode, reason }) => {
+                Self::Refuse { rcode, reason }
+            }
             response_hook::ResponseVerdict::Drop => Self::Drop,
         }
     }

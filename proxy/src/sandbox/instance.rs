@@ -10,7 +10,8 @@ use wasmtime::{Store, StoreLimitsBuilder, Trap};
 use super::bindings::namegate::policy::types::{Query, Response};
 use super::host::HostState;
 use super::{
-    Blueprint, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook, response_hook,
+    Blueprint, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook,
+    response_hook,
 };
 
 pub(super) struct Instance {
@@ -34,7 +35,10 @@ pub(super) struct Declaration {
 
 impl Instance {
     /// Adds what it burns to `fuel`, whether or not it starts.
-    pub fn start(blueprint: &Arc<Blueprint>, fuel: &mut u64) -> Result<(Self, Declaration), StartError> {
+    pub fn start(
+        blueprint: &Arc<Blueprint>,
+        fuel: &mut u64,
+    ) -> Result<(Self, Declaration), StartError> {
         let limits = StoreLimitsBuilder::new()
             .memory_size(MEMORY_BYTES)
             .memories(1)
@@ -59,31 +63,62 @@ impl Instance {
         store.set_max_component_handles(0);
         let hooks = metered(&mut store, QUERY_FUEL, fuel, |store| {
             let instance = compiled.linked.instantiate(&mut *store)?;
-            let responses = compiled.responses.as_ref().map(|hook| hook.load(&mut *store, &instance)).transpose()?;
+            let responses = compiled
+                .responses
+                .as_ref()
+                .map(|hook| hook.load(&mut *store, &instance))
+                .transpose()?;
             Ok((compiled.queries.load(store, &instance)?, responses))
         });
         let (queries, responses) = hooks.map_err(StartError::Failed)?;
-        let mut instance = Self { store, queries, responses };
+        let mut instance = Self {
+            store,
+            queries,
+            responses,
+        };
         let declaration = instance.configure(blueprint, fuel)?;
         Ok((instance, declaration))
     }
 
-    pub fn configure(&mut self, blueprint: &Arc<Blueprint>, fuel: &mut u64) -> Result<Declaration, StartError> {
+    pub fn configure(
+        &mut self,
+        blueprint: &Arc<Blueprint>,
+        fuel: &mut u64,
+    ) -> Result<Declaration, StartError> {
         self.state().blueprint = blueprint.clone();
         let declared = metered(&mut self.store, START_FUEL, fuel, |store| {
-            let pools = match self.queries.call_configure(&mut *store, blueprint.settings.json())? {
+            let pools = match self
+                .queries
+                .call_configure(&mut *store, blueprint.settings.json())?
+            {
                 Ok(pools) => pools,
                 Err(why) => return Ok(Err(StartError::Settings(printable(&why)))),
             };
-            let wanted = self.responses.as_ref().map(|hook| hook.call_wanted(store)).transpose()?;
+            let wanted = self
+                .responses
+                .as_ref()
+                .map(|hook| hook.call_wanted(store))
+                .transpose()?;
             let interests = wanted.map(|wanted| {
-                let distinct =
-                    |codes: Vec<u16>| std::collections::BTreeSet::from_iter(codes).into_iter().collect::<Vec<_>>();
+                let distinct = |codes: Vec<u16>| {
+                    std::collections::BTreeSet::from_iter(codes)
+                        .into_iter()
+                        .collect::<Vec<_>>()
+                };
                 let (rtypes, rcodes) = (distinct(wanted.rtypes), distinct(wanted.rcodes));
                 // Matching is not metered, so a long list is not searched: the hook then sees every reply.
-                Interests { always: wanted.always || rtypes.len() + rcodes.len() > 32, rtypes, rcodes }
+                Interests {
+                    always: wanted.always || rtypes.len() + rcodes.len() > 32,
+                    rtypes,
+                    rcodes,
+                }
             });
-            Ok(Ok(Declaration { pools, interests: interests.filter(|it| *it != Interests::default()).map(Arc::new) }))
+            Ok(Ok(Declaration {
+                pools,
+                interests: interests
+                    .filter(|it| *it != Interests::default())
+                    .map(Arc::new),
+            }))
         });
         declared.map_err(StartError::Failed)?
     }
@@ -93,15 +128,27 @@ impl Instance {
     }
 
     /// After a failure the instance is unusable.
-    pub fn call(&mut self, query: &Query, response: Option<&Answer>, fuel: &mut u64) -> Result<Verdict, Failure> {
+    pub fn call(
+        &mut self,
+        query: &Query,
+        response: Option<&Answer>,
+        fuel: &mut u64,
+    ) -> Result<Verdict, Failure> {
         let Some((response, hook)) = response.zip(self.responses.as_ref()) else {
-            return metered(&mut self.store, QUERY_FUEL, fuel, |store| self.queries.call_on_query(store, query))
-                .map(Verdict::from);
+            return metered(&mut self.store, QUERY_FUEL, fuel, |store| {
+                self.queries.call_on_query(store, query)
+            })
+            .map(Verdict::from);
         };
         let allowance = QUERY_FUEL + FUEL_PER_RECORD * response.records.len() as u64;
-        let response = Response { rcode: response.rcode, records: response.records.iter().map(Into::into).collect() };
-        metered(&mut self.store, allowance, fuel, |store| hook.call_on_response(store, query, &response))
-            .map(Verdict::from)
+        let response = Response {
+            rcode: response.rcode,
+            records: response.records.iter().map(Into::into).collect(),
+        };
+        metered(&mut self.store, allowance, fuel, |store| {
+            hook.call_on_response(store, query, &response)
+        })
+        .map(Verdict::from)
     }
 }
 
@@ -115,11 +162,17 @@ fn metered<T>(
     store.data_mut().host_fuel = allowance;
     let result = store.set_fuel(allowance).and_then(|()| run(store));
     *burnt += 2 * allowance - store.get_fuel().unwrap_or(0) - store.data().host_fuel;
-    result.map_err(|error| match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
-        (Some(panic), _) => Failure::new(FailureKind::Trap, panic),
-        (None, Some(Trap::OutOfFuel)) => {
-            Failure::new(FailureKind::Fuel, format!("it ran out of its {allowance} units of fuel"))
-        }
-        (None, _) => Failure::new(FailureKind::Trap, printable(&error.root_cause().to_string())),
-    })
+    result.map_err(
+        |error| match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
+            (Some(panic), _) => Failure::new(FailureKind::Trap, panic),
+            (None, Some(Trap::OutOfFuel)) => Failure::new(
+                FailureKind::Fuel,
+                format!("it ran out of its {allowance} units of fuel"),
+            ),
+            (None, _) => Failure::new(
+                FailureKind::Trap,
+                printable(&error.root_cause().to_string()),
+            ),
+        },
+    )
 }

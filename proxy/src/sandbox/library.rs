@@ -27,7 +27,10 @@ pub enum LoadError {
 impl LoadError {
     /// Puts words before the cause.
     fn about(self, subject: &str) -> Self {
-        let reword = |Mistake { cause, fix }| Mistake { cause: format!("{subject} {cause}"), fix };
+        let reword = |Mistake { cause, fix }| Mistake {
+            cause: format!("{subject} {cause}"),
+            fix,
+        };
         match self {
             Self::Bad(mistake) => Self::Bad(reword(mistake)),
             Self::Passing(mistake) => Self::Passing(reword(mistake)),
@@ -58,7 +61,15 @@ pub struct Library {
 impl Library {
     pub fn new(compiler: Compiler) -> anyhow::Result<Self> {
         let (modules, lists, loaded, failed, checkers) = Default::default();
-        Ok(Self { sandbox: Sandbox::new()?, compiler, modules, lists, loaded, failed, checkers })
+        Ok(Self {
+            sandbox: Sandbox::new()?,
+            compiler,
+            modules,
+            lists,
+            loaded,
+            failed,
+            checkers,
+        })
     }
 
     pub fn load(
@@ -72,18 +83,26 @@ impl Library {
                 return Err(LoadError::Interrupted);
             }
             static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
-            let compiled = self.module(policy.module, files, keep_going).map_err(|error| error.about("its module"))?;
+            let compiled = self
+                .module(policy.module, files, keep_going)
+                .map_err(|error| error.about("its module"))?;
             let mut lists = Vec::new();
             for (name, digest) in &policy.lists {
                 lists.push((
                     name.clone(),
-                    self.list(digest, files).map_err(|error| error.about(&format!("its list {name:?}")))?,
+                    self.list(digest, files)
+                        .map_err(|error| error.about(&format!("its list {name:?}")))?,
                 ));
             }
             let serial = LAST_SERIAL.fetch_add(1, Relaxed) + 1;
             let loaded = self.check(
                 policy.module,
-                Arc::new(Blueprint { serial, compiled, settings: policy.settings.clone(), lists }),
+                Arc::new(Blueprint {
+                    serial,
+                    compiled,
+                    settings: policy.settings.clone(),
+                    lists,
+                }),
             )?;
             self.loaded.insert(policy.fingerprint, loaded);
         }
@@ -102,19 +121,30 @@ impl Library {
             return Err(error.clone());
         }
         let compiled = match module {
-            Module::Builtin(name) => self.compiler.compile(&self.sandbox, builtin_bytes(name), keep_going),
-            Module::Stored(digest) => self.compiler.compile(&self.sandbox, &fetch(&digest, files)?, keep_going),
+            Module::Builtin(name) => {
+                self.compiler
+                    .compile(&self.sandbox, builtin_bytes(name), keep_going)
+            }
+            Module::Stored(digest) => {
+                self.compiler
+                    .compile(&self.sandbox, &fetch(&digest, files)?, keep_going)
+            }
         };
-        let compiled = Arc::new(compiled.inspect_err(|error| _ = self.failed.insert(module, error.clone()))?);
+        let compiled =
+            Arc::new(compiled.inspect_err(|error| _ = self.failed.insert(module, error.clone()))?);
         self.modules.insert(module, compiled.clone());
         Ok(compiled)
     }
 
     fn list(&mut self, digest: &Digest, files: FileSource<'_>) -> Result<Arc<List>, LoadError> {
         if !self.lists.contains_key(digest) {
-            let list = List::parse(&fetch(digest, files)?).map_err(|(line, Mistake { cause, fix })| {
-                LoadError::Bad(Mistake { cause: format!("has a mistake on line {line}: {cause}"), fix })
-            })?;
+            let list =
+                List::parse(&fetch(digest, files)?).map_err(|(line, Mistake { cause, fix })| {
+                    LoadError::Bad(Mistake {
+                        cause: format!("has a mistake on line {line}: {cause}"),
+                        fix,
+                    })
+                })?;
             self.lists.insert(*digest, Arc::new(list));
         }
         Ok(self.lists[digest].clone())
@@ -122,14 +152,21 @@ impl Library {
 
     fn check(&mut self, module: Module, blueprint: Arc<Blueprint>) -> Result<Loaded, LoadError> {
         let started = match self.checkers.remove(&module) {
-            Some(mut instance) => instance.configure(&blueprint, &mut 0).map(|declaration| (instance, declaration)),
+            Some(mut instance) => instance
+                .configure(&blueprint, &mut 0)
+                .map(|declaration| (instance, declaration)),
             None => Instance::start(&blueprint, &mut 0),
         };
         let (instance, declaration) = started.map_err(|error| {
             LoadError::Bad(match error {
                 StartError::Settings(why) => match why.split_once("; ") {
-                    Some((cause, fix)) => Mistake::new(format!("it refuses its settings: {cause}"), fix),
-                    None => Mistake::new(format!("it refuses its settings: {why}"), "correct its `settings`"),
+                    Some((cause, fix)) => {
+                        Mistake::new(format!("it refuses its settings: {cause}"), fix)
+                    }
+                    None => Mistake::new(
+                        format!("it refuses its settings: {why}"),
+                        "correct its `settings`",
+                    ),
                 },
                 StartError::Failed(failure) => Mistake::new(
                     format!("it fails to start: {failure}"),
@@ -141,7 +178,10 @@ impl Library {
             self.checkers.insert(module, instance);
         }
         Ok(Loaded {
-            program: Program { handle: blueprint, interests: declaration.interests },
+            program: Program {
+                handle: blueprint,
+                interests: declaration.interests,
+            },
             pools: declaration.pools,
         })
     }
@@ -157,8 +197,11 @@ impl Library {
         let policies = || rule_sets.iter().flat_map(|rules| rules.all_policies());
         let fingerprints: HashSet<Digest> = policies().map(|policy| policy.fingerprint).collect();
         let modules: HashSet<Module> = policies().map(|policy| policy.module).collect();
-        let lists: HashSet<&Digest> = policies().flat_map(|policy| policy.lists.values()).collect();
-        self.loaded.retain(|fingerprint, _| fingerprints.contains(fingerprint));
+        let lists: HashSet<&Digest> = policies()
+            .flat_map(|policy| policy.lists.values())
+            .collect();
+        self.loaded
+            .retain(|fingerprint, _| fingerprints.contains(fingerprint));
         self.modules.retain(|module, _| modules.contains(module));
         self.lists.retain(|digest, _| lists.contains(digest));
         let digests = modules.into_iter().map(|module| match module {
@@ -170,6 +213,10 @@ impl Library {
 }
 
 fn fetch(digest: &Digest, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadError> {
-    let fix = format!("upload it with PUT /v1/modules/{}, or name the file by its path", digest.hex());
-    files(digest).ok_or_else(|| LoadError::Passing(Mistake::new(format!("{digest} is not here"), fix)))
+    let fix = format!(
+        "upload it with PUT /v1/modules/{}, or name the file by its path",
+        digest.hex()
+    );
+    files(digest)
+        .ok_or_else(|| LoadError::Passing(Mistake::new(format!("{digest} is not here"), fix)))
 }

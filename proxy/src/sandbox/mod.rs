@@ -53,8 +53,14 @@ impl Sandbox {
             .max_wasm_stack(STACK_BYTES)
             .wasm_backtrace_max_frames(None);
         // The default reserves 4 GiB of addresses for each instance, and there may be ten thousand.
-        config.memory_reservation(MEMORY_BYTES as u64).memory_guard_size(64 << 10).memory_may_move(false);
-        config.guard_before_linear_memory(false).native_unwind_info(false).generate_address_map(false);
+        config
+            .memory_reservation(MEMORY_BYTES as u64)
+            .memory_guard_size(64 << 10)
+            .memory_may_move(false);
+        config
+            .guard_before_linear_memory(false)
+            .native_unwind_info(false)
+            .generate_address_map(false);
         let engine = Engine::new(&config)?;
         let mut linker = Linker::new(&engine);
         bindings::PolicyWithResponses::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
@@ -65,10 +71,26 @@ impl Sandbox {
 /// These leave the compiled code for the runtime, and take hundreds of times as long as other instructions.
 fn operator_cost() -> OperatorCost {
     let mut cost = OperatorCost::new();
-    [cost.RefFunc, cost.MemoryGrow, cost.MemoryInit, cost.DataDrop, cost.variable.memory_grow_per_page] = [u8::MAX; _];
-    [cost.TableGrow, cost.TableCopy, cost.TableFill, cost.TableInit, cost.ElemDrop] = [u8::MAX; _];
-    [cost.MemoryCopy, cost.MemoryFill, cost.variable.table_copy_per_element, cost.variable.table_init_per_element] =
-        [32; _];
+    [
+        cost.RefFunc,
+        cost.MemoryGrow,
+        cost.MemoryInit,
+        cost.DataDrop,
+        cost.variable.memory_grow_per_page,
+    ] = [u8::MAX; _];
+    [
+        cost.TableGrow,
+        cost.TableCopy,
+        cost.TableFill,
+        cost.TableInit,
+        cost.ElemDrop,
+    ] = [u8::MAX; _];
+    [
+        cost.MemoryCopy,
+        cost.MemoryFill,
+        cost.variable.table_copy_per_element,
+        cost.variable.table_init_per_element,
+    ] = [32; _];
     cost
 }
 

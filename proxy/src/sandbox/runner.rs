@@ -61,7 +61,10 @@ pub struct Runner {
     pub tracing: Option<Tracing>,
     workers: usize,
     capacity: usize,
-    #[expect(clippy::redundant_allocation, reason = "cloning the `Arc` would write to a count that workers share")]
+    #[expect(
+        clippy::redundant_allocation,
+        reason = "cloning the `Arc` would write to a count that workers share"
+    )]
     snapshot: Rc<Arc<Snapshot>>,
     /// By the blueprint's serial and, for a tenant's own module, the tenant's.
     instances: LruCache<(u64, u64), Running>,
@@ -92,14 +95,32 @@ fn blueprint(policy: &PolicyPlan) -> Option<&Blueprint> {
 }
 
 fn purse(policy: &PolicyPlan) -> usize {
-    if policy.spec.mode == Mode::Shadow { 2 } else { usize::from(policy.owner.is_some()) }
+    if policy.spec.mode == Mode::Shadow {
+        2
+    } else {
+        usize::from(policy.owner.is_some())
+    }
 }
 
 impl Runner {
     pub fn new(workers: usize) -> Self {
-        let query = Query { name: String::new(), qtype: 0, qclass: 0, header_flags: 0, transport: 0 };
+        let query = Query {
+            name: String::new(),
+            qtype: 0,
+            qclass: 0,
+            header_flags: 0,
+            transport: 0,
+        };
         let (snapshot, accounts) = Default::default();
-        Self { tracing: None, workers, capacity: 1, snapshot, instances: LruCache::unbounded(), accounts, query }
+        Self {
+            tracing: None,
+            workers,
+            capacity: 1,
+            snapshot,
+            instances: LruCache::unbounded(),
+            accounts,
+            query,
+        }
     }
 
     pub fn instances(&self) -> usize {
@@ -108,28 +129,55 @@ impl Runner {
 
     fn run(&mut self, call: &Call<'_>, response: Option<&Answer>) -> Result<Verdict, Failure> {
         let policy = call.policy();
-        let serial = blueprint(policy).ok_or(Failure::new(FailureKind::Start, "its module is not loaded"))?.serial;
+        let serial = blueprint(policy)
+            .ok_or(Failure::new(FailureKind::Start, "its module is not loaded"))?
+            .serial;
         let account = self.accounts.get(&call.tenant.serial);
         if let Some(account) = account {
-            if account.breakers.get(&serial).is_some_and(|breaker| breaker.is_resting(call.now)) {
-                return Err(Failure::new(FailureKind::BackOff, "it keeps failing, and is resting"));
+            if account
+                .breakers
+                .get(&serial)
+                .is_some_and(|breaker| breaker.is_resting(call.now))
+            {
+                return Err(Failure::new(
+                    FailureKind::BackOff,
+                    "it keeps failing, and is resting",
+                ));
             } else if account.budgets[purse(policy)].is_spent(call.now) {
-                return Err(Failure::new(FailureKind::Budget, "the tenant's fuel for this second is spent"));
+                return Err(Failure::new(
+                    FailureKind::Budget,
+                    "the tenant's fuel for this second is spent",
+                ));
             }
         }
         let is_builtin = matches!(policy.spec.module, Module::Builtin(_));
         let started = (!is_builtin).then(clock::now);
-        let watched_from =
-            account.filter(|account| !is_builtin && call.now < account.watched_until).map(|_| sys::thread_time());
-        let key = (serial, if is_builtin || policy.owner.is_none() { 0 } else { call.tenant.serial });
+        let watched_from = account
+            .filter(|account| !is_builtin && call.now < account.watched_until)
+            .map(|_| sys::thread_time());
+        let key = (
+            serial,
+            if is_builtin || policy.owner.is_none() {
+                0
+            } else {
+                call.tenant.serial
+            },
+        );
         let (mut fuel, mut start_fuel, mut logs) = (0, 0, Vec::new());
         let result = self.enter(key, call, response, (&mut start_fuel, &mut fuel), &mut logs);
         if result.is_err() {
             self.instances.pop(&key);
         }
         if let Some(tracing) = &mut self.tracing {
-            let (hook, shadow) =
-                (if response.is_some() { "response" } else { "query" }.into(), policy.spec.mode == Mode::Shadow);
+            let (hook, shadow) = (
+                if response.is_some() {
+                    "response"
+                } else {
+                    "query"
+                }
+                .into(),
+                policy.spec.mode == Mode::Shadow,
+            );
             let (verdict, detail, records) = Default::default();
             tracing.steps.push(Step {
                 policy: policy.spec.name.to_string(),
@@ -179,15 +227,20 @@ impl Runner {
             self.instances.pop_lru();
         }
         let Running { instance, user } = self.instances.try_get_or_insert_mut(key, || {
-            let handle = call.policy().program.as_ref().and_then(|program| program.handle.clone().downcast().ok());
+            let handle = call
+                .policy()
+                .program
+                .as_ref()
+                .and_then(|program| program.handle.clone().downcast().ok());
             let (instance, _) =
-                Instance::start(&handle.expect("its serial was read from it"), start_fuel).map_err(|error| {
-                    let why = match error {
-                        StartError::Settings(why) => why,
-                        StartError::Failed(failure) => failure.to_string(),
-                    };
-                    Failure::new(FailureKind::Start, format!("it failed to start: {why}"))
-                })?;
+                Instance::start(&handle.expect("its serial was read from it"), start_fuel)
+                    .map_err(|error| {
+                        let why = match error {
+                            StartError::Settings(why) => why,
+                            StartError::Failed(failure) => failure.to_string(),
+                        };
+                        Failure::new(FailureKind::Start, format!("it failed to start: {why}"))
+                    })?;
             Ok::<_, Failure>(Running { instance, user: 0 })
         })?;
         *user = call.tenant.slot;
@@ -195,7 +248,8 @@ impl Runner {
         let (view, query) = (call.query, &mut self.query);
         query.name.clear();
         name::write_text(view.name(), &mut query.name);
-        (query.qtype, query.qclass, query.header_flags) = (view.qtype(), view.qclass(), view.flags());
+        (query.qtype, query.qclass, query.header_flags) =
+            (view.qtype(), view.qclass(), view.flags());
         query.transport = call.client.transport as u8;
         let state = instance.state();
         view.options().clone_into(&mut state.options);
@@ -205,7 +259,9 @@ impl Runner {
             step: call.step,
             client: *call.client,
             pool: call.pool,
-            edns: view.udp_size().map(|size| (size, view.edns_flags() & edns::DNSSEC_OK != 0)),
+            edns: view
+                .udp_size()
+                .map(|size| (size, view.edns_flags() & edns::DNSSEC_OK != 0)),
             now: call.now,
             is_dry: self.tracing.as_ref().is_some_and(|tracing| tracing.is_dry),
         });
@@ -219,11 +275,16 @@ impl Runner {
     fn account(&mut self, call: &Call<'_>) -> &mut Account {
         self.accounts
             .entry(call.tenant.serial)
-            .or_insert_with(|| Account { slot: call.tenant.slot, ..Account::default() })
+            .or_insert_with(|| Account {
+                slot: call.tenant.slot,
+                ..Account::default()
+            })
     }
 
     fn may_log(&mut self, call: &Call<'_>) -> bool {
-        self.account(call).logs.take(call.now, LOGS_PER_SECOND, LOGS_PER_SECOND)
+        self.account(call)
+            .logs
+            .take(call.now, LOGS_PER_SECOND, LOGS_PER_SECOND)
     }
 
     fn note_failure(&mut self, call: &Call<'_>, failure: &Failure) {
@@ -231,7 +292,11 @@ impl Runner {
         policy.tallies.count_failure(failure.kind);
         if !matches!(failure.kind, FailureKind::Budget | FailureKind::BackOff) {
             let account = self.account(call);
-            account.breakers.entry(blueprint(policy).map_or(0, |it| it.serial)).or_default().failed(now);
+            account
+                .breakers
+                .entry(blueprint(policy).map_or(0, |it| it.serial))
+                .or_default()
+                .failed(now);
             if failure.kind == FailureKind::Verdict {
                 // Checking a verdict is work that no fuel paid for.
                 account.budgets[purse(policy)].charge(FAILURE_FUEL, now);
@@ -255,19 +320,28 @@ impl Policies for Runner {
 
     fn report(&mut self, call: &Call<'_>, result: Result<&Verdict, &Failure>) {
         if let Some(tracing) = &mut self.tracing {
-            return tracing.steps.last_mut().into_iter().for_each(|step| step.describe(result));
+            return tracing
+                .steps
+                .last_mut()
+                .into_iter()
+                .for_each(|step| step.describe(result));
         }
         let (policy, verdict) = match result {
             Ok(verdict) => (call.policy(), verdict),
             Err(failure) => return self.note_failure(call, failure),
         };
         if let Some(account) = self.accounts.get_mut(&call.tenant.serial) {
-            account.breakers.remove(&blueprint(policy).map_or(0, |it| it.serial));
+            account
+                .breakers
+                .remove(&blueprint(policy).map_or(0, |it| it.serial));
         }
         if policy.spec.mode == Mode::Shadow {
             policy.tallies.count_shadow_verdict(verdict.kind());
             if *verdict != Verdict::Pass && self.may_log(call) {
-                let (name, qtype) = (name::to_text(call.query.name()), type_text(call.query.qtype()));
+                let (name, qtype) = (
+                    name::to_text(call.query.name()),
+                    type_text(call.query.qtype()),
+                );
                 tracing::info!(tenant = %call.tenant.name, policy = %policy.spec.name, %name, %qtype, %verdict, "shadow verdict");
             }
         }
@@ -277,20 +351,37 @@ impl Policies for Runner {
         self.snapshot = Rc::new(snapshot.clone());
         self.capacity = (MAPPINGS.saturating_sub(3 * snapshot.modules) / 4 / self.workers).max(64);
         let holds = |chain: &[Arc<PolicyPlan>], serial| {
-            chain.iter().any(|it| blueprint(it).is_some_and(|it| it.serial == serial))
+            chain
+                .iter()
+                .any(|it| blueprint(it).is_some_and(|it| it.serial == serial))
         };
         let is_used = |(program, owner): (u64, u64), user: u32| {
-            let tenant = snapshot.tenants.get(user).filter(|tenant| owner == 0 || tenant.serial == owner);
+            let tenant = snapshot
+                .tenants
+                .get(user)
+                .filter(|tenant| owner == 0 || tenant.serial == owner);
             tenant.is_some_and(|tenant| holds(&tenant.chain, program))
                 || (owner == 0 && holds(&snapshot.platform, program))
         };
-        let unused = self.instances.iter().filter(|(key, running)| !is_used(**key, running.user));
+        let unused = self
+            .instances
+            .iter()
+            .filter(|(key, running)| !is_used(**key, running.user));
         for key in unused.map(|(key, _)| *key).collect::<Vec<_>>() {
             self.instances.pop(&key);
         }
         self.accounts.retain(|serial, account| {
-            let tenant = snapshot.tenants.get(account.slot).filter(|tenant| tenant.serial == *serial);
-            tenant.inspect(|tenant| account.breakers.retain(|program, _| holds(&tenant.chain, *program))).is_some()
+            let tenant = snapshot
+                .tenants
+                .get(account.slot)
+                .filter(|tenant| tenant.serial == *serial);
+            tenant
+                .inspect(|tenant| {
+                    account
+                        .breakers
+                        .retain(|program, _| holds(&tenant.chain, *program))
+                })
+                .is_some()
         });
     }
 }
@@ -299,13 +390,18 @@ impl Step {
     fn describe(&mut self, result: Result<&Verdict, &Failure>) {
         self.verdict = result.map_or_else(|_| "failure".into(), Verdict::to_string);
         if self.hook == "response" {
-            self.verdict = self.verdict.replacen("pass", "keep", 1).replacen("answer", "replace", 1);
+            self.verdict = self
+                .verdict
+                .replacen("pass", "keep", 1)
+                .replacen("answer", "replace", 1);
         }
         match result {
             Ok(Verdict::Refuse { reason, .. }) if !reason.is_empty() => {
                 self.detail = Some(namegate_core::config::printable(reason))
             }
-            Ok(Verdict::Answer(answer)) => self.records = answer.records.iter().map(ToString::to_string).collect(),
+            Ok(Verdict::Answer(answer)) => {
+                self.records = answer.records.iter().map(ToString::to_string).collect()
+            }
             Ok(_) => {}
             Err(failure) => self.detail = Some(failure.to_string()),
         }

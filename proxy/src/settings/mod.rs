@@ -169,7 +169,8 @@ impl Settings {
         self.listen.iter().map(|listen| listen.address).any(|own| {
             let covers_family = own.is_ipv6() || address.is_ipv4();
             own.port() == address.port()
-                && (own.ip() == address.ip() || (own.ip().is_unspecified() && covers_family && is_local()))
+                && (own.ip() == address.ip()
+                    || (own.ip().is_unspecified() && covers_family && is_local()))
         })
     }
 }

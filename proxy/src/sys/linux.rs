@@ -68,13 +68,28 @@ impl Batch {
     }
 
     /// Points header `index` at its envelope and at `bytes`.
-    fn aim(&mut self, index: usize, bytes: *mut u8, length: usize, address_length: usize, control_length: usize) {
+    fn aim(
+        &mut self,
+        index: usize,
+        bytes: *mut u8,
+        length: usize,
+        address_length: usize,
+        control_length: usize,
+    ) {
         let (header, envelope) = (&mut self.headers[index].msg_hdr, &mut self.envelopes[index]);
-        envelope.bytes = iovec { iov_base: bytes.cast(), iov_len: length };
+        envelope.bytes = iovec {
+            iov_base: bytes.cast(),
+            iov_len: length,
+        };
         (header.msg_iov, header.msg_iovlen) = (&raw mut envelope.bytes, 1);
-        header.msg_name = if address_length == 0 { std::ptr::null_mut() } else { (&raw mut envelope.address).cast() };
+        header.msg_name = if address_length == 0 {
+            std::ptr::null_mut()
+        } else {
+            (&raw mut envelope.address).cast()
+        };
         header.msg_namelen = address_length as _;
-        (header.msg_control, header.msg_controllen) = ((&raw mut envelope.control).cast(), control_length as _);
+        (header.msg_control, header.msg_controllen) =
+            ((&raw mut envelope.control).cast(), control_length as _);
     }
 
     /// Puts one more control message before the one that header `index` was aimed at.
@@ -82,7 +97,8 @@ impl Batch {
         let (header, envelope) = (&mut self.headers[index].msg_hdr, &mut self.envelopes[index]);
         let train = &mut envelope.train;
         (train.header.cmsg_level, train.header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
-        (train.header.cmsg_len, train.size) = ((size_of::<cmsghdr>() + size_of::<u16>()) as _, size as u16);
+        (train.header.cmsg_len, train.size) =
+            ((size_of::<cmsghdr>() + size_of::<u16>()) as _, size as u16);
         header.msg_control = (&raw mut envelope.train).cast();
         header.msg_controllen = (control_length + size_of::<Train>()) as _;
     }
@@ -96,7 +112,11 @@ pub struct Receiver {
 
 impl Default for Receiver {
     fn default() -> Self {
-        let mut receiver = Self { batch: Batch::new(), buffer: vec![0; BATCH * SLOT].into(), received: BATCH };
+        let mut receiver = Self {
+            batch: Batch::new(),
+            buffer: vec![0; BATCH * SLOT].into(),
+            received: BATCH,
+        };
         receiver.rearm();
         receiver
     }
@@ -105,8 +125,19 @@ impl Default for Receiver {
 impl Receiver {
     /// The kernel shortens the lengths of the headers that it used.
     fn rearm(&mut self) {
-        for (index, slot) in self.buffer.chunks_exact_mut(SLOT).enumerate().take(std::mem::take(&mut self.received)) {
-            self.batch.aim(index, slot.as_mut_ptr(), SLOT, size_of::<Address>(), size_of::<Control>());
+        for (index, slot) in self
+            .buffer
+            .chunks_exact_mut(SLOT)
+            .enumerate()
+            .take(std::mem::take(&mut self.received))
+        {
+            self.batch.aim(
+                index,
+                slot.as_mut_ptr(),
+                SLOT,
+                size_of::<Address>(),
+                size_of::<Control>(),
+            );
         }
     }
 
@@ -117,7 +148,13 @@ impl Receiver {
         // SAFETY: each header points into `batch` and `buffer`, with their true lengths. Both are on the heap and owned
         // by `self`, so they have not moved since `rearm` aimed the headers.
         let count = unsafe {
-            libc::recvmmsg(socket.as_raw_fd(), headers, BATCH as _, libc::MSG_DONTWAIT as _, std::ptr::null_mut())
+            libc::recvmmsg(
+                socket.as_raw_fd(),
+                headers,
+                BATCH as _,
+                libc::MSG_DONTWAIT as _,
+                std::ptr::null_mut(),
+            )
         };
         self.received = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
         Ok(self.received)
@@ -130,24 +167,41 @@ impl Receiver {
 
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
         (0..self.received).map(|index| {
-            let (header, Envelope { address, control, .. }) =
-                (&self.batch.headers[index], &self.batch.envelopes[index]);
+            let (
+                header,
+                Envelope {
+                    address, control, ..
+                },
+            ) = (&self.batch.headers[index], &self.batch.envelopes[index]);
             // SAFETY: all members of these unions are plain integers, and every byte was zeroed or written since.
-            let (v4, v6, info_v4, info_v6) = unsafe { (address.v4, address.v6, control.info.v4, control.info.v6) };
+            let (v4, v6, info_v4, info_v6) =
+                unsafe { (address.v4, address.v6, control.info.v4, control.info.v6) };
             let peer = if c_int::from(v4.sin_family) == libc::AF_INET {
                 SocketAddr::from((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)))
             } else {
-                SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into()
+                SocketAddrV6::new(
+                    v6.sin6_addr.s6_addr.into(),
+                    u16::from_be(v6.sin6_port),
+                    0,
+                    v6.sin6_scope_id,
+                )
+                .into()
             };
             let destination = match (control.header.cmsg_level, control.header.cmsg_type) {
                 _ if header.msg_hdr.msg_controllen == 0 => None,
                 (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
                     Some(Ipv4Addr::from(info_v4.ipi_addr.s_addr.to_ne_bytes()).into())
                 }
-                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => Some(Ipv6Addr::from(info_v6.ipi6_addr.s6_addr).into()),
+                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                    Some(Ipv6Addr::from(info_v6.ipi6_addr.s6_addr).into())
+                }
                 _ => None,
             };
-            Incoming { bytes: &self.buffer[index * SLOT..][..header.msg_len as usize], peer, destination }
+            Incoming {
+                bytes: &self.buffer[index * SLOT..][..header.msg_len as usize],
+                peer,
+                destination,
+            }
         })
     }
 }
@@ -162,14 +216,27 @@ impl Default for Sender {
 
 impl Sender {
     /// Gives how many were sent. An error is the first datagram's.
-    pub fn send(&mut self, socket: &UdpSocket, buffer: &[u8], datagrams: &[Outgoing]) -> io::Result<usize> {
+    pub fn send(
+        &mut self,
+        socket: &UdpSocket,
+        buffer: &[u8],
+        datagrams: &[Outgoing],
+    ) -> io::Result<usize> {
         let datagrams = &datagrams[..datagrams.len().min(BATCH)];
         for (index, datagram) in datagrams.iter().enumerate() {
             let envelope = &mut self.0.envelopes[index];
             let address_length = datagram.peer.map_or(0, |peer| envelope.address.set(peer));
-            let control_length = datagram.source.map_or(0, |source| envelope.control.set_source(source));
+            let control_length = datagram
+                .source
+                .map_or(0, |source| envelope.control.set_source(source));
             let bytes = &buffer[datagram.bytes.clone()];
-            self.0.aim(index, bytes.as_ptr().cast_mut(), bytes.len(), address_length, control_length);
+            self.0.aim(
+                index,
+                bytes.as_ptr().cast_mut(),
+                bytes.len(),
+                address_length,
+                control_length,
+            );
             if datagram.is_train() {
                 self.0.make_train(index, datagram.size, control_length);
             }
@@ -177,8 +244,14 @@ impl Sender {
         let headers = self.0.headers.as_mut_ptr();
         // SAFETY: the headers that it is told of were aimed just now at memory that outlives the call, and it only
         // reads `buffer`.
-        let count =
-            unsafe { libc::sendmmsg(socket.as_raw_fd(), headers, datagrams.len() as _, libc::MSG_DONTWAIT as _) };
+        let count = unsafe {
+            libc::sendmmsg(
+                socket.as_raw_fd(),
+                headers,
+                datagrams.len() as _,
+                libc::MSG_DONTWAIT as _,
+            )
+        };
         usize::try_from(count).map_err(|_| io::Error::last_os_error())
     }
 }
@@ -188,12 +261,24 @@ impl Address {
         let port = address.port().to_be();
         match address {
             SocketAddr::V4(v4) => {
-                let sin_addr = libc::in_addr { s_addr: v4.ip().to_bits().to_be() };
-                self.v4 = sockaddr_in { sin_family: libc::AF_INET as _, sin_port: port, sin_addr, sin_zero: [0; 8] };
+                let sin_addr = libc::in_addr {
+                    s_addr: v4.ip().to_bits().to_be(),
+                };
+                self.v4 = sockaddr_in {
+                    sin_family: libc::AF_INET as _,
+                    sin_port: port,
+                    sin_addr,
+                    sin_zero: [0; 8],
+                };
                 size_of::<sockaddr_in>()
             }
             SocketAddr::V6(v6) => {
-                let (sin6_family, sin6_addr) = (libc::AF_INET6 as _, libc::in6_addr { s6_addr: v6.ip().octets() });
+                let (sin6_family, sin6_addr) = (
+                    libc::AF_INET6 as _,
+                    libc::in6_addr {
+                        s6_addr: v6.ip().octets(),
+                    },
+                );
                 self.v6 = sockaddr_in6 {
                     sin6_family,
                     sin6_port: port,
@@ -211,17 +296,39 @@ impl Control {
     fn set_source(&mut self, source: IpAddr) -> usize {
         let (level, kind, size) = match source {
             IpAddr::V4(v4) => {
-                let (source, none) = (libc::in_addr { s_addr: v4.to_bits().to_be() }, libc::in_addr { s_addr: 0 });
-                self.info.v4 = in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: source, ipi_addr: none };
+                let (source, none) = (
+                    libc::in_addr {
+                        s_addr: v4.to_bits().to_be(),
+                    },
+                    libc::in_addr { s_addr: 0 },
+                );
+                self.info.v4 = in_pktinfo {
+                    ipi_ifindex: 0,
+                    ipi_spec_dst: source,
+                    ipi_addr: none,
+                };
                 (libc::IPPROTO_IP, libc::IP_PKTINFO, size_of::<in_pktinfo>())
             }
             IpAddr::V6(v6) => {
-                self.info.v6 = in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: v6.octets() }, ipi6_ifindex: 0 };
-                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, size_of::<in6_pktinfo>())
+                self.info.v6 = in6_pktinfo {
+                    ipi6_addr: libc::in6_addr {
+                        s6_addr: v6.octets(),
+                    },
+                    ipi6_ifindex: 0,
+                };
+                (
+                    libc::IPPROTO_IPV6,
+                    libc::IPV6_PKTINFO,
+                    size_of::<in6_pktinfo>(),
+                )
             }
         };
         let length = size_of::<cmsghdr>() + size;
-        (self.header.cmsg_level, self.header.cmsg_type, self.header.cmsg_len) = (level, kind, length as _);
+        (
+            self.header.cmsg_level,
+            self.header.cmsg_type,
+            self.header.cmsg_len,
+        ) = (level, kind, length as _);
         length
     }
 }
@@ -229,15 +336,27 @@ impl Control {
 fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     // SAFETY: the pointer and the length describe `value`, which outlives the call.
     let result = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<c_int>() as _)
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            (&raw const value).cast(),
+            size_of::<c_int>() as _,
+        )
     };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// A kernel that does not know of trains would send each as one datagram.
 pub(super) fn can_segment() -> bool {
     let socket = Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None);
-    socket.and_then(|socket| set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 512)).is_ok()
+    socket
+        .and_then(|socket| set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 512))
+        .is_ok()
 }
 
 /// Makes a wildcard socket say which address each datagram was for, and lets it reply from any local one.
@@ -252,13 +371,26 @@ pub fn report_destinations(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
 
 /// Best effort: large buffers, and no fragments or path MTU discovery (RFC 9715 §3.1).
 pub fn tune_listener(socket: &Socket, is_ipv6: bool) {
-    for (forced, capped) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)] {
+    for (forced, capped) in [
+        (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
+        (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
+    ] {
         let set = |name| set_option(socket, libc::SOL_SOCKET, name, SOCKET_BUFFER);
         let _ = set(forced).or_else(|_| set(capped));
     }
-    let _ = set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_INTERFACE);
+    let _ = set_option(
+        socket,
+        libc::IPPROTO_IP,
+        libc::IP_MTU_DISCOVER,
+        libc::IP_PMTUDISC_INTERFACE,
+    );
     if is_ipv6 {
-        let _ = set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_INTERFACE);
+        let _ = set_option(
+            socket,
+            libc::IPPROTO_IPV6,
+            libc::IPV6_MTU_DISCOVER,
+            libc::IPV6_PMTUDISC_INTERFACE,
+        );
     }
 }
 
@@ -295,7 +427,10 @@ pub fn release_free_memory() {
 
 /// The CPU time that this thread has used. Unlike the wall clock, it stands still while the thread is descheduled.
 pub fn thread_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: the kernel writes one `timespec`, and `time` is one.
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)

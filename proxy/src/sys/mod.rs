@@ -5,7 +5,10 @@ mod datagrams;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(any(test, not(target_os = "linux")))]
-#[cfg_attr(target_os = "linux", expect(dead_code, reason = "built here only to keep it compiling"))]
+#[cfg_attr(
+    target_os = "linux",
+    expect(dead_code, reason = "built here only to keep it compiling")
+)]
 mod portable;
 
 use std::io;

@@ -22,7 +22,11 @@ impl Receiver {
     }
 
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
-        self.1.into_iter().map(|peer| Incoming { bytes: &self.0, peer, destination: None })
+        self.1.into_iter().map(|peer| Incoming {
+            bytes: &self.0,
+            peer,
+            destination: None,
+        })
     }
 
     pub fn may_have_more(&self) -> bool {
@@ -34,9 +38,17 @@ impl Receiver {
 pub(super) struct Sender {}
 
 impl Sender {
-    pub fn send(&mut self, socket: &UdpSocket, buffer: &[u8], datagrams: &[Outgoing]) -> io::Result<usize> {
+    pub fn send(
+        &mut self,
+        socket: &UdpSocket,
+        buffer: &[u8],
+        datagrams: &[Outgoing],
+    ) -> io::Result<usize> {
         let bytes = &buffer[datagrams[0].bytes.clone()];
-        datagrams[0].peer.map_or_else(|| socket.send(bytes), |peer| socket.send_to(bytes, peer)).map(|_| 1)
+        datagrams[0]
+            .peer
+            .map_or_else(|| socket.send(bytes), |peer| socket.send_to(bytes, peer))
+            .map(|_| 1)
     }
 }
 
@@ -45,7 +57,9 @@ pub(super) fn can_segment() -> bool {
 }
 
 pub fn report_destinations(_: &Socket, _is_ipv6: bool) -> io::Result<()> {
-    Err(io::Error::other("a wildcard listener needs Linux; list each address"))
+    Err(io::Error::other(
+        "a wildcard listener needs Linux; list each address",
+    ))
 }
 
 pub fn tune_listener(socket: &Socket, _is_ipv6: bool) {

@@ -97,7 +97,8 @@ pub struct Dnstap {
 
 impl Dnstap {
     pub fn start(settings: settings::Dnstap) -> io::Result<Self> {
-        let ((queue, items), counts) = (mpsc::sync_channel(QUEUE_ENTRIES), Arc::<Counts>::default());
+        let ((queue, items), counts) =
+            (mpsc::sync_channel(QUEUE_ENTRIES), Arc::<Counts>::default());
         let (place, tally) = (settings.clone(), counts.clone());
         std::thread::Builder::new().name("dnstap".into()).spawn(move || {
             let mut has_warned = false;
@@ -108,7 +109,11 @@ impl Dnstap {
                 std::thread::sleep(RECONNECT);
             }
         })?;
-        Ok(Self { settings, queue, counts })
+        Ok(Self {
+            settings,
+            queue,
+            counts,
+        })
     }
 
     /// Writes out what is queued, if the reader takes it promptly.
@@ -122,9 +127,13 @@ impl Dnstap {
 
 impl Observer for Dnstap {
     fn observe(&self, event: &Event<'_>) {
-        let settings::Dnstap { tenants, sample, .. } = &self.settings;
+        let settings::Dnstap {
+            tenants, sample, ..
+        } = &self.settings;
         let is_chosen = tenants.is_empty()
-            || event.tenant().is_some_and(|tenant| tenants.iter().any(|name| **name == *tenant.name));
+            || event
+                .tenant()
+                .is_some_and(|tenant| tenants.iter().any(|name| **name == *tenant.name));
         if !is_chosen || fastrand::u32(..sample.0) != 0 {
             return;
         }
@@ -143,7 +152,9 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
     let is_v4 = source.is_ipv4() && asked.is_ipv4();
     let octets = |address| match address {
         IpAddr::V4(v4) if is_v4 => v4.octets().to_vec(),
-        other => namegate_core::net::address_bits(other).to_be_bytes().to_vec(),
+        other => namegate_core::net::address_bits(other)
+            .to_be_bytes()
+            .to_vec(),
     };
     let replied_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let asked_at = replied_at.saturating_sub(event.took);
@@ -164,8 +175,13 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
         query_nanos: asked_at.subsec_nanos(),
         ..Message::default()
     };
-    let query = Message { kind: CLIENT_QUERY, query: Some(without_keys(event)), ..common.clone() };
-    let (reply_seconds, reply_nanos) = (Some(replied_at.as_secs()), Some(replied_at.subsec_nanos()));
+    let query = Message {
+        kind: CLIENT_QUERY,
+        query: Some(without_keys(event)),
+        ..common.clone()
+    };
+    let (reply_seconds, reply_nanos) =
+        (Some(replied_at.as_secs()), Some(replied_at.subsec_nanos()));
     let reply = event.reply.map(|reply| Message {
         kind: CLIENT_RESPONSE,
         reply: Some(reply.into()),
@@ -179,7 +195,12 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
             concat!("namegate ", env!("CARGO_PKG_VERSION")),
             event.tenant().map(|tenant| tenant.name.as_bytes().into()),
         );
-        let entry = Entry { version: Some(version.into()), extra, message: Some(message), kind: 1 };
+        let entry = Entry {
+            version: Some(version.into()),
+            extra,
+            message: Some(message),
+            kind: 1,
+        };
         frames.extend_from_slice(&(entry.encoded_len() as u32).to_be_bytes());
         entry.encode(&mut frames).expect("a vector has room");
     }
@@ -189,8 +210,8 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
 /// The query as it came, except that a client's copy of a keyed option is blanked: it could hold the real key.
 fn without_keys(event: &Event<'_>) -> Vec<u8> {
     let mut query = event.query.bytes.to_vec();
-    for (_, payload) in
-        edns::options(event.query.options()).filter(|(code, _)| event.snapshot.keyed_codes.contains(code))
+    for (_, payload) in edns::options(event.query.options())
+        .filter(|(code, _)| event.snapshot.keyed_codes.contains(code))
     {
         let at = payload.as_ptr().addr() - event.query.bytes.as_ptr().addr();
         query[at..at + payload.len()].fill(0);
@@ -202,14 +223,30 @@ fn control_frame(kind: u32) -> Vec<u8> {
     let field = if kind == STOP {
         Vec::new()
     } else {
-        [&1u32.to_be_bytes()[..], &(CONTENT_TYPE.len() as u32).to_be_bytes(), CONTENT_TYPE].concat()
+        [
+            &1u32.to_be_bytes()[..],
+            &(CONTENT_TYPE.len() as u32).to_be_bytes(),
+            CONTENT_TYPE,
+        ]
+        .concat()
     };
-    [&[0; 4][..], &(4 + field.len() as u32).to_be_bytes(), &kind.to_be_bytes(), &field].concat()
+    [
+        &[0; 4][..],
+        &(4 + field.len() as u32).to_be_bytes(),
+        &kind.to_be_bytes(),
+        &field,
+    ]
+    .concat()
 }
 
 fn open(settings: &settings::Dnstap) -> io::Result<Box<dyn Write>> {
     let Some(path) = &settings.socket else {
-        return open_file(settings.file.as_deref().expect("settings name a socket or a file"));
+        return open_file(
+            settings
+                .file
+                .as_deref()
+                .expect("settings name a socket or a file"),
+        );
     };
     let mut socket = crate::sockets::connect_unix(path)?;
     socket.set_read_timeout(Some(RECONNECT * 5))?;
@@ -227,9 +264,19 @@ fn open(settings: &settings::Dnstap) -> io::Result<Box<dyn Write>> {
 /// A file holds one stream, so an earlier one is kept under its name and the time.
 fn open_file(path: &Path) -> io::Result<Box<dyn Write>> {
     if std::fs::metadata(path).is_ok_and(|earlier| earlier.is_file() && earlier.len() > 0) {
-        std::fs::rename(path, format!("{}.{}", path.display(), crate::clock::timestamp()))?;
+        std::fs::rename(
+            path,
+            format!("{}.{}", path.display(), crate::clock::timestamp()),
+        )?;
     }
-    Ok(Box::new(OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?))
+    Ok(Box::new(
+        OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?,
+    ))
 }
 
 fn pour(items: &mpsc::Receiver<Item>, out: Box<dyn Write>, counts: &Counts) -> io::Result<()> {
@@ -241,14 +288,16 @@ fn pour(items: &mpsc::Receiver<Item>, out: Box<dyn Write>, counts: &Counts) -> i
             Err(_) => out.flush().map(|()| items.recv().ok())?,
         };
         let Some(Item::Frames(frames)) = item else {
-            out.write_all(&control_frame(STOP)).and_then(|()| out.flush())?;
+            out.write_all(&control_frame(STOP))
+                .and_then(|()| out.flush())?;
             if let Some(Item::Stop(done)) = item {
                 let _ = done.send(());
             }
             return Ok(());
         };
         counts.queued_bytes.fetch_sub(frames.len() as u64, Relaxed);
-        out.write_all(&frames).inspect_err(|_| _ = counts.dropped.fetch_add(1, Relaxed))?;
+        out.write_all(&frames)
+            .inspect_err(|_| _ = counts.dropped.fetch_add(1, Relaxed))?;
         counts.written.fetch_add(1, Relaxed);
     }
 }

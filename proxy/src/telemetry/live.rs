@@ -62,18 +62,34 @@ pub struct Tail {
 impl Tail {
     pub fn new(filter: TailFilter) -> (Self, mpsc::Receiver<TailLine>) {
         let (lines, receiver) = mpsc::channel(TAIL_BACKLOG);
-        (Self { filter, lines, missed: AtomicU64::new(0) }, receiver)
+        (
+            Self {
+                filter,
+                lines,
+                missed: AtomicU64::new(0),
+            },
+            receiver,
+        )
     }
 }
 
 impl Observer for Tail {
     fn observe(&self, event: &Event<'_>) {
-        let TailFilter { tenant, suffix, outcome, reason } = &self.filter;
-        let is_wanted =
-            tenant.as_ref().is_none_or(|wanted| event.tenant().is_some_and(|tenant| *tenant.name == **wanted))
-                && outcome.is_none_or(|wanted| wanted == event.reason.outcome())
-                && reason.is_none_or(|wanted| wanted == event.reason)
-                && suffix.as_ref().is_none_or(|zone| zone.covers(&event.query.name().to_ascii_lowercase()));
+        let TailFilter {
+            tenant,
+            suffix,
+            outcome,
+            reason,
+        } = &self.filter;
+        let is_wanted = tenant.as_ref().is_none_or(|wanted| {
+            event
+                .tenant()
+                .is_some_and(|tenant| *tenant.name == **wanted)
+        }) && outcome.is_none_or(|wanted| wanted == event.reason.outcome())
+            && reason.is_none_or(|wanted| wanted == event.reason)
+            && suffix
+                .as_ref()
+                .is_none_or(|zone| zone.covers(&event.query.name().to_ascii_lowercase()));
         if !is_wanted {
             return;
         }
@@ -93,7 +109,9 @@ impl Observer for Tail {
             reason: event.reason,
             rcode: event.reply.map(|_| rcode_text(event.rcode)),
             rule: event.rule(),
-            pool: event.pool.map(|slot| event.snapshot.pools[slot].name.clone()),
+            pool: event
+                .pool
+                .map(|slot| event.snapshot.pools[slot].name.clone()),
             micros: event.took.as_micros() as u64,
             missed: self.missed.swap(0, Relaxed),
         });
@@ -134,7 +152,13 @@ impl<K: Eq + Hash> Busiest<K> {
     fn rows(&self, show: impl Fn(&K) -> String) -> Vec<TopRow> {
         let mut all: Vec<(&K, &u64)> = self.0.iter().collect();
         all.sort_unstable_by_key(|(_, count)| std::cmp::Reverse(**count));
-        all.into_iter().take(TOP_ROWS).map(|(key, count)| TopRow { key: show(key), queries: *count }).collect()
+        all.into_iter()
+            .take(TOP_ROWS)
+            .map(|(key, count)| TopRow {
+                key: show(key),
+                queries: *count,
+            })
+            .collect()
     }
 }
 
@@ -165,7 +189,9 @@ impl Top {
             queries: counts.queries,
             tenants: counts.tenants.rows(tenant),
             names: counts.names.rows(|wire| name::to_text(wire)),
-            clients: counts.clients.rows(|(name, address)| format!("{address} in {}", tenant(name))),
+            clients: counts
+                .clients
+                .rows(|(name, address)| format!("{address} in {}", tenant(name))),
             failures: counts.failures.rows(Reason::to_string),
         }
     }
@@ -173,8 +199,10 @@ impl Top {
 
 impl Observer for Top {
     fn observe(&self, event: &Event<'_>) {
-        let (tenant, name) =
-            (event.tenant().map(|tenant| tenant.name.clone()), event.query.name().to_ascii_lowercase());
+        let (tenant, name) = (
+            event.tenant().map(|tenant| tenant.name.clone()),
+            event.query.name().to_ascii_lowercase(),
+        );
         let mut counts = self.0.lock();
         counts.queries += 1;
         counts.tenants.add(tenant.clone());

@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use metrics::{Key, Label, Level, Metadata, Recorder};
-use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
+use metrics_exporter_prometheus::formatting::{
+    write_help_line, write_metric_line, write_type_line,
+};
 use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder};
 use namegate_core::client::Transport;
 use namegate_core::config::Keyword;
@@ -35,10 +37,17 @@ struct Scrape<'a> {
 }
 
 pub fn render(shared: &Shared) -> String {
-    let scrape = Scrape { shared, recorder: PrometheusBuilder::new().build_recorder() };
+    let scrape = Scrape {
+        shared,
+        recorder: PrometheusBuilder::new().build_recorder(),
+    };
     let snapshot = shared.snapshot.load_full();
-    let mut transports: Vec<Transport> =
-        shared.settings.listen.iter().flat_map(|listen| listen.protocols.clone()).collect();
+    let mut transports: Vec<Transport> = shared
+        .settings
+        .listen
+        .iter()
+        .flat_map(|listen| listen.protocols.clone())
+        .collect();
     transports.sort_unstable();
     transports.dedup();
     scrape.clients(&transports);
@@ -50,24 +59,39 @@ pub fn render(shared: &Shared) -> String {
 }
 
 fn key(name: &'static str, labels: Labels<'_>) -> Key {
-    Key::from_parts(name, labels.iter().map(|(label, value)| Label::new(*label, value.to_string())).collect::<Vec<_>>())
+    Key::from_parts(
+        name,
+        labels
+            .iter()
+            .map(|(label, value)| Label::new(*label, value.to_string()))
+            .collect::<Vec<_>>(),
+    )
 }
 
 impl Scrape<'_> {
     const METADATA: Metadata<'static> = Metadata::new("namegate", Level::INFO, None);
 
     fn counter(&self, name: &'static str, help: &'static str, labels: Labels<'_>, value: u64) {
-        self.recorder.describe_counter(name.into(), None, help.into());
-        self.recorder.register_counter(&key(name, labels), &Self::METADATA).increment(value);
+        self.recorder
+            .describe_counter(name.into(), None, help.into());
+        self.recorder
+            .register_counter(&key(name, labels), &Self::METADATA)
+            .increment(value);
     }
 
     fn gauge(&self, name: &'static str, help: &'static str, labels: Labels<'_>, value: f64) {
         self.recorder.describe_gauge(name.into(), None, help.into());
-        self.recorder.register_gauge(&key(name, labels), &Self::METADATA).set(value);
+        self.recorder
+            .register_gauge(&key(name, labels), &Self::METADATA)
+            .set(value);
     }
 
     fn total(&self, counter: impl Fn(&Handle) -> &Counter) -> u64 {
-        self.shared.workers.iter().map(|worker| counter(worker).get()).sum()
+        self.shared
+            .workers
+            .iter()
+            .map(|worker| counter(worker).get())
+            .sum()
     }
 
     /// One series for each value of a keyword.
@@ -79,16 +103,25 @@ impl Scrape<'_> {
         counters: impl Fn(&Handle) -> &[Counter],
     ) {
         for (index, value) in K::ALL.iter().enumerate() {
-            self.counter(name, help, &[(label, &value.as_str())], self.total(|worker| &counters(worker)[index]));
+            self.counter(
+                name,
+                help,
+                &[(label, &value.as_str())],
+                self.total(|worker| &counters(worker)[index]),
+            );
         }
     }
 
     fn clients(&self, transports: &[Transport]) {
         for &transport in transports {
             for &reason in Reason::ALL {
-                let labels: Labels<'_> =
-                    &[("transport", &transport), ("outcome", &reason.outcome()), ("reason", &reason)];
-                let count = self.total(|worker| &worker.stats.queries[transport as usize][reason as usize]);
+                let labels: Labels<'_> = &[
+                    ("transport", &transport),
+                    ("outcome", &reason.outcome()),
+                    ("reason", &reason),
+                ];
+                let count =
+                    self.total(|worker| &worker.stats.queries[transport as usize][reason as usize]);
                 self.counter(
                     "namegate_queries_total",
                     "Client queries, each counted once, by how they ended.",
@@ -113,7 +146,12 @@ impl Scrape<'_> {
             |it| &it.edge.shed,
         );
         let open = self.shared.permits.open_connections();
-        self.gauge("namegate_client_connections", "Client connections that are open.", &[], open.into());
+        self.gauge(
+            "namegate_client_connections",
+            "Client connections that are open.",
+            &[],
+            open.into(),
+        );
         self.gauge(
             "namegate_queries_in_flight",
             "Queries that wait for a backend.",
@@ -127,8 +165,10 @@ impl Scrape<'_> {
             .into_iter()
             .flat_map(|sockets| &sockets.listeners)
             .filter(|it| it.transport.is_datagram());
-        let dropped =
-            sockets.flat_map(|listener| &listener.sockets).map(|socket| sys::kernel_drops(socket.as_fd())).sum();
+        let dropped = sockets
+            .flat_map(|listener| &listener.sockets)
+            .map(|socket| sys::kernel_drops(socket.as_fd()))
+            .sum();
         self.counter(
             "namegate_kernel_drops_total",
             "Datagrams that the kernel dropped because a listener's buffer was full.",
@@ -142,7 +182,10 @@ impl Scrape<'_> {
             self.total(|it| &it.edge.unsent_datagrams),
         );
         if let Some(dnstap) = &self.shared.dnstap {
-            for (result, count) in [("written", &dnstap.counts.written), ("dropped", &dnstap.counts.dropped)] {
+            for (result, count) in [
+                ("written", &dnstap.counts.written),
+                ("dropped", &dnstap.counts.dropped),
+            ] {
                 self.counter(
                     "namegate_dnstap_queries_total",
                     "Queries chosen for dnstap.",
@@ -155,14 +198,42 @@ impl Scrape<'_> {
 
     fn rules(&self, snapshot: &Snapshot) {
         let (health, summary) = (&self.shared.health, self.shared.summary.lock().clone());
-        self.gauge("namegate_build_info", "The version of namegate.", &[("version", &env!("CARGO_PKG_VERSION"))], 1.0);
-        self.gauge("namegate_serving", "Whether /servingz is 200.", &[], health.serving().ok.into());
-        self.gauge("namegate_ready", "Whether /readyz is 200.", &[], health.ready().ok.into());
-        self.gauge("namegate_rules_version", "The version of the rules in service.", &[], snapshot.version as f64);
+        self.gauge(
+            "namegate_build_info",
+            "The version of namegate.",
+            &[("version", &env!("CARGO_PKG_VERSION"))],
+            1.0,
+        );
+        self.gauge(
+            "namegate_serving",
+            "Whether /servingz is 200.",
+            &[],
+            health.serving().ok.into(),
+        );
+        self.gauge(
+            "namegate_ready",
+            "Whether /readyz is 200.",
+            &[],
+            health.ready().ok.into(),
+        );
+        self.gauge(
+            "namegate_rules_version",
+            "The version of the rules in service.",
+            &[],
+            snapshot.version as f64,
+        );
         if let Some(digest) = snapshot.digest {
-            self.gauge("namegate_rules_info", "The digest of the rules in service.", &[("digest", &digest)], 1.0);
+            self.gauge(
+                "namegate_rules_info",
+                "The digest of the rules in service.",
+                &[("digest", &digest)],
+                1.0,
+            );
         }
-        if let Some(since_1970) = summary.applied_at.and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok()) {
+        if let Some(since_1970) = summary
+            .applied_at
+            .and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok())
+        {
             self.gauge(
                 "namegate_rules_applied_timestamp_seconds",
                 "When this process last applied a change.",
@@ -178,7 +249,9 @@ impl Scrape<'_> {
                 summary.outcomes[outcome as usize],
             );
         }
-        let has_failed = summary.last_apply.is_some_and(|last| !last.outcome.is_success());
+        let has_failed = summary
+            .last_apply
+            .is_some_and(|last| !last.outcome.is_success());
         self.gauge(
             "namegate_last_apply_failed",
             "Whether the last apply ended as neither applied nor unchanged.",
@@ -191,15 +264,41 @@ impl Scrape<'_> {
             &[],
             summary.is_saved.into(),
         );
-        self.gauge("namegate_tenants", "Tenants in service.", &[], snapshot.rules.tenants.len() as f64);
-        let by_apply = snapshot.gates.values().filter(|gated| !gated.withdrawn.is_empty()).count();
-        for (by, count) in
-            [("apply", by_apply), ("hand", snapshot.gates.values().filter(|gated| gated.by_hand).count())]
-        {
-            self.gauge("namegate_gated_tenants", "Tenants with a gate, by what set it.", &[("by", &by)], count as f64);
+        self.gauge(
+            "namegate_tenants",
+            "Tenants in service.",
+            &[],
+            snapshot.rules.tenants.len() as f64,
+        );
+        let by_apply = snapshot
+            .gates
+            .values()
+            .filter(|gated| !gated.withdrawn.is_empty())
+            .count();
+        for (by, count) in [
+            ("apply", by_apply),
+            (
+                "hand",
+                snapshot
+                    .gates
+                    .values()
+                    .filter(|gated| gated.by_hand)
+                    .count(),
+            ),
+        ] {
+            self.gauge(
+                "namegate_gated_tenants",
+                "Tenants with a gate, by what set it.",
+                &[("by", &by)],
+                count as f64,
+            );
         }
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-        if let Some(pages) = statm.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok()) {
+        if let Some(pages) = statm
+            .split(' ')
+            .nth(1)
+            .and_then(|pages| pages.parse::<usize>().ok())
+        {
             self.gauge(
                 "namegate_resident_memory_bytes",
                 "The process's resident memory.",
@@ -235,18 +334,33 @@ impl Scrape<'_> {
             &[],
             self.total(|it| &it.stats.opened),
         );
-        self.by::<Close>("namegate_backend_connections_closed_total", "Backend connections closed.", "reason", |it| {
-            &it.stats.closed
-        });
-        let down = snapshot.servers.iter().filter(|plan| plan.server.liveness().is_down()).count();
+        self.by::<Close>(
+            "namegate_backend_connections_closed_total",
+            "Backend connections closed.",
+            "reason",
+            |it| &it.stats.closed,
+        );
+        let down = snapshot
+            .servers
+            .iter()
+            .filter(|plan| plan.server.liveness().is_down())
+            .count();
         self.gauge(
             "namegate_backends_down",
             "Backends that fail their health check, whether or not they have series of their own.",
             &[],
             down as f64,
         );
-        for server in snapshot.servers.iter().take(MAX_BACKENDS).map(|plan| &plan.server) {
-            let labels: Labels<'_> = &[("backend", &server.key.address), ("transport", &server.key.transport)];
+        for server in snapshot
+            .servers
+            .iter()
+            .take(MAX_BACKENDS)
+            .map(|plan| &plan.server)
+        {
+            let labels: Labels<'_> = &[
+                ("backend", &server.key.address),
+                ("transport", &server.key.transport),
+            ];
             self.gauge(
                 "namegate_backend_up",
                 "Whether a backend passes its health check.",
@@ -261,7 +375,10 @@ impl Scrape<'_> {
             );
         }
         for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
-            let is_ready = matches!(self.shared.health.pool(name).0, PoolState::Verified | PoolState::Unverified);
+            let is_ready = matches!(
+                self.shared.health.pool(name).0,
+                PoolState::Verified | PoolState::Unverified
+            );
             self.gauge(
                 "namegate_pool_ready",
                 "Whether a pool is verified, or alive with nothing to verify.",
@@ -278,11 +395,29 @@ impl Scrape<'_> {
             "result",
             |it| &it.stats.cache,
         );
-        let sizes = snapshot.tenants.iter().map(|tenant| tenant.state.cache.size());
+        let sizes = snapshot
+            .tenants
+            .iter()
+            .map(|tenant| tenant.state.cache.size());
         let (entries, bytes) = sizes.fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
-        self.gauge("namegate_cache_entries", "Entries in the cache.", &[], entries as f64);
-        self.gauge("namegate_cache_bytes", "Memory that the cache holds.", &[], bytes as f64);
-        for tenant in snapshot.tenants.iter().filter(|tenant| tenant.spec.metrics).take(MAX_TENANTS) {
+        self.gauge(
+            "namegate_cache_entries",
+            "Entries in the cache.",
+            &[],
+            entries as f64,
+        );
+        self.gauge(
+            "namegate_cache_bytes",
+            "Memory that the cache holds.",
+            &[],
+            bytes as f64,
+        );
+        for tenant in snapshot
+            .tenants
+            .iter()
+            .filter(|tenant| tenant.spec.metrics)
+            .take(MAX_TENANTS)
+        {
             for (outcome, count) in Outcome::ALL.iter().zip(&tenant.state.queries) {
                 let help = "Queries of the tenants that set `metrics = true`.";
                 self.counter(
@@ -302,7 +437,11 @@ impl Scrape<'_> {
             &[],
             self.total(|it| &it.edge.policy_instances) as f64,
         );
-        let own = snapshot.tenants.iter().flat_map(|tenant| &tenant.chain).filter(|policy| policy.owner.is_some());
+        let own = snapshot
+            .tenants
+            .iter()
+            .flat_map(|tenant| &tenant.chain)
+            .filter(|policy| policy.owner.is_some());
         let mut room = MAX_POLICY_SERIES;
         for policy in snapshot.platform.iter().chain(own) {
             let mut series = |name, help, label, value: &dyn ToString, count: u64| {
@@ -339,7 +478,13 @@ impl Scrape<'_> {
                 );
             }
             for (event, count) in policy.tallies.own() {
-                series("namegate_policy_events_total", "What a policy counts for itself.", "event", &event, count);
+                series(
+                    "namegate_policy_events_total",
+                    "What a policy counts for itself.",
+                    "event",
+                    &event,
+                    count,
+                );
             }
         }
     }
@@ -348,20 +493,57 @@ impl Scrape<'_> {
     fn latency(&self, transports: &[Transport]) -> String {
         const NAME: &str = "namegate_query_duration_seconds";
         let mut text = String::new();
-        write_help_line(&mut text, NAME, None, None, "The time from reading a query to queueing its reply.");
+        write_help_line(
+            &mut text,
+            NAME,
+            None,
+            None,
+            "The time from reading a query to queueing its reply.",
+        );
         write_type_line(&mut text, NAME, None, None, "histogram");
         for &transport in transports {
-            let labels = LabelSet::from_key_and_global(&key(NAME, &[("transport", &transport)]), &Default::default());
-            let bounds =
-                LATENCY_BUCKETS_MICROS.iter().map(|micros| (*micros as f64 / 1e6).to_string()).chain(["+Inf".into()]);
+            let labels = LabelSet::from_key_and_global(
+                &key(NAME, &[("transport", &transport)]),
+                &Default::default(),
+            );
+            let bounds = LATENCY_BUCKETS_MICROS
+                .iter()
+                .map(|micros| (*micros as f64 / 1e6).to_string())
+                .chain(["+Inf".into()]);
             let mut count = 0;
             for (index, bound) in bounds.enumerate() {
-                count += self.total(|worker| &worker.stats.latency[transport as usize].buckets[index]);
-                write_metric_line(&mut text, NAME, Some("bucket"), &labels, Some(("le", bound)), count, None);
+                count +=
+                    self.total(|worker| &worker.stats.latency[transport as usize].buckets[index]);
+                write_metric_line(
+                    &mut text,
+                    NAME,
+                    Some("bucket"),
+                    &labels,
+                    Some(("le", bound)),
+                    count,
+                    None,
+                );
             }
-            let seconds = self.total(|worker| &worker.stats.latency[transport as usize].nanos) as f64 / 1e9;
-            write_metric_line::<&str, _>(&mut text, NAME, Some("sum"), &labels, None, seconds, None);
-            write_metric_line::<&str, _>(&mut text, NAME, Some("count"), &labels, None, count, None);
+            let seconds =
+                self.total(|worker| &worker.stats.latency[transport as usize].nanos) as f64 / 1e9;
+            write_metric_line::<&str, _>(
+                &mut text,
+                NAME,
+                Some("sum"),
+                &labels,
+                None,
+                seconds,
+                None,
+            );
+            write_metric_line::<&str, _>(
+                &mut text,
+                NAME,
+                Some("count"),
+                &labels,
+                None,
+                count,
+                None,
+            );
         }
         text
     }

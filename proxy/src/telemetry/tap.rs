@@ -29,21 +29,32 @@ impl Tap {
     }
 
     pub fn observe(&self, event: &Event<'_>) {
-        self.observers.load().iter().for_each(|observer| observer.observe(event));
+        self.observers
+            .load()
+            .iter()
+            .for_each(|observer| observer.observe(event));
     }
 
     pub fn subscribe(self: &Arc<Self>, observer: Arc<dyn Observer>) -> Option<Subscription> {
-        self.count.fetch_update(Relaxed, Relaxed, |count| (count < MAX_OBSERVERS).then_some(count + 1)).ok()?;
-        self.observers.rcu(|all| all.iter().chain([&observer]).cloned().collect::<Vec<_>>());
+        self.count
+            .fetch_update(Relaxed, Relaxed, |count| {
+                (count < MAX_OBSERVERS).then_some(count + 1)
+            })
+            .ok()?;
+        self.observers
+            .rcu(|all| all.iter().chain([&observer]).cloned().collect::<Vec<_>>());
         Some(Subscription(self.clone(), observer))
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0
-            .observers
-            .rcu(|all| all.iter().filter(|other| !Arc::ptr_eq(other, &self.1)).cloned().collect::<Vec<_>>());
+        self.0.observers.rcu(|all| {
+            all.iter()
+                .filter(|other| !Arc::ptr_eq(other, &self.1))
+                .cloned()
+                .collect::<Vec<_>>()
+        });
         self.0.count.fetch_sub(1, Relaxed);
     }
 }

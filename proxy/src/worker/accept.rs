@@ -43,9 +43,19 @@ pub(super) struct Entrance {
 
 impl Entrance {
     pub fn new(shared: &Shared, listener: &Listener, socket: Socket) -> anyhow::Result<Self> {
-        let Listener { transport, address, .. } = *listener;
+        let Listener {
+            transport, address, ..
+        } = *listener;
         let tls = shared.tls_configs.get(&transport).cloned();
-        Ok(Self { door: Door { transport, address, proxy_from: listener.proxy_from.clone(), tls }, socket })
+        Ok(Self {
+            door: Door {
+                transport,
+                address,
+                proxy_from: listener.proxy_from.clone(),
+                tls,
+            },
+            socket,
+        })
     }
 
     pub fn open(self, worker: &Rc<Worker>) -> io::Result<()> {
@@ -60,17 +70,25 @@ impl Entrance {
 
 impl Door {
     fn trusts(&self, peer: &Client) -> bool {
-        self.proxy_from.as_ref().is_some_and(|peers| tidy_contains(peers, peer.source.ip()))
+        self.proxy_from
+            .as_ref()
+            .is_some_and(|peers| tidy_contains(peers, peer.source.ip()))
     }
 
     /// The client that a PROXY header speaks for. This host may send LOCAL without being trusted, but only to probe.
     pub fn behind_header(&self, peer: Client, header: &[u8]) -> Option<Client> {
         match proxy::parse(header)? {
-            Origin::Client { source, destination } => {
-                self.trusts(&peer).then(|| Client::new(peer.transport, source, destination))
-            }
+            Origin::Client {
+                source,
+                destination,
+            } => self
+                .trusts(&peer)
+                .then(|| Client::new(peer.transport, source, destination)),
             Origin::Local if self.trusts(&peer) => Some(peer),
-            Origin::Local => peer.is_this_host().then_some(Client { probe_only: true, ..peer }),
+            Origin::Local => peer.is_this_host().then_some(Client {
+                probe_only: true,
+                ..peer
+            }),
         }
     }
 }
@@ -86,7 +104,14 @@ async fn accept(worker: Rc<Worker>, listener: TcpListener, door: Rc<Door>) {
         match accepted {
             Ok((stream, peer)) => match worker.shared.permits.acquire() {
                 Some(permit) => {
-                    _ = spawn_local(connection(worker.clone(), door.clone(), stream, peer, permit, signal.clone()))
+                    _ = spawn_local(connection(
+                        worker.clone(),
+                        door.clone(),
+                        stream,
+                        peer,
+                        permit,
+                        signal.clone(),
+                    ))
                 }
                 None => worker.shed(Shed::Limit),
             },
@@ -121,16 +146,32 @@ async fn serve(
     signal: watch::Receiver<bool>,
 ) -> Result<(), Shed> {
     let deadline = Instant::now() + millis(worker.shared.settings.limits.handshake_timeout_ms);
-    let mut client = Client::new(door.transport, peer, tcp.local_addr().map_err(|_| Shed::Handshake)?);
+    let mut client = Client::new(
+        door.transport,
+        peer,
+        tcp.local_addr().map_err(|_| Shed::Handshake)?,
+    );
     if door.proxy_from.is_some() {
         let may_send_header = door.trusts(&client) || client.is_this_host();
-        let header =
-            if may_send_header { timeout_at(deadline, read_proxy_header(&mut tcp)).await.ok().flatten() } else { None };
-        client = header.and_then(|header| door.behind_header(client, &header)).ok_or(Shed::ProxyHeader)?;
+        let header = if may_send_header {
+            timeout_at(deadline, read_proxy_header(&mut tcp))
+                .await
+                .ok()
+                .flatten()
+        } else {
+            None
+        };
+        client = header
+            .and_then(|header| door.behind_header(client, &header))
+            .ok_or(Shed::ProxyHeader)?;
     }
-    let _permit = permit.assign(&worker.shared.snapshot.load(), &client).ok_or(Shed::Limit)?;
+    let _permit = permit
+        .assign(&worker.shared.snapshot.load(), &client)
+        .ok_or(Shed::Limit)?;
     worker.edge.accepted[door.transport as usize].add(1);
-    let Some(config) = door.tls.clone() else { return stream::serve(worker, tcp, client, signal).await };
+    let Some(config) = door.tls.clone() else {
+        return stream::serve(worker, tcp, client, signal).await;
+    };
     // Boxed, so that plain connections do not pay for the size of a TLS session.
     Box::pin(async {
         let tls = timeout_at(deadline, TlsAcceptor::from(config).accept(tcp))

@@ -81,7 +81,9 @@ impl Link {
 
     async fn connect(&self, dial: &Dial) -> io::Result<TcpStream> {
         let stream = self
-            .unless_closed(async { timeout(CONNECT_TIMEOUT, TcpStream::connect(dial.server.key.address)).await? })
+            .unless_closed(async {
+                timeout(CONNECT_TIMEOUT, TcpStream::connect(dial.server.key.address)).await?
+            })
             .await?;
         stream.set_nodelay(true).map(|()| stream)
     }
@@ -96,8 +98,13 @@ impl Link {
     }
 
     async fn exchange_over_tls(&self, dial: &Dial, name: &str) -> io::Result<()> {
-        let config = dial.server.trust.clone().and_then(|trust| trust.downcast::<ClientConfig>().ok());
-        let connector = TlsConnector::from(config.ok_or_else(|| io::Error::other("no roots to trust"))?);
+        let config = dial
+            .server
+            .trust
+            .clone()
+            .and_then(|trust| trust.downcast::<ClientConfig>().ok());
+        let connector =
+            TlsConnector::from(config.ok_or_else(|| io::Error::other("no roots to trust"))?);
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let mut stream = self.connect(dial).await?;
         let handshake = async {
@@ -122,7 +129,9 @@ impl Link {
 
     fn write(&self, stream: &mut impl Wire, context: &mut Context<'_>) {
         let mut engine = self.worker.engine.borrow_mut();
-        let Some(output) = engine.output(self.id) else { return };
+        let Some(output) = engine.output(self.id) else {
+            return;
+        };
         while !output.is_empty() {
             match Pin::new(&mut *stream).poll_write(context, output) {
                 Poll::Ready(Ok(written @ 1..)) => _ = output.drain(..written),
@@ -142,7 +151,10 @@ impl Link {
             if read.filled().is_empty() {
                 return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
             }
-            if self.worker.feed(|engine, now| engine.on_data(self.id, read.filled(), now)) {
+            if self
+                .worker
+                .feed(|engine, now| engine.on_data(self.id, read.filled(), now))
+            {
                 sys::acknowledge_now(stream.socket());
             }
         }
@@ -158,13 +170,19 @@ impl Link {
             self.send_datagrams(socket.get_ref())?;
             let take = |receiver: &sys::Receiver| {
                 self.worker.feed(|engine, now| {
-                    receiver.datagrams().for_each(|reply| engine.on_reply(self.id, reply.bytes, now))
+                    receiver
+                        .datagrams()
+                        .for_each(|reply| engine.on_reply(self.id, reply.bytes, now))
                 });
             };
             poll_datagrams(&socket, context, take).map(Err)
         });
-        let unreachable =
-            async { socket.ready(Interest::ERROR).await.and(Err(io::ErrorKind::ConnectionRefused.into())) };
+        let unreachable = async {
+            socket
+                .ready(Interest::ERROR)
+                .await
+                .and(Err(io::ErrorKind::ConnectionRefused.into()))
+        };
         self.unless_closed(async {
             tokio::select! { biased; result = exchange => result, result = unreachable => result }
         })
@@ -174,7 +192,9 @@ impl Link {
     fn send_datagrams(&self, socket: &UdpSocket) -> io::Result<()> {
         thread_local!(static WAITING: std::cell::RefCell<Datagrams> = Datagrams::with_trains().into());
         let mut engine = self.worker.engine.borrow_mut();
-        let Some(output) = engine.output(self.id) else { return Ok(()) };
+        let Some(output) = engine.output(self.id) else {
+            return Ok(());
+        };
         let mut result = Ok(());
         WAITING.with_borrow_mut(|waiting| {
             frames(output).for_each(|query| waiting.push(&[query], None, None));

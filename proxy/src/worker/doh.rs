@@ -53,7 +53,11 @@ pub(super) async fn serve(
     mut signal: watch::Receiver<bool>,
 ) -> Result<(), Shed> {
     let limits = &worker.shared.settings.limits;
-    let session = Rc::new(Session { worker: worker.clone(), client, queried_at: Cell::new(Instant::now()) });
+    let session = Rc::new(Session {
+        worker: worker.clone(),
+        client,
+        queried_at: Cell::new(Instant::now()),
+    });
     let service = service_fn(|request| session.clone().respond(request));
     let idle = async {
         while session.queried_at.get().elapsed() < millis(limits.idle_timeout_ms) {
@@ -98,25 +102,41 @@ pub(super) async fn serve(
         )
     };
     // A client that just goes away broke no rule.
-    let is_io =
-        |error: &hyper::Error| std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>());
-    result.or_else(|error| if is_io(&error) || error.is_incomplete_message() { Ok(()) } else { Err(Shed::Protocol) })
+    let is_io = |error: &hyper::Error| {
+        std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>())
+    };
+    result.or_else(|error| {
+        if is_io(&error) || error.is_incomplete_message() {
+            Ok(())
+        } else {
+            Err(Shed::Protocol)
+        }
+    })
 }
 
 impl Session {
-    async fn respond(self: Rc<Self>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    async fn respond(
+        self: Rc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Full<Bytes>>, Infallible> {
         let mut response = Response::default();
         match self.exchange(request).await {
             Ok(reply) => {
                 // Whoever asks another tenant's address gets another answer, so no shared cache may keep this one.
                 let lifetime = format!("private, max-age={}", lifetime(&reply));
-                response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(DNS_MESSAGE));
-                response.headers_mut().insert(CACHE_CONTROL, lifetime.try_into().expect("plain ASCII"));
+                response
+                    .headers_mut()
+                    .insert(CONTENT_TYPE, HeaderValue::from_static(DNS_MESSAGE));
+                response
+                    .headers_mut()
+                    .insert(CACHE_CONTROL, lifetime.try_into().expect("plain ASCII"));
                 *response.body_mut() = reply.into();
             }
             Err(status) => {
                 if status == StatusCode::METHOD_NOT_ALLOWED {
-                    response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, POST"));
+                    response
+                        .headers_mut()
+                        .insert(ALLOW, HeaderValue::from_static("GET, POST"));
                 }
                 *response.status_mut() = status;
             }
@@ -143,17 +163,32 @@ impl Session {
         } else {
             let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
             let body = timeout(limit, Limited::new(body, MAX_QUERY).collect()).await;
-            body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes()
+            body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?
+                .map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?
+                .to_bytes()
         };
-        let media_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+        let media_type = head
+            .headers
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok()?.split(';').next());
         match head.method {
             _ if head.uri.path() != DOH_PATH => Err(StatusCode::NOT_FOUND),
             Method::GET => {
-                let mut parameters = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-                let (_, text) = parameters.find(|(key, _)| key == "dns").ok_or(StatusCode::BAD_REQUEST)?;
-                URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')).map(Bytes::from).map_err(|_| StatusCode::BAD_REQUEST)
+                let mut parameters =
+                    form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+                let (_, text) = parameters
+                    .find(|(key, _)| key == "dns")
+                    .ok_or(StatusCode::BAD_REQUEST)?;
+                URL_SAFE_NO_PAD
+                    .decode(text.trim_end_matches('='))
+                    .map(Bytes::from)
+                    .map_err(|_| StatusCode::BAD_REQUEST)
             }
-            Method::POST if media_type.is_some_and(|it| it.trim().eq_ignore_ascii_case(DNS_MESSAGE)) => Ok(body),
+            Method::POST
+                if media_type.is_some_and(|it| it.trim().eq_ignore_ascii_case(DNS_MESSAGE)) =>
+            {
+                Ok(body)
+            }
             Method::POST => Err(StatusCode::UNSUPPORTED_MEDIA_TYPE),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),
         }
@@ -162,15 +197,24 @@ impl Session {
 
 /// RFC 8484 §5.1: no longer than any record lives, nor than the SOA allows an empty answer to.
 fn lifetime(reply: &[u8]) -> u32 {
-    let Some(view) = View::parse(reply).ok().filter(|view| rcode::is_answer(view.rcode())) else { return 0 };
+    let Some(view) = View::parse(reply)
+        .ok()
+        .filter(|view| rcode::is_answer(view.rcode()))
+    else {
+        return 0;
+    };
     let [answers, authorities, _] = view.counts().map(usize::from);
-    let lifetimes = view.records().take(answers + authorities).enumerate().filter_map(|(index, record)| {
-        let ttl = get_u32(reply, record.fields + 4);
-        if index < answers {
-            Some(ttl)
-        } else {
-            (record.rtype == rtype::SOA).then(|| ttl.min(get_u32(reply, record.end - 4)))
-        }
-    });
+    let lifetimes = view
+        .records()
+        .take(answers + authorities)
+        .enumerate()
+        .filter_map(|(index, record)| {
+            let ttl = get_u32(reply, record.fields + 4);
+            if index < answers {
+                Some(ttl)
+            } else {
+                (record.rtype == rtype::SOA).then(|| ttl.min(get_u32(reply, record.end - 4)))
+            }
+        });
     lifetimes.min().unwrap_or(0)
 }

@@ -48,16 +48,32 @@ pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Re
     let limits = &worker.shared.settings.limits;
     let mut transport = quinn::TransportConfig::default();
     // One unidirectional stream is allowed only so that opening it can be met with the right error.
-    transport.max_concurrent_bidi_streams(limits.streams.0.into()).max_concurrent_uni_streams(1u32.into());
-    transport.receive_window(RECEIVE_WINDOW.into()).send_window(SEND_WINDOW).datagram_receive_buffer_size(None);
+    transport
+        .max_concurrent_bidi_streams(limits.streams.0.into())
+        .max_concurrent_uni_streams(1u32.into());
+    transport
+        .receive_window(RECEIVE_WINDOW.into())
+        .send_window(SEND_WINDOW)
+        .datagram_receive_buffer_size(None);
     // RFC 9250 §5.4. Unlike EDNS padding, it covers clients without EDNS, and costs little when replies share a packet.
     transport.pad_to_mtu(true);
     transport.max_idle_timeout(Some(VarInt::from_u32(limits.idle_timeout_ms.0).into()));
-    let tls = door.tls.clone().expect("settings with DoQ have a certificate");
-    let mut config =
-        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).map_err(io::Error::other)?));
-    config.transport_config(Arc::new(transport)).max_incoming(4096);
-    let endpoint = Endpoint::new(Default::default(), Some(config), socket, Arc::new(quinn::TokioRuntime))?;
+    let tls = door
+        .tls
+        .clone()
+        .expect("settings with DoQ have a certificate");
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(
+        QuicServerConfig::try_from(tls).map_err(io::Error::other)?,
+    ));
+    config
+        .transport_config(Arc::new(transport))
+        .max_incoming(4096);
+    let endpoint = Endpoint::new(
+        Default::default(),
+        Some(config),
+        socket,
+        Arc::new(quinn::TokioRuntime),
+    )?;
     spawn_local(deal(worker.clone(), endpoint, door));
     Ok(())
 }
@@ -68,23 +84,38 @@ async fn deal(worker: Rc<Worker>, endpoint: Endpoint, door: Door) {
     let mut turns = shared.workers.iter().cycle();
     let dealing = async {
         while let Some(incoming) = endpoint.accept().await {
-            let is_wary = shared.settings.limits.quic_retry || handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
+            let is_wary = shared.settings.limits.quic_retry
+                || handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
             if is_wary && !incoming.remote_address_validated() {
                 let _ = incoming.retry();
                 continue;
             }
-            let asked = SocketAddr::new(incoming.local_ip().unwrap_or(door.address.ip()), door.address.port());
+            let asked = SocketAddr::new(
+                incoming.local_ip().unwrap_or(door.address.ip()),
+                door.address.port(),
+            );
             let client = Client::new(Transport::Doq, incoming.remote_address(), asked);
-            let Some(permit) =
-                shared.permits.acquire().and_then(|permit| permit.assign(&shared.snapshot.load(), &client))
+            let Some(permit) = shared
+                .permits
+                .acquire()
+                .and_then(|permit| permit.assign(&shared.snapshot.load(), &client))
             else {
                 worker.shed(Shed::Limit);
                 incoming.refuse();
                 continue;
             };
             handshakes.fetch_add(1, Relaxed);
-            let arrival = Box::new(Arrival { incoming, asked, permit, handshakes: handshakes.clone() });
-            let _ = turns.next().expect("there is a worker").commands.send(Command::Quic(arrival));
+            let arrival = Box::new(Arrival {
+                incoming,
+                asked,
+                permit,
+                handshakes: handshakes.clone(),
+            });
+            let _ = turns
+                .next()
+                .expect("there is a worker")
+                .commands
+                .send(Command::Quic(arrival));
         }
     };
     tokio::select! {
@@ -105,19 +136,35 @@ struct Session {
 
 pub(super) async fn serve_connection(
     worker: Rc<Worker>,
-    Arrival { incoming, asked, permit: _permit, handshakes }: Arrival,
+    Arrival {
+        incoming,
+        asked,
+        permit: _permit,
+        handshakes,
+    }: Arrival,
 ) {
     let limits = worker.shared.settings.limits.clone();
     let mut signal = worker.draining.subscribe();
     let handshake = timeout(millis(limits.handshake_timeout_ms), incoming.into_future()).await;
     handshakes.fetch_sub(1, Relaxed);
-    let Ok(Ok(connection)) = handshake else { return worker.shed(Shed::Handshake) };
+    let Ok(Ok(connection)) = handshake else {
+        return worker.shed(Shed::Handshake);
+    };
     worker.edge.accepted[Transport::Doq as usize].add(1);
 
-    let session = Rc::new(Session { worker, connection, asked, queried_at: Cell::new(Instant::now()) });
+    let session = Rc::new(Session {
+        worker,
+        connection,
+        asked,
+        queried_at: Cell::new(Instant::now()),
+    });
     let serving = async {
         while let Ok((send, receive)) = session.connection.accept_bi().await {
-            Responder { session: session.clone(), send }.take_query(receive);
+            Responder {
+                session: session.clone(),
+                send,
+            }
+            .take_query(receive);
         }
     };
     let is_busy = || Rc::strong_count(&session) > 1;
@@ -143,7 +190,11 @@ pub(super) async fn serve_connection(
     }
     if *signal.borrow() {
         // Closing discards what is unsent, so the last replies get a moment to arrive.
-        sleep((session.connection.rtt() * 2).clamp(Duration::from_millis(20), Duration::from_millis(500))).await;
+        sleep(
+            (session.connection.rtt() * 2)
+                .clamp(Duration::from_millis(20), Duration::from_millis(500)),
+        )
+        .await;
     }
     session.connection.close(NO_ERROR, b"reconnect");
 }
@@ -164,7 +215,11 @@ pub(super) struct Responder {
 
 /// Most queries come whole and most replies fit at once, so neither gets a task or a timer unless it has to wait.
 fn at_once<T>(work: impl Future<Output = T>) -> Option<T> {
-    if let Poll::Ready(result) = pin!(work).poll(&mut Context::from_waker(Waker::noop())) { Some(result) } else { None }
+    if let Poll::Ready(result) = pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
+        Some(result)
+    } else {
+        None
+    }
 }
 
 /// Appends to `frame` until the stream ends, or holds enough to earn FORMERR for its size. Gives false if the client cancelled it.
@@ -185,7 +240,14 @@ impl Responder {
         if let Some(is_read) = at_once(read_rest(&mut receive, &mut frame)) {
             return self.ask(is_read.then_some(&frame));
         }
-        let limit = millis(self.session.worker.shared.settings.limits.handshake_timeout_ms);
+        let limit = millis(
+            self.session
+                .worker
+                .shared
+                .settings
+                .limits
+                .handshake_timeout_ms,
+        );
         spawn_local(async move {
             match timeout(limit, read_rest(&mut receive, &mut frame)).await {
                 Ok(is_read) => self.ask(is_read.then_some(&frame)),
@@ -201,7 +263,11 @@ impl Responder {
             Some(Err(what)) => session.violated(what),
             Some(Ok(query)) => {
                 // The client may have migrated, so its address is read for each query.
-                let client = Client::new(Transport::Doq, session.connection.remote_address(), session.asked);
+                let client = Client::new(
+                    Transport::Doq,
+                    session.connection.remote_address(),
+                    session.asked,
+                );
                 session.worker.feed(|engine, now| {
                     session.queried_at.set(clock::instant(now));
                     engine.on_query(query, &client, Token::Quic(self), now)
@@ -252,13 +318,17 @@ impl Responder {
 fn check(frame: &[u8]) -> Result<&[u8], &'static str> {
     let query = frame
         .get(2..)
-        .filter(|query| query.len().min(MAX_QUERY + 1) == usize::from(get_u16(frame, 0)).min(MAX_QUERY + 1))
+        .filter(|query| {
+            query.len().min(MAX_QUERY + 1) == usize::from(get_u16(frame, 0)).min(MAX_QUERY + 1)
+        })
         .ok_or("not exactly one message on a stream")?;
     if query.len() < HEADER || get_u16(query, 2) & flag::QR != 0 {
         Err("not a query")
     } else if get_u16(query, 0) != 0 {
         Err("the ID is not 0")
-    } else if View::parse(query).is_ok_and(|view| edns::find(view.options(), edns::KEEPALIVE).is_some()) {
+    } else if View::parse(query)
+        .is_ok_and(|view| edns::find(view.options(), edns::KEEPALIVE).is_some())
+    {
         Err("the keepalive option")
     } else {
         Ok(query)

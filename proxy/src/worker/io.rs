@@ -18,7 +18,11 @@ use super::{EdgeStats, Worker, backend};
 use crate::node::Shared;
 
 pub(super) enum Token {
-    Datagram { socket: u16, peer: SocketAddr, source: Option<IpAddr> },
+    Datagram {
+        socket: u16,
+        peer: SocketAddr,
+        source: Option<IpAddr>,
+    },
     Stream(Rc<Outbox>),
     Quic(Responder),
     Once(oneshot::Sender<Option<Vec<u8>>>),
@@ -60,7 +64,13 @@ pub(super) struct WorkerIo {
 
 impl WorkerIo {
     pub fn new(worker: Weak<Worker>, shared: Arc<Shared>, edge: Arc<EdgeStats>) -> Self {
-        Self { worker, shared, edge, datagrams: Vec::new(), links: SecondaryMap::new() }
+        Self {
+            worker,
+            shared,
+            edge,
+            datagrams: Vec::new(),
+            links: SecondaryMap::new(),
+        }
     }
 
     pub fn has_unsent_datagrams(&self) -> bool {
@@ -73,7 +83,14 @@ impl Io for WorkerIo {
 
     fn reply(&mut self, to: Token, message: Option<&[u8]>) -> bool {
         match (to, message) {
-            (Token::Datagram { socket, peer, source }, Some(message)) => {
+            (
+                Token::Datagram {
+                    socket,
+                    peer,
+                    source,
+                },
+                Some(message),
+            ) => {
                 self.datagrams[usize::from(socket)].push(message, peer, source, &self.edge);
                 true
             }

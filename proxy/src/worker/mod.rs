@@ -116,7 +116,13 @@ impl Worker {
 
     async fn keep_time(self: Rc<Self>) {
         loop {
-            if tokio::time::timeout_at(clock::instant(self.alarm.get()), self.alarm_moved.notified()).await.is_err() {
+            if tokio::time::timeout_at(
+                clock::instant(self.alarm.get()),
+                self.alarm_moved.notified(),
+            )
+            .await
+            .is_err()
+            {
                 let mut engine = self.engine.borrow_mut();
                 engine.on_time(clock::now());
                 self.alarm.set(engine.next_deadline());
@@ -133,7 +139,9 @@ impl Worker {
         self.draining.send_replace(true);
         let finished = async {
             self.draining.closed().await;
-            while self.engine.borrow().in_flight() > 0 || self.engine.borrow().io.has_unsent_datagrams() {
+            while self.engine.borrow().in_flight() > 0
+                || self.engine.borrow().io.has_unsent_datagrams()
+            {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         };
@@ -157,19 +165,34 @@ pub fn spawn(
     let workers = shared.workers.len();
     let mut entrances = Vec::new();
     for (position, listener) in listeners.iter().enumerate() {
-        let first = if listener.transport == Transport::Doq { position } else { 0 };
-        for (_, socket) in (first..).zip(&listener.sockets).filter(|(turn, _)| turn % workers == index) {
-            entrances.push(accept::Entrance::new(&shared, listener, socket.try_clone()?)?);
+        let first = if listener.transport == Transport::Doq {
+            position
+        } else {
+            0
+        };
+        for (_, socket) in (first..)
+            .zip(&listener.sockets)
+            .filter(|(turn, _)| turn % workers == index)
+        {
+            entrances.push(accept::Entrance::new(
+                &shared,
+                listener,
+                socket.try_clone()?,
+            )?);
         }
     }
     let (started, result) = std::sync::mpsc::channel();
-    std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
-        match runtime {
-            Ok(runtime) => runtime.block_on(run(shared, index, entrances, commands, started)),
-            Err(error) => _ = started.send(Err(error)),
-        }
-    })?;
+    std::thread::Builder::new()
+        .name(format!("worker-{index}"))
+        .spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build_local(Default::default());
+            match runtime {
+                Ok(runtime) => runtime.block_on(run(shared, index, entrances, commands, started)),
+                Err(error) => _ = started.send(Err(error)),
+            }
+        })?;
     Ok(result.recv()??)
 }
 
@@ -181,11 +204,20 @@ async fn run(
     started: std::sync::mpsc::Sender<std::io::Result<()>>,
 ) {
     let (handle, workers) = (&shared.workers[index], shared.workers.len());
-    let seat = Seat { index: index as u32, workers: workers as u32 };
+    let seat = Seat {
+        index: index as u32,
+        workers: workers as u32,
+    };
     let worker = Rc::new_cyclic(|weak| {
         let io = WorkerIo::new(weak.clone(), shared.clone(), handle.edge.clone());
         Worker {
-            engine: RefCell::new(Engine::new(io, Runner::new(workers), seat, handle.stats.clone(), rand::random())),
+            engine: RefCell::new(Engine::new(
+                io,
+                Runner::new(workers),
+                seat,
+                handle.stats.clone(),
+                rand::random(),
+            )),
             shared: shared.clone(),
             edge: handle.edge.clone(),
             read_buffer: RefCell::new(vec![0; READ_BUFFER].into()),
@@ -196,9 +228,14 @@ async fn run(
     });
     worker.install();
     spawn_local(worker.clone().keep_time());
-    let (mut quic, others): (Vec<_>, Vec<_>) =
-        entrances.into_iter().partition(|it| it.door.transport == Transport::Doq);
-    let _ = started.send(others.into_iter().try_for_each(|entrance| entrance.open(&worker)));
+    let (mut quic, others): (Vec<_>, Vec<_>) = entrances
+        .into_iter()
+        .partition(|it| it.door.transport == Transport::Doq);
+    let _ = started.send(
+        others
+            .into_iter()
+            .try_for_each(|entrance| entrance.open(&worker)),
+    );
 
     while let Some(command) = commands.recv().await {
         match command {
@@ -207,18 +244,33 @@ async fn run(
                 let _ = done.send(());
             }
             Command::Ping(done) => {
-                worker.edge.policy_instances.set(worker.engine.borrow().policies.instances() as u64);
+                worker
+                    .edge
+                    .policy_instances
+                    .set(worker.engine.borrow().policies.instances() as u64);
                 let _ = done.send(());
             }
-            Command::Probe { tenant, pool, query, reply } => {
-                worker.feed(|engine, now| engine.probe(&tenant, &pool, &query, Token::Once(reply), now));
+            Command::Probe {
+                tenant,
+                pool,
+                query,
+                reply,
+            } => {
+                worker.feed(|engine, now| {
+                    engine.probe(&tenant, &pool, &query, Token::Once(reply), now)
+                });
             }
             Command::OpenQuic => {
-                if let Err(error) = quic.drain(..).try_for_each(|entrance| entrance.open(&worker)) {
+                if let Err(error) = quic
+                    .drain(..)
+                    .try_for_each(|entrance| entrance.open(&worker))
+                {
                     tracing::error!(%error, "a DoQ listener did not start");
                 }
             }
-            Command::Quic(arrival) => _ = spawn_local(doq::serve_connection(worker.clone(), *arrival)),
+            Command::Quic(arrival) => {
+                _ = spawn_local(doq::serve_connection(worker.clone(), *arrival))
+            }
             Command::Drain(limit, done) => _ = spawn_local(worker.clone().drain(limit, done)),
         }
     }

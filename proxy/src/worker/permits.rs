@@ -35,16 +35,30 @@ pub struct Permit {
 impl Permits {
     pub fn new(limits: &Limits, descriptors: u64) -> Self {
         let all = u64::from(limits.connections.0).min(descriptors / 2) as u32;
-        Self { caps: [all, limits.connections_per_tenant.0, limits.connections_per_client.0], held: Mutex::default() }
+        Self {
+            caps: [
+                all,
+                limits.connections_per_tenant.0,
+                limits.connections_per_client.0,
+            ],
+            held: Mutex::default(),
+        }
     }
 
     pub fn open_connections(&self) -> u32 {
-        self.held.lock().get(&Holder::Everyone).copied().unwrap_or(0)
+        self.held
+            .lock()
+            .get(&Holder::Everyone)
+            .copied()
+            .unwrap_or(0)
     }
 
     /// For a connection whose client is not known yet.
     pub(super) fn acquire(self: &Arc<Self>) -> Option<Permit> {
-        let mut permit = Permit { permits: self.clone(), holders: Vec::with_capacity(3) };
+        let mut permit = Permit {
+            permits: self.clone(),
+            holders: Vec::with_capacity(3),
+        };
         permit.add(Holder::Everyone).then_some(permit)
     }
 }
@@ -53,14 +67,19 @@ impl Permit {
     /// Counts the connection against its tenant and client too.
     pub(super) fn assign(mut self, snapshot: &Snapshot, client: &Client) -> Option<Self> {
         let source = client.source.ip();
-        let tenant = snapshot.tenant_at(client.asked.ip()).filter(|tenant| tidy_contains(&tenant.spec.clients, source));
+        let tenant = snapshot
+            .tenant_at(client.asked.ip())
+            .filter(|tenant| tidy_contains(&tenant.spec.clients, source));
         let serial = tenant.map_or(0, |tenant| tenant.serial);
-        (self.add(Holder::Tenant(serial)) && self.add(Holder::Client(serial, source))).then_some(self)
+        (self.add(Holder::Tenant(serial)) && self.add(Holder::Client(serial, source)))
+            .then_some(self)
     }
 
     fn add(&mut self, holder: Holder) -> bool {
         let mut held = self.permits.held.lock();
-        let has_room = held.get(&holder).is_none_or(|count| *count < self.permits.caps[self.holders.len()]);
+        let has_room = held
+            .get(&holder)
+            .is_none_or(|count| *count < self.permits.caps[self.holders.len()]);
         if has_room {
             *held.entry(holder).or_default() += 1;
             self.holders.push(holder);
@@ -73,7 +92,8 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let mut held = self.permits.held.lock();
         for holder in &self.holders {
-            held.entry(*holder).and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
+            held.entry(*holder)
+                .and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
         }
     }
 }

@@ -41,11 +41,14 @@ impl Outbox {
     pub fn deliver(&self, message: Option<&[u8]>) -> bool {
         self.unanswered.set(self.unanswered.get() - 1);
         let mut unsent = self.unsent.borrow_mut();
-        self.is_closed.set(self.is_closed.get() || unsent.len() > MAX_UNSENT_BYTES);
+        self.is_closed
+            .set(self.is_closed.get() || unsent.len() > MAX_UNSENT_BYTES);
         if unsent.is_empty() || self.is_closed.get() {
             self.bell.ring();
         }
-        message.filter(|_| !self.is_closed.get()).inspect(|message| write_frame(&mut unsent, message));
+        message
+            .filter(|_| !self.is_closed.get())
+            .inspect(|message| write_frame(&mut unsent, message));
         !self.is_closed.get()
     }
 }
@@ -108,12 +111,20 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
-    fn poll(&mut self, context: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Result<(), Shed>> {
+    fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        mut timer: Pin<&mut Sleep>,
+    ) -> Poll<Result<(), Shed>> {
         self.outbox.bell.listen(context.waker());
         if self.outbox.is_closed.get() {
             return Poll::Ready(Err(Shed::SlowReader));
         }
-        if self.write(context).and_then(|()| self.read(context)).is_err() {
+        if self
+            .write(context)
+            .and_then(|()| self.read(context))
+            .is_err()
+        {
             return Poll::Ready(Ok(()));
         }
         let is_written = self.is_flushed && self.outbox.unsent.borrow().is_empty();
@@ -129,11 +140,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
             if !is_written && quiet_for >= self.idle_limit {
                 return Poll::Ready(Err(Shed::SlowReader));
             }
-            let limit = if is_draining { DRAIN_QUIET } else { self.idle_limit };
+            let limit = if is_draining {
+                DRAIN_QUIET
+            } else {
+                self.idle_limit
+            };
             if is_answered && is_written && quiet_for >= limit {
                 return Poll::Ready(Ok(()));
             }
-            timer.as_mut().reset((self.active_at + limit).max(now + DRAIN_QUIET / 4));
+            timer
+                .as_mut()
+                .reset((self.active_at + limit).max(now + DRAIN_QUIET / 4));
         }
         Poll::Pending
     }
@@ -141,12 +158,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
     fn write(&mut self, context: &mut Context<'_>) -> std::io::Result<()> {
         let mut unsent = self.outbox.unsent.borrow_mut();
         while !unsent.is_empty() {
-            let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(context, &unsent)? else { return Ok(()) };
+            let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(context, &unsent)?
+            else {
+                return Ok(());
+            };
             unsent.drain(..written);
             (self.is_flushed, self.active_at) = (false, Instant::now());
         }
         unsent.shrink_to(PAUSE_AT_BYTES);
-        self.is_flushed = self.is_flushed || Pin::new(&mut self.stream).poll_flush(context)?.is_ready();
+        self.is_flushed =
+            self.is_flushed || Pin::new(&mut self.stream).poll_flush(context)?.is_ready();
         Ok(())
     }
 
@@ -161,7 +182,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
             match Pin::new(&mut self.stream).poll_read(context, &mut read) {
                 Poll::Pending => break,
                 Poll::Ready(Ok(())) if !read.filled().is_empty() => self.take(read.filled()),
-                Poll::Ready(Err(error)) if error.kind() != std::io::ErrorKind::UnexpectedEof => return Err(error),
+                Poll::Ready(Err(error)) if error.kind() != std::io::ErrorKind::UnexpectedEof => {
+                    return Err(error);
+                }
                 // It may be a half close, so the replies are still sent.
                 Poll::Ready(_) => self.is_reading = false,
             }
@@ -180,7 +203,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
                 let takes = is_dns && has_room(self.worker, &self.outbox);
                 if takes {
                     self.outbox.unanswered.set(self.outbox.unanswered.get() + 1);
-                    is_dns = engine.on_query(message, &self.client, Token::Stream(self.outbox.clone()), now);
+                    is_dns = engine.on_query(
+                        message,
+                        &self.client,
+                        Token::Stream(self.outbox.clone()),
+                        now,
+                    );
                     took_any = true;
                 }
                 takes
@@ -197,5 +225,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
 }
 
 fn has_room(worker: &Worker, outbox: &Outbox) -> bool {
-    outbox.unanswered.get() < worker.shared.settings.limits.streams.0 && outbox.unsent.borrow().len() < PAUSE_AT_BYTES
+    outbox.unanswered.get() < worker.shared.settings.limits.streams.0
+        && outbox.unsent.borrow().len() < PAUSE_AT_BYTES
 }

@@ -22,11 +22,20 @@ const BATCHES_PER_TURN: usize = 2;
 
 pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Result<()> {
     let socket = Rc::new(sys::register(socket, Interest::READABLE)?);
-    let replies = Replies { socket: socket.clone(), waiting: Datagrams::with_trains(), bell: Bell::default() };
+    let replies = Replies {
+        socket: socket.clone(),
+        waiting: Datagrams::with_trains(),
+        bell: Bell::default(),
+    };
     let all = &mut worker.engine.borrow_mut().io.datagrams;
     all.push(replies);
     spawn_local(send(worker.clone(), all.len() - 1));
-    spawn_local(receive(worker.clone(), socket, (all.len() - 1) as u16, door));
+    spawn_local(receive(
+        worker.clone(),
+        socket,
+        (all.len() - 1) as u16,
+        door,
+    ));
     Ok(())
 }
 
@@ -36,7 +45,11 @@ async fn receive(worker: Rc<Worker>, socket: Rc<AsyncFd<UdpSocket>>, index: u16,
         let is_read = receiver.receive(socket.get_ref()).is_ok();
         worker.feed(|engine, now| {
             for datagram in receiver.datagrams() {
-                let token = Token::Datagram { socket: index, peer: datagram.peer, source: datagram.destination };
+                let token = Token::Datagram {
+                    socket: index,
+                    peer: datagram.peer,
+                    source: datagram.destination,
+                };
                 match identify(&door, &datagram) {
                     Some((query, client)) => _ = engine.on_query(query, &client, token, now),
                     None => worker.shed(Shed::ProxyHeader),
@@ -48,7 +61,11 @@ async fn receive(worker: Rc<Worker>, socket: Rc<AsyncFd<UdpSocket>>, index: u16,
     let mut signal = worker.draining.subscribe();
     let serving = async {
         while let Ok(mut ready) = poll_fn(|context| socket.poll_read_ready(context)).await {
-            if (0..BATCHES_PER_TURN).all(|_| read_batch()) { yield_now().await } else { ready.clear_ready() }
+            if (0..BATCHES_PER_TURN).all(|_| read_batch()) {
+                yield_now().await
+            } else {
+                ready.clear_ready()
+            }
         }
     };
     tokio::select! {
@@ -61,13 +78,16 @@ async fn receive(worker: Rc<Worker>, socket: Rc<AsyncFd<UdpSocket>>, index: u16,
 }
 
 fn identify<'a>(door: &Door, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
-    let asked =
-        datagram.destination.map_or(door.address, |destination| SocketAddr::new(destination, door.address.port()));
+    let asked = datagram.destination.map_or(door.address, |destination| {
+        SocketAddr::new(destination, door.address.port())
+    });
     let direct = Client::new(Transport::Udp, datagram.peer, asked);
     if door.proxy_from.is_none() {
         return Some((datagram.bytes, direct));
     }
-    let (header, query) = datagram.bytes.split_at_checked(proxy::header_size(datagram.bytes)?)?;
+    let (header, query) = datagram
+        .bytes
+        .split_at_checked(proxy::header_size(datagram.bytes)?)?;
     Some((query, door.behind_header(direct, header)?))
 }
 
@@ -94,7 +114,13 @@ impl Replies {
         self.waiting.count() == 0
     }
 
-    pub fn push(&mut self, message: &[u8], peer: SocketAddr, source: Option<IpAddr>, edge: &EdgeStats) {
+    pub fn push(
+        &mut self,
+        message: &[u8],
+        peer: SocketAddr,
+        source: Option<IpAddr>,
+        edge: &EdgeStats,
+    ) {
         self.waiting.push(&[message], Some(peer), source);
         match self.waiting.count() {
             1 => self.bell.ring(),
@@ -106,7 +132,11 @@ impl Replies {
     /// What the kernel will not take is dropped and counted, as a full network queue would drop it.
     fn flush(&mut self, edge: &EdgeStats) {
         self.waiting.flush(self.socket.get_ref(), |reply, error| {
-            let shorter = if error.raw_os_error() == Some(libc::EMSGSIZE) { truncated(reply) } else { None };
+            let shorter = if error.raw_os_error() == Some(libc::EMSGSIZE) {
+                truncated(reply)
+            } else {
+                None
+            };
             edge.unsent_datagrams.add(shorter.is_none().into());
             shorter
         });
@@ -115,8 +145,17 @@ impl Replies {
 
 /// For a reply that the interface cannot carry whole.
 fn truncated(reply: &[u8]) -> Option<Vec<u8>> {
-    let reply = View::parse(reply).ok().filter(|it| it.flags() & flag::TC == 0)?;
-    let (asker, mut short, mut cookie) = (Asker { query: reply, transport: Transport::Udp }, Vec::new(), Vec::new());
+    let reply = View::parse(reply)
+        .ok()
+        .filter(|it| it.flags() & flag::TC == 0)?;
+    let (asker, mut short, mut cookie) = (
+        Asker {
+            query: reply,
+            transport: Transport::Udp,
+        },
+        Vec::new(),
+        Vec::new(),
+    );
     asker.start(&mut short, 0);
     set_u16(&mut short, 2, reply.flags() | flag::TC);
     edns::find(reply.options(), edns::COOKIE)
@@ -138,7 +177,10 @@ pub(super) fn poll_datagrams(
             Err(error) => return Poll::Ready(error),
         };
         let result = RECEIVER.with_borrow_mut(|receiver| {
-            receiver.receive(socket.get_ref()).map(|_| take(receiver)).map(|()| receiver.may_have_more())
+            receiver
+                .receive(socket.get_ref())
+                .map(|_| take(receiver))
+                .map(|()| receiver.may_have_more())
         });
         match result {
             Ok(true) => {}

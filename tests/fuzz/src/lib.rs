@@ -20,16 +20,42 @@ pub fn message(bytes: &[u8]) {
         Err(Invalid::Refused(query, _)) => (query, false),
         Err(Invalid::NotAQuery) => return,
     };
-    let (asker, mut reply) = (Asker { query, transport: Transport::Udp }, Vec::new());
+    let (asker, mut reply) = (
+        Asker {
+            query,
+            transport: Transport::Udp,
+        },
+        Vec::new(),
+    );
     asker.start(&mut reply, 0);
-    asker.seal(&mut reply, 2, &[], Some(Ede { code: 0, text: "why" }));
-    assert_eq!(View::parse(&reply).expect("the proxy's own reply is sound").question(), query.question());
+    asker.seal(
+        &mut reply,
+        2,
+        &[],
+        Some(Ede {
+            code: 0,
+            text: "why",
+        }),
+    );
+    assert_eq!(
+        View::parse(&reply)
+            .expect("the proxy's own reply is sound")
+            .question(),
+        query.question()
+    );
 
     if is_sound && query.opcode() == 0 {
         let keyed = Some((65431, &b"key"[..], [10, 0, 0, 1].into()));
         let mut frame = Vec::new();
-        Outbound { query, keyed_codes: &[65431], keyed, subnet: None, relays_subnet: false, shared: false }
-            .write_frame(&mut frame, 7);
+        Outbound {
+            query,
+            keyed_codes: &[65431],
+            keyed,
+            subnet: None,
+            relays_subnet: false,
+            shared: false,
+        }
+        .write_frame(&mut frame, 7);
         let relayed = View::parse(&frame[2..]).expect("what a backend gets is sound");
         assert_eq!((relayed.id(), relayed.question()), (7, query.question()));
     }
@@ -37,19 +63,46 @@ pub fn message(bytes: &[u8]) {
 
 /// hickory also reads each record's data, so it may refuse more. It may never read something else.
 fn agrees_with_hickory(view: View<'_>) {
-    let Ok(message) = Message::from_vec(view.bytes) else { return };
-    assert_eq!((message.metadata.id, u16::from(message.metadata.response_code)), (view.id(), view.rcode()));
-    assert_eq!((message.edns.is_some(), message.queries.is_empty()), (view.has_opt(), view.question().is_empty()));
+    let Ok(message) = Message::from_vec(view.bytes) else {
+        return;
+    };
+    assert_eq!(
+        (
+            message.metadata.id,
+            u16::from(message.metadata.response_code)
+        ),
+        (view.id(), view.rcode())
+    );
+    assert_eq!(
+        (message.edns.is_some(), message.queries.is_empty()),
+        (view.has_opt(), view.question().is_empty())
+    );
     if let Some(question) = message.queries.first() {
-        assert!(question.name.iter().eq(namegate_core::name::labels(view.name())));
-        assert_eq!((question.query_type.into(), question.query_class.into()), (view.qtype(), view.qclass()));
+        assert!(
+            question
+                .name
+                .iter()
+                .eq(namegate_core::name::labels(view.name()))
+        );
+        assert_eq!(
+            (question.query_type.into(), question.query_class.into()),
+            (view.qtype(), view.qclass())
+        );
     }
-    let theirs = message.answers.iter().chain(&message.authorities).chain(&message.additionals);
-    let ours: Vec<_> = view.records().filter(|record| record.rtype != rtype::OPT).collect();
+    let theirs = message
+        .answers
+        .iter()
+        .chain(&message.authorities)
+        .chain(&message.additionals);
+    let ours: Vec<_> = view
+        .records()
+        .filter(|record| record.rtype != rtype::OPT)
+        .collect();
     assert_eq!(theirs.clone().count(), ours.len());
     for (theirs, ours) in theirs.zip(ours) {
         let mut owner = Vec::new();
-        view.write_name(ours.start, &mut owner).expect("the name was checked");
+        view.write_name(ours.start, &mut owner)
+            .expect("the name was checked");
         assert!(theirs.name.iter().eq(namegate_core::name::labels(&owner)));
         assert_eq!(u16::from(theirs.record_type()), ours.rtype);
     }
@@ -60,7 +113,10 @@ fn as_reply(view: View<'_>) {
     let mut bare = Vec::new();
     if view.write_bare(&mut bare).is_some() {
         Stored::new(&bare, 0, Time(0));
-        let asker = Asker { query: view, transport: Transport::Udp };
+        let asker = Asker {
+            query: view,
+            transport: Transport::Udp,
+        };
         asker.seal(&mut bare, view.rcode(), view.options(), None);
         assert!(bare.len() <= asker.size_limit());
     }
@@ -68,7 +124,9 @@ fn as_reply(view: View<'_>) {
 
 /// The first two bytes say how the stream is cut, and how often the reader declines a message.
 pub fn framing(bytes: &[u8]) {
-    let [size, patience, stream @ ..] = bytes else { return };
+    let [size, patience, stream @ ..] = bytes else {
+        return;
+    };
     let (mut deframer, mut taken, mut offers) = (Deframer::default(), Vec::new(), 0);
     let mut take = |message: &[u8]| {
         offers += 1;
@@ -76,26 +134,43 @@ pub fn framing(bytes: &[u8]) {
         taken.extend(takes.then(|| message.to_vec()));
         takes
     };
-    stream.chunks(1 + usize::from(*size)).for_each(|piece| deframer.feed(piece, &mut take));
+    stream
+        .chunks(1 + usize::from(*size))
+        .for_each(|piece| deframer.feed(piece, &mut take));
     while deframer.holds_message() {
         deframer.feed(&[], &mut take);
     }
     assert_eq!(taken, frames(stream).collect::<Vec<_>>());
-    assert_eq!(deframer.is_empty(), taken.iter().map(|message| 2 + message.len()).sum::<usize>() == stream.len());
+    assert_eq!(
+        deframer.is_empty(),
+        taken.iter().map(|message| 2 + message.len()).sum::<usize>() == stream.len()
+    );
 }
 
 /// The bytes are tried as a whole file and as each kind of payload, since no fuzzer gets past a checksum.
 pub fn retained(bytes: &[u8]) {
-    assert!(unseal("rules", bytes).ok().is_none_or(|payload| seal("rules", payload) == bytes));
+    assert!(
+        unseal("rules", bytes)
+            .ok()
+            .is_none_or(|payload| seal("rules", payload) == bytes)
+    );
     assert_eq!(unseal("rules", &seal("rules", bytes)), Ok(bytes));
 
     let (ledger, _) = Ledger::from_lines(bytes);
     assert_eq!(Ledger::from_lines(&ledger.to_lines()), (ledger, true));
 
     let read = |text: &[u8]| {
-        Draft::read("rules", str::from_utf8(text).ok()?, &mut NoFiles).ok().filter(|it| it.problems.is_empty())
+        Draft::read("rules", str::from_utf8(text).ok()?, &mut NoFiles)
+            .ok()
+            .filter(|it| it.problems.is_empty())
     };
     if let Some(json) = read(bytes).map(|draft| draft.rules.canonical_json()) {
-        assert_eq!(read(&json).expect("what is retained reads back").rules.canonical_json(), json);
+        assert_eq!(
+            read(&json)
+                .expect("what is retained reads back")
+                .rules
+                .canonical_json(),
+            json
+        );
     }
 }

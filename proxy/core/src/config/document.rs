@@ -39,30 +39,64 @@ pub enum Value<'a> {
 
 /// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one; any kind of line end.
 pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
-    let not_text = |line| Problem::new(file, line, "this is not UTF-8 text", "save the file as UTF-8");
+    let not_text = |line| {
+        Problem::new(
+            file,
+            line,
+            "this is not UTF-8 text",
+            "save the file as UTF-8",
+        )
+    };
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(Cow::Owned).map_err(|_| not_text(0))
+        String::from_utf16(&units)
+            .map(Cow::Owned)
+            .map_err(|_| not_text(0))
     };
     let text: Cow<'a, str> = match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => match std::str::from_utf8(bytes) {
             Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
-            Err(error) => Err(not_text(bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count() as u32)),
+            Err(error) => Err(not_text(
+                bytes[..error.valid_up_to()]
+                    .split(|byte| *byte == b'\n')
+                    .count() as u32,
+            )),
         },
     }?;
-    Ok(if text.contains('\r') && !text.contains('\n') { text.replace('\r', "\n").into() } else { text })
+    Ok(if text.contains('\r') && !text.contains('\n') {
+        text.replace('\r', "\n").into()
+    } else {
+        text
+    })
 }
 
 impl<'a> Document<'a> {
     /// Text that starts with `{`, or whose file ends in `.json`, is JSON. All else is TOML.
     pub fn parse(file: &'a str, text: &'a str) -> Result<Self, Problem> {
-        let is_toml = !text.trim_start().starts_with('{') && !file.to_ascii_lowercase().ends_with(".json");
-        let line_starts = text.match_indices('\n').map(|(at, _)| at as u32 + 1).collect();
-        let root = Node { key: "".into(), at: 0, value: Value::Null };
-        let mut document = Self { file, root, is_toml, line_starts };
-        document.root = if is_toml { document.parse_toml(text)? } else { document.parse_json(text)? };
+        let is_toml =
+            !text.trim_start().starts_with('{') && !file.to_ascii_lowercase().ends_with(".json");
+        let line_starts = text
+            .match_indices('\n')
+            .map(|(at, _)| at as u32 + 1)
+            .collect();
+        let root = Node {
+            key: "".into(),
+            at: 0,
+            value: Value::Null,
+        };
+        let mut document = Self {
+            file,
+            root,
+            is_toml,
+            line_starts,
+        };
+        document.root = if is_toml {
+            document.parse_toml(text)?
+        } else {
+            document.parse_json(text)?
+        };
         Ok(document)
     }
 
@@ -77,37 +111,66 @@ impl<'a> Document<'a> {
     fn parse_toml(&self, text: &'a str) -> Result<Node<'a>, Problem> {
         let table = DeTable::parse(text).map_err(|error| {
             let line = error.span().map_or(0, |span| self.line(span.start as u32));
-            let near = text.lines().nth((line as usize).saturating_sub(1)).unwrap_or_default();
+            let near = text
+                .lines()
+                .nth((line as usize).saturating_sub(1))
+                .unwrap_or_default();
             let fix = match () {
                 _ if error.message().contains("duplicate") => "keep one of the two, or rename it",
                 _ if near.contains(['“', '”', '‘', '’']) => "use straight quotes (\")",
                 _ if near.contains('\u{a0}') => "replace the no-break space with a plain one",
                 _ => "look on this line for a missing quote, bracket, comma or equals sign",
             };
-            Problem::new(self.file, line, format!("this is not valid TOML: {}", error.message()), fix)
+            Problem::new(
+                self.file,
+                line,
+                format!("this is not valid TOML: {}", error.message()),
+                fix,
+            )
         })?;
-        self.convert("".into(), Spanned::new(0..0, DeValue::Table(table.into_inner())), 0)
+        self.convert(
+            "".into(),
+            Spanned::new(0..0, DeValue::Table(table.into_inner())),
+            0,
+        )
     }
 
-    fn convert(&self, key: Cow<'a, str>, value: Spanned<DeValue<'a>>, depth: usize) -> Result<Node<'a>, Problem> {
+    fn convert(
+        &self,
+        key: Cow<'a, str>,
+        value: Spanned<DeValue<'a>>,
+        depth: usize,
+    ) -> Result<Node<'a>, Problem> {
         let at = value.span().start as u32;
         let problem = |cause: &str, fix| Problem::new(self.file, self.line(at), cause, fix);
         if depth > MAX_NESTING {
-            return Err(problem(&format!("values nest more than {MAX_NESTING} deep"), "flatten them"));
+            return Err(problem(
+                &format!("values nest more than {MAX_NESTING} deep"),
+                "flatten them",
+            ));
         }
         let bad_number = || problem("this number is out of range", "use a smaller, finite one");
         let value = match value.into_inner() {
             DeValue::String(text) => Value::Text(text),
             DeValue::Boolean(value) => Value::Bool(value),
             DeValue::Datetime(moment) => Value::Text(moment.to_string().into()),
-            DeValue::Integer(number) => {
-                Value::Integer(i64::from_str_radix(number.as_str(), number.radix()).map_err(|_| bad_number())?.into())
-            }
-            DeValue::Float(number) => {
-                Value::Float(number.as_str().parse().ok().filter(|n: &f64| n.is_finite()).ok_or_else(bad_number)?)
-            }
+            DeValue::Integer(number) => Value::Integer(
+                i64::from_str_radix(number.as_str(), number.radix())
+                    .map_err(|_| bad_number())?
+                    .into(),
+            ),
+            DeValue::Float(number) => Value::Float(
+                number
+                    .as_str()
+                    .parse()
+                    .ok()
+                    .filter(|n: &f64| n.is_finite())
+                    .ok_or_else(bad_number)?,
+            ),
             DeValue::Array(items) => {
-                let items = items.into_iter().map(|item| self.convert(key.clone(), item, depth + 1));
+                let items = items
+                    .into_iter()
+                    .map(|item| self.convert(key.clone(), item, depth + 1));
                 Value::Array(items.collect::<Result<_, _>>()?)
             }
             DeValue::Table(table) => {
@@ -123,7 +186,13 @@ impl<'a> Document<'a> {
 
     fn parse_json(&self, text: &'a str) -> Result<Node<'a>, Problem> {
         let mut json = serde_json::Deserializer::from_str(text);
-        let root = JsonSeed { text, key: "".into(), at: 0, depth: 0 }.deserialize(&mut json);
+        let root = JsonSeed {
+            text,
+            key: "".into(),
+            at: 0,
+            depth: 0,
+        }
+        .deserialize(&mut json);
         root.and_then(|root| json.end().map(|()| root)).map_err(|error| {
             let fix = match error.classify() {
                 serde_json::error::Category::Eof => "the text is cut short: write or send it again, whole",
@@ -138,24 +207,34 @@ impl<'a> Document<'a> {
 impl<'a> Node<'a> {
     /// The entries of a table; none for any other value.
     pub fn entries(&self) -> &[Node<'a>] {
-        if let Value::Table(entries) = &self.value { entries } else { &[] }
+        if let Value::Table(entries) = &self.value {
+            entries
+        } else {
+            &[]
+        }
     }
 
     pub fn get(&self, key: &str) -> Option<&Node<'a>> {
-        self.entries().iter().find(|entry| entry.key == key && !matches!(entry.value, Value::Null))
+        self.entries()
+            .iter()
+            .find(|entry| entry.key == key && !matches!(entry.value, Value::Null))
     }
 
     /// The offset of the last thing written inside it.
     pub fn last_offset(&self) -> u32 {
         match &self.value {
-            Value::Array(inner) | Value::Table(inner) => inner.iter().map(Node::last_offset).fold(self.at, u32::max),
+            Value::Array(inner) | Value::Table(inner) => {
+                inner.iter().map(Node::last_offset).fold(self.at, u32::max)
+            }
             _ => self.at,
         }
     }
 
     pub fn depth(&self) -> usize {
         match &self.value {
-            Value::Array(inner) | Value::Table(inner) => 1 + inner.iter().map(Node::depth).max().unwrap_or(0),
+            Value::Array(inner) | Value::Table(inner) => {
+                1 + inner.iter().map(Node::depth).max().unwrap_or(0)
+            }
             _ => 0,
         }
     }
@@ -166,13 +245,20 @@ impl<'a> Node<'a> {
         match &self.value {
             Value::Null => Json::Null,
             Value::Bool(value) => Json::Bool(*value),
-            Value::Integer(number) => serde_json::Number::from_i128(*number).map_or(Json::Null, Json::Number),
-            Value::Float(number) if number.fract() == 0.0 && number.abs() < 1e15 => Json::from(*number as i64),
+            Value::Integer(number) => {
+                serde_json::Number::from_i128(*number).map_or(Json::Null, Json::Number)
+            }
+            Value::Float(number) if number.fract() == 0.0 && number.abs() < 1e15 => {
+                Json::from(*number as i64)
+            }
             Value::Float(number) => Json::from(*number),
             Value::Text(text) => Json::from(&**text),
             Value::Array(items) => items.iter().map(Node::to_json).collect(),
             Value::Table(entries) => {
-                let mut json: Json = entries.iter().map(|entry| (entry.key.to_string(), entry.to_json())).collect();
+                let mut json: Json = entries
+                    .iter()
+                    .map(|entry| (entry.key.to_string(), entry.to_json()))
+                    .collect();
                 json.sort_all_objects();
                 json
             }
@@ -190,11 +276,20 @@ struct JsonSeed<'a> {
 
 impl<'a> JsonSeed<'a> {
     fn node<E>(self, value: Value<'a>) -> Result<Node<'a>, E> {
-        Ok(Node { key: self.key, at: self.at, value })
+        Ok(Node {
+            key: self.key,
+            at: self.at,
+            value,
+        })
     }
 
     fn child(&self, key: Cow<'a, str>, at: u32) -> Self {
-        Self { text: self.text, key, at, depth: self.depth + 1 }
+        Self {
+            text: self.text,
+            key,
+            at,
+            depth: self.depth + 1,
+        }
     }
 }
 
@@ -203,7 +298,9 @@ impl<'a> DeserializeSeed<'a> for JsonSeed<'a> {
 
     fn deserialize<D: de::Deserializer<'a>>(self, json: D) -> Result<Node<'a>, D::Error> {
         if self.depth > MAX_NESTING {
-            return Err(de::Error::custom(format!("values nest more than {MAX_NESTING} deep")));
+            return Err(de::Error::custom(format!(
+                "values nest more than {MAX_NESTING} deep"
+            )));
         }
         json.deserialize_any(self)
     }
@@ -258,7 +355,9 @@ impl<'a> Visitor<'a> for JsonSeed<'a> {
     fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<Node<'a>, A::Error> {
         let (mut entries, mut seen) = (Vec::new(), HashSet::new());
         while let Some(key) = object.next_key_seed(self.child("".into(), self.at))? {
-            let Value::Text(name) = key.value else { return Err(de::Error::custom("a key must be a string")) };
+            let Value::Text(name) = key.value else {
+                return Err(de::Error::custom("a key must be a string"));
+            };
             if !seen.insert(name.clone()) {
                 return Err(de::Error::custom(format!("duplicate key {name:?}")));
             }

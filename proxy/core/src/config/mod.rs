@@ -22,7 +22,10 @@ pub struct Mistake {
 
 impl Mistake {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: cause.into(), fix: fix.into() }
+        Self {
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 }
 
@@ -38,14 +41,27 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(file: &str, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) -> Self {
-        Self { file: printable(file), line, cause: printable(cause.as_ref()), fix: printable(fix.as_ref()) }
+        Self {
+            file: printable(file),
+            line,
+            cause: printable(cause.as_ref()),
+            fix: printable(fix.as_ref()),
+        }
     }
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let line = if self.line == 0 { String::new() } else { format!(":{}", self.line) };
-        write!(f, "{}{line}: {}\n  fix: {}", self.file, self.cause, self.fix)
+        let line = if self.line == 0 {
+            String::new()
+        } else {
+            format!(":{}", self.line)
+        };
+        write!(
+            f,
+            "{}{line}: {}\n  fix: {}",
+            self.file, self.cause, self.fix
+        )
     }
 }
 

@@ -28,7 +28,11 @@ impl<'d> Fields<'d> {
 
 impl<'d> Reader<'d> {
     pub fn new(document: &'d Document<'d>) -> Self {
-        Self { document, problems: Vec::new(), mistakes: 0 }
+        Self {
+            document,
+            problems: Vec::new(),
+            mistakes: 0,
+        }
     }
 
     /// How many mistakes it has met. Compare two readings to learn whether a part was understood.
@@ -39,8 +43,16 @@ impl<'d> Reader<'d> {
     pub fn finish(mut self) -> Vec<Problem> {
         self.problems.sort_by_key(|problem| problem.line);
         if self.mistakes > self.problems.len() {
-            let cause = format!("{} more mistakes are not shown", self.mistakes - self.problems.len());
-            self.problems.push(Problem::new(self.document.file, 0, cause, "fix those above, then check again"));
+            let cause = format!(
+                "{} more mistakes are not shown",
+                self.mistakes - self.problems.len()
+            );
+            self.problems.push(Problem::new(
+                self.document.file,
+                0,
+                cause,
+                "fix those above, then check again",
+            ));
         }
         self.problems
     }
@@ -52,7 +64,8 @@ impl<'d> Reader<'d> {
     pub fn problem_at(&mut self, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) {
         self.mistakes += 1;
         if self.problems.len() < MAX_PROBLEMS {
-            self.problems.push(Problem::new(self.document.file, line, cause, fix));
+            self.problems
+                .push(Problem::new(self.document.file, line, cause, fix));
         }
     }
 
@@ -62,7 +75,11 @@ impl<'d> Reader<'d> {
 
     /// A fix that names the nearest of `known`. Searching is skipped once problems are no longer described.
     pub fn suggest<'k>(&self, written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-        if self.problems.len() < MAX_PROBLEMS { suggest(written, known) } else { String::new() }
+        if self.problems.len() < MAX_PROBLEMS {
+            suggest(written, known)
+        } else {
+            String::new()
+        }
     }
 
     fn wrong_type<T>(&mut self, node: &Node<'_>, wanted: &str, fix: &str) -> Option<T> {
@@ -75,7 +92,11 @@ impl<'d> Reader<'d> {
             Value::Array(_) => "an array",
             Value::Table(_) => "a table",
         };
-        self.problem(node, format!("{:?} must be {wanted}, but it is {found}", node.key), fix);
+        self.problem(
+            node,
+            format!("{:?} must be {wanted}, but it is {found}", node.key),
+            fix,
+        );
         None
     }
 
@@ -83,27 +104,57 @@ impl<'d> Reader<'d> {
     pub fn entries(&mut self, node: &'d Node<'d>) -> Option<&'d [Node<'d>]> {
         match &node.value {
             Value::Table(entries) => Some(entries),
-            _ => self.wrong_type(node, "a table", "write it as { key = value }, or under a [header]"),
+            _ => self.wrong_type(
+                node,
+                "a table",
+                "write it as { key = value }, or under a [header]",
+            ),
         }
     }
 
     /// A table that may hold only the `known` keys. `what` names it in errors.
     pub fn table(&mut self, node: &'d Node<'d>, what: &str, known: &[&str]) -> Option<Fields<'d>> {
         let before = self.mistakes;
-        for entry in self.entries(node)?.iter().filter(|entry| !known.contains(&&*entry.key)) {
+        for entry in self
+            .entries(node)?
+            .iter()
+            .filter(|entry| !known.contains(&&*entry.key))
+        {
             let fix = self.suggest(&entry.key, known.iter().copied());
             self.problem(entry, format!("unknown key {:?} in {what}", entry.key), fix);
         }
-        Some(Fields { node, has_unknown_key: self.mistakes > before })
+        Some(Fields {
+            node,
+            has_unknown_key: self.mistakes > before,
+        })
     }
 
-    pub fn required(&mut self, fields: &Fields<'d>, key: &str, example: &str) -> Option<&'d Node<'d>> {
+    pub fn required(
+        &mut self,
+        fields: &Fields<'d>,
+        key: &str,
+        example: &str,
+    ) -> Option<&'d Node<'d>> {
         let found = fields.get(key);
         // A misspelt key was reported already, with the right spelling as its fix.
-        let is_misspelt = || fields.node.entries().iter().any(|entry| entry.key != key && is_near(&entry.key, key));
+        let is_misspelt = || {
+            fields
+                .node
+                .entries()
+                .iter()
+                .any(|entry| entry.key != key && is_near(&entry.key, key))
+        };
         if found.is_none() && !(fields.has_unknown_key && is_misspelt()) {
-            let owner = if fields.node.key.is_empty() { "this".into() } else { format!("{:?}", fields.node.key) };
-            self.problem(fields.node, format!("{owner} lacks {key:?}"), format!("add {key} = {example}"));
+            let owner = if fields.node.key.is_empty() {
+                "this".into()
+            } else {
+                format!("{:?}", fields.node.key)
+            };
+            self.problem(
+                fields.node,
+                format!("{owner} lacks {key:?}"),
+                format!("add {key} = {example}"),
+            );
         }
         found
     }
@@ -111,7 +162,11 @@ impl<'d> Reader<'d> {
     pub fn array(&mut self, node: &'d Node<'d>) -> Option<&'d [Node<'d>]> {
         match &node.value {
             Value::Array(items) => Some(items),
-            Value::Table(_) => self.wrong_type(node, "an array", "write its header with [[double brackets]]"),
+            Value::Table(_) => self.wrong_type(
+                node,
+                "an array",
+                "write its header with [[double brackets]]",
+            ),
             _ => self.wrong_type(node, "an array", "put it in [square brackets]"),
         }
     }
@@ -151,7 +206,13 @@ impl<'d> Reader<'d> {
         let number = match node.value {
             Value::Integer(number) => number,
             Value::Float(number) if number.fract() == 0.0 => number as i128,
-            _ => return self.wrong_type(node, "a whole number", "write digits only, without quotes or a unit"),
+            _ => {
+                return self.wrong_type(
+                    node,
+                    "a whole number",
+                    "write digits only, without quotes or a unit",
+                );
+            }
         };
         if !(low..=high).contains(&number) {
             let fix = format!("use a number from {low} to {high}");
@@ -169,26 +230,58 @@ impl<'d> Reader<'d> {
 
     /// An optional key that is false by default.
     pub fn flag(&mut self, fields: &Fields<'d>, key: &str) -> bool {
-        fields.get(key).and_then(|node| self.boolean(node)).unwrap_or(false)
+        fields
+            .get(key)
+            .and_then(|node| self.boolean(node))
+            .unwrap_or(false)
     }
 
-    pub fn number<const N: u32>(&mut self, fields: &Fields<'d>, key: &str, range: RangeInclusive<u32>) -> Number<N> {
-        fields.get(key).and_then(|node| self.integer(node, range)).map(Number).unwrap_or_default()
+    pub fn number<const N: u32>(
+        &mut self,
+        fields: &Fields<'d>,
+        key: &str,
+        range: RangeInclusive<u32>,
+    ) -> Number<N> {
+        fields
+            .get(key)
+            .and_then(|node| self.integer(node, range))
+            .map(Number)
+            .unwrap_or_default()
     }
 
     /// The value of an optional key, or its default.
-    pub fn choice<T: FromStr<Err = Mistake> + Default>(&mut self, fields: &Fields<'d>, key: &str) -> T {
-        fields.get(key).and_then(|node| self.parsed(node)).unwrap_or_default()
+    pub fn choice<T: FromStr<Err = Mistake> + Default>(
+        &mut self,
+        fields: &Fields<'d>,
+        key: &str,
+    ) -> T {
+        fields
+            .get(key)
+            .and_then(|node| self.parsed(node))
+            .unwrap_or_default()
     }
 
     /// Reports a mistake in `text`, which stands at `node`.
-    pub fn check<T>(&mut self, node: &Node<'_>, text: &str, result: Result<T, Mistake>) -> Option<T> {
-        result.map_err(|mistake| self.problem(node, format!("{text:?} {}", mistake.cause), mistake.fix)).ok()
+    pub fn check<T>(
+        &mut self,
+        node: &Node<'_>,
+        text: &str,
+        result: Result<T, Mistake>,
+    ) -> Option<T> {
+        result
+            .map_err(|mistake| {
+                self.problem(node, format!("{text:?} {}", mistake.cause), mistake.fix)
+            })
+            .ok()
     }
 }
 
 fn distance(written: &str, known: &str) -> usize {
-    if written.len() > 128 { usize::MAX } else { strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase()) }
+    if written.len() > 128 {
+        usize::MAX
+    } else {
+        strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase())
+    }
 }
 
 fn is_near(written: &str, known: &str) -> bool {

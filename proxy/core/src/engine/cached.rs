@@ -41,9 +41,15 @@ impl<'a> Place<'a> {
         if pool.spec.identity != Identity::None {
             key.extend_from_slice(&address_bits(ask.client.asked.ip()).to_ne_bytes());
         }
-        if let Some((source, destination)) = header_addresses(pool.spec.identity, ask.client).filter(|(a, b)| a != b) {
+        if let Some((source, destination)) =
+            header_addresses(pool.spec.identity, ask.client).filter(|(a, b)| a != b)
+        {
             key.extend_from_slice(&address_bits(source.ip()).to_ne_bytes());
-            key.extend([source.port(), destination.port()].into_iter().flat_map(u16::to_ne_bytes));
+            key.extend(
+                [source.port(), destination.port()]
+                    .into_iter()
+                    .flat_map(u16::to_ne_bytes),
+            );
         }
         if let Some(subnet) = edits.subnet {
             let mut option = Vec::new();
@@ -55,29 +61,47 @@ impl<'a> Place<'a> {
         let request = Request {
             now,
             quota: snapshot.cache_quota,
-            stale_for: Duration::from_secs(if wants_recursion { pool.spec.stale_seconds.0.into() } else { 0 }),
+            stale_for: Duration::from_secs(if wants_recursion {
+                pool.spec.stale_seconds.0.into()
+            } else {
+                0
+            }),
             timeout: pool.timeout(),
             pool_is_down: pool.is_down(),
         };
-        Some(Self { cache: &snapshot.tenants[ask.trail.tenant?].state.cache, key, request, edits })
+        Some(Self {
+            cache: &snapshot.tenants[ask.trail.tenant?].state.cache,
+            key,
+            request,
+            edits,
+        })
     }
 
     fn settle(&self, role: Option<CacheRole>, fetched: impl FnOnce() -> Fetched) {
         if let Some(CacheRole::Fetching(lease)) = role {
-            self.cache.settle(&self.key, lease, fetched(), &self.request);
+            self.cache
+                .settle(&self.key, lease, fetched(), &self.request);
         }
     }
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
     /// `awaited` is the lease of the fetch that this query has been waiting for.
-    pub(super) fn try_cache(&mut self, ask: &Ask<'_>, waiter: Waiter<I::Token>, awaited: Option<Time>, now: Time) {
+    pub(super) fn try_cache(
+        &mut self,
+        ask: &Ask<'_>,
+        waiter: Waiter<I::Token>,
+        awaited: Option<Time>,
+        now: Time,
+    ) {
         let snapshot = self.snapshot.clone();
         let Some(place) = Place::of(&snapshot, ask, now) else {
             self.count_cache(CacheEvent::Bypass);
             return self.launch(ask, waiter, None, now);
         };
-        let lookup = place.cache.lookup(&place.key, &place.request, &mut self.reply);
+        let lookup = place
+            .cache
+            .lookup(&place.key, &place.request, &mut self.reply);
         if awaited.is_none() {
             self.count_cache(match lookup {
                 Lookup::Found { stale: true, .. } => CacheEvent::Stale,
@@ -92,7 +116,15 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 self.answer_from_cache(ask, waiter, &place, lookup, now);
                 if refresh {
                     self.count_cache(CacheEvent::Refresh);
-                    self.launch(&Ask { started: now, ..*ask }, Waiter::Nobody, fetching, now);
+                    self.launch(
+                        &Ask {
+                            started: now,
+                            ..*ask
+                        },
+                        Waiter::Nobody,
+                        fetching,
+                        now,
+                    );
                 }
             }
             Lookup::Failed(reason) => self.answer_locally(ask, waiter, reason.into(), now),
@@ -102,7 +134,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
             }
             Lookup::Wait(lease) => {
                 let check_at = now + ((now - ask.started) / 8).max(SHORTEST_PARKING);
-                self.launch(ask, waiter, Some(CacheRole::Parked { lease, check_at }), now);
+                self.launch(
+                    ask,
+                    waiter,
+                    Some(CacheRole::Parked { lease, check_at }),
+                    now,
+                );
             }
             Lookup::Fetch => self.launch(ask, waiter, fetching, now),
         }
@@ -112,7 +149,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
     pub(super) fn review_parked(&mut self, now: Time) {
         self.parked_due = Time::NEVER;
         for id in std::mem::take(&mut self.parked) {
-            let Some(CacheRole::Parked { lease, check_at }) = self.flights.get(id).and_then(|flight| flight.cache)
+            let Some(CacheRole::Parked { lease, check_at }) =
+                self.flights.get(id).and_then(|flight| flight.cache)
             else {
                 continue;
             };
@@ -138,14 +176,22 @@ impl<I: Io, P: Policies> Engine<I, P> {
         now: Time,
     ) -> Option<Waiter<I::Token>> {
         let snapshot = self.snapshot.clone();
-        let Some(place) = role.and_then(|_| Place::of(&snapshot, ask, now)) else { return Some(waiter) };
+        let Some(place) = role.and_then(|_| Place::of(&snapshot, ask, now)) else {
+            return Some(waiter);
+        };
         if rcode::is_answer(reply.rcode()) {
-            let scope =
-                edns::find(reply.options(), edns::SUBNET).and_then(|payload| payload.get(3)).map_or(0, |scope| *scope);
-            place.settle(role, || Stored::new(&self.reply, scope, now).map_or(Fetched::Uncacheable, Fetched::Answer));
+            let scope = edns::find(reply.options(), edns::SUBNET)
+                .and_then(|payload| payload.get(3))
+                .map_or(0, |scope| *scope);
+            place.settle(role, || {
+                Stored::new(&self.reply, scope, now).map_or(Fetched::Uncacheable, Fetched::Answer)
+            });
             return Some(waiter);
         }
-        let has_stale = place.cache.last_resort(&place.key, &place.request, &mut Vec::new()).is_some();
+        let has_stale = place
+            .cache
+            .last_resort(&place.key, &place.request, &mut Vec::new())
+            .is_some();
         if has_stale || reply.rcode() == rcode::SERVFAIL {
             return self.fall_back_on_cache(ask, waiter, role, Reason::BackendFailure, now);
         }
@@ -163,9 +209,14 @@ impl<I: Io, P: Policies> Engine<I, P> {
         now: Time,
     ) -> Option<Waiter<I::Token>> {
         let snapshot = self.snapshot.clone();
-        let Some(place) = role.and_then(|_| Place::of(&snapshot, ask, now)) else { return Some(waiter) };
+        let Some(place) = role.and_then(|_| Place::of(&snapshot, ask, now)) else {
+            return Some(waiter);
+        };
         place.settle(role, || Fetched::Failed(reason));
-        let Some(found) = place.cache.last_resort(&place.key, &place.request, &mut self.reply) else {
+        let Some(found) = place
+            .cache
+            .last_resort(&place.key, &place.request, &mut self.reply)
+        else {
             return Some(waiter);
         };
         self.answer_from_cache(ask, waiter, &place, found, now);
@@ -177,10 +228,28 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let snapshot = self.snapshot.clone();
         let flight = &mut self.flights[id];
         let (bytes, client) = (flight.query().bytes.to_vec(), flight.client);
-        let Ask { query: View { layout, .. }, started, trail, pool, .. } = flight.ask();
-        let ask = Ask { query: View { bytes: &bytes, layout }, client: &client, started, trail, pool };
+        let Ask {
+            query: View { layout, .. },
+            started,
+            trail,
+            pool,
+            ..
+        } = flight.ask();
+        let ask = Ask {
+            query: View {
+                bytes: &bytes,
+                layout,
+            },
+            client: &client,
+            started,
+            trail,
+            pool,
+        };
         if let Some(place) = Place::of(&snapshot, &ask, now)
-            && let Some(found) = place.cache.last_resort(&place.key, &place.request, &mut self.reply)
+            && let Some(found) =
+                place
+                    .cache
+                    .last_resort(&place.key, &place.request, &mut self.reply)
         {
             let waiter = flight.take_waiter();
             self.answer_from_cache(&ask, waiter, &place, found, now);
@@ -201,13 +270,27 @@ impl<I: Io, P: Policies> Engine<I, P> {
         found: Lookup,
         now: Time,
     ) {
-        let Lookup::Found { stale, subnet_scope, .. } = found else { unreachable!("only a hit is answered from") };
+        let Lookup::Found {
+            stale,
+            subnet_scope,
+            ..
+        } = found
+        else {
+            unreachable!("only a hit is answered from")
+        };
         self.reply_options.clear();
         if let Some(subnet) = place.edits.subnet.filter(|_| place.edits.relays_subnet) {
             subnet.write(&mut self.reply_options, subnet_scope);
         }
         let code = get_u16(&self.reply, 2) & flag::RCODE;
-        self.relay(ask, waiter, if stale { Reason::Stale } else { Reason::Cache }, code, None, now);
+        self.relay(
+            ask,
+            waiter,
+            if stale { Reason::Stale } else { Reason::Cache },
+            code,
+            None,
+            now,
+        );
     }
 
     fn count_cache(&self, event: CacheEvent) {

@@ -40,7 +40,10 @@ pub(super) struct Ask<'a> {
 
 impl<'a> Ask<'a> {
     pub fn asker(&self) -> Asker<'a> {
-        Asker { query: self.query, transport: self.client.transport }
+        Asker {
+            query: self.query,
+            transport: self.client.transport,
+        }
     }
 }
 
@@ -82,7 +85,10 @@ pub(super) struct Flight<T> {
 
 impl<T> Flight<T> {
     pub fn query(&self) -> View<'_> {
-        View { bytes: &self.bytes, layout: self.layout }
+        View {
+            bytes: &self.bytes,
+            layout: self.layout,
+        }
     }
 
     pub fn ask(&self) -> Ask<'_> {
@@ -112,7 +118,12 @@ pub fn header_addresses(identity: Identity, client: &Client) -> Option<(SocketAd
 }
 
 /// The edits that `pool` makes to this client's query.
-pub fn outbound<'a>(snapshot: &'a Snapshot, pool: &'a PoolPlan, query: View<'a>, client: &Client) -> Outbound<'a> {
+pub fn outbound<'a>(
+    snapshot: &'a Snapshot,
+    pool: &'a PoolPlan,
+    query: View<'a>,
+    client: &Client,
+) -> Outbound<'a> {
     let sent = || edns::find(query.options(), edns::SUBNET).and_then(Subnet::parse);
     let (subnet, relays_subnet) = match pool.spec.ecs {
         Ecs::Strip => (None, false),
@@ -121,16 +132,38 @@ pub fn outbound<'a>(snapshot: &'a Snapshot, pool: &'a PoolPlan, query: View<'a>,
         Ecs::Set if sent().is_some_and(|subnet| subnet.opts_out()) => (sent(), true),
         Ecs::Set => (Some(Subnet::of(client.source.ip())), false),
     };
-    let keyed =
-        pool.spec.edns.as_ref().zip(pool.key.as_deref()).map(|(option, key)| (option.code, key, client.asked.ip()));
-    Outbound { query, keyed_codes: &snapshot.keyed_codes, keyed, subnet, relays_subnet, shared: pool.spec.cache }
+    let keyed = pool
+        .spec
+        .edns
+        .as_ref()
+        .zip(pool.key.as_deref())
+        .map(|(option, key)| (option.code, key, client.asked.ip()));
+    Outbound {
+        query,
+        keyed_codes: &snapshot.keyed_codes,
+        keyed,
+        subnet,
+        relays_subnet,
+        shared: pool.spec.cache,
+    }
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
     /// Makes a flight of a query whose tenant and pool are known, unless its tenant has too many.
-    pub(super) fn launch(&mut self, ask: &Ask<'_>, waiter: Waiter<I::Token>, cache: Option<CacheRole>, now: Time) {
-        let (tenant, pool) = ask.trail.tenant.zip(ask.pool).expect("only decided queries are launched");
-        let is_full = self.flights_of[tenant as usize] >= self.snapshot.tenants[tenant].spec.limits.in_flight.0
+    pub(super) fn launch(
+        &mut self,
+        ask: &Ask<'_>,
+        waiter: Waiter<I::Token>,
+        cache: Option<CacheRole>,
+        now: Time,
+    ) {
+        let (tenant, pool) = ask
+            .trail
+            .tenant
+            .zip(ask.pool)
+            .expect("only decided queries are launched");
+        let is_full = self.flights_of[tenant as usize]
+            >= self.snapshot.tenants[tenant].spec.limits.in_flight.0
             || self.flights.len() >= MAX_FLIGHTS;
         // One tenant's flood must not make a pool look unverified.
         if is_full && !matches!(waiter, Waiter::Probe(_)) {

@@ -86,7 +86,10 @@ impl ServerState {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.links.is_empty() && self.holdings.is_empty() && self.live == 0 && self.waiting_lanes() == 0
+        self.links.is_empty()
+            && self.holdings.is_empty()
+            && self.live == 0
+            && self.waiting_lanes() == 0
     }
 }
 
@@ -160,7 +163,12 @@ impl Link {
     }
 
     fn is_flowing(&self, server: &ServerState, now: Time) -> bool {
-        self.live < if server.reorders { CONCURRENT_QUERIES } else { 1 }
+        self.live
+            < if server.reorders {
+                CONCURRENT_QUERIES
+            } else {
+                1
+            }
             || !(self.was_slow || now - self.active_at > SLOW)
     }
 }
@@ -186,17 +194,32 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let header = header_addresses(pool.identity, &flight.client);
         let key = LaneKey {
             server,
-            tenant: header.map_or((0, 0), |_| (flight.tenant, self.snapshot.tenants[flight.tenant].serial)),
+            tenant: header.map_or((0, 0), |_| {
+                (flight.tenant, self.snapshot.tenants[flight.tenant].serial)
+            }),
             header,
             datagram: pool.transport == BackendTransport::Udp && !flight.needs_stream,
             keyed: pool.identity == Identity::Edns,
         };
-        let new_lane = || Lane { key, links: SmallVec::new(), waiting: Default::default(), awaits_turn: false };
-        *self.lane_ids.entry(key).or_insert_with(|| self.lanes.insert(new_lane()))
+        let new_lane = || Lane {
+            key,
+            links: SmallVec::new(),
+            waiting: Default::default(),
+            awaits_turn: false,
+        };
+        *self
+            .lane_ids
+            .entry(key)
+            .or_insert_with(|| self.lanes.insert(new_lane()))
     }
 
     fn datagram_link(&mut self, lane: LaneId, now: Time) -> LinkId {
-        match self.lanes[lane].links.last().copied().filter(|link| !self.links[*link].is_retiring) {
+        match self.lanes[lane]
+            .links
+            .last()
+            .copied()
+            .filter(|link| !self.links[*link].is_retiring)
+        {
             Some(link) if now - self.links[link].opened_at < DATAGRAM_SOCKET_LIFE => link,
             aged => {
                 let fresh = self.open_link(lane, now);
@@ -207,23 +230,48 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 
     /// The first link that is flowing, so that queries share writes. Else a new one, else the least busy.
-    pub(super) fn stream_link(&mut self, lane: LaneId, class: Class, is_retry: bool, now: Time) -> Option<LinkId> {
+    pub(super) fn stream_link(
+        &mut self,
+        lane: LaneId,
+        class: Class,
+        is_retry: bool,
+        now: Time,
+    ) -> Option<LinkId> {
         let Lane { key, links, .. } = &self.lanes[lane];
         let (server_id, server) = (key.server, &self.servers[key.server]);
-        let usable = || links.iter().map(|id| (*id, &self.links[*id])).filter(|(_, link)| link.takes(class));
+        let usable = || {
+            links
+                .iter()
+                .map(|id| (*id, &self.links[*id]))
+                .filter(|(_, link)| link.takes(class))
+        };
         let least_busy = || usable().min_by_key(|(_, link)| (link.replies == 0, link.live));
         // A new link may be one that the backend accepts and never serves, which a retry cannot afford.
-        let proven = if is_retry { least_busy().filter(|(_, link)| link.replies > 0) } else { None };
-        if let Some((id, _)) = proven.or_else(|| usable().find(|(_, link)| link.is_flowing(server, now))) {
+        let proven = if is_retry {
+            least_busy().filter(|(_, link)| link.replies > 0)
+        } else {
+            None
+        };
+        if let Some((id, _)) =
+            proven.or_else(|| usable().find(|(_, link)| link.is_flowing(server, now)))
+        {
             return Some(id);
         }
         let (fallback, _) = least_busy()?;
         let may_grow = server.waiting_lanes() == 0 && self.unproven_links(lane) < MAX_UNPROVEN;
-        Some(if may_grow && self.claim_spare(server_id, now) { self.open_link(lane, now) } else { fallback })
+        Some(if may_grow && self.claim_spare(server_id, now) {
+            self.open_link(lane, now)
+        } else {
+            fallback
+        })
     }
 
     pub(super) fn unproven_links(&self, lane: LaneId) -> usize {
-        self.lanes[lane].links.iter().filter(|link| self.links[**link].replies == 0).count()
+        self.lanes[lane]
+            .links
+            .iter()
+            .filter(|link| self.links[**link].replies == 0)
+            .count()
     }
 
     /// A stream link needs a connection claimed first.
@@ -256,9 +304,19 @@ impl<I: Io, P: Policies> Engine<I, P> {
             self.stats.opened.add(1);
         }
         self.housekeeping_due = self.housekeeping_due.min(now + HOUSEKEEPING_INTERVAL);
-        let header =
-            lane.key.header.map(|(source, destination)| proxy::header(source, destination)).unwrap_or_default();
-        self.io.open(id, Dial { server: server.plan.server.clone(), datagram: lane.key.datagram, header });
+        let header = lane
+            .key
+            .header
+            .map(|(source, destination)| proxy::header(source, destination))
+            .unwrap_or_default();
+        self.io.open(
+            id,
+            Dial {
+                server: server.plan.server.clone(),
+                datagram: lane.key.datagram,
+                header,
+            },
+        );
         id
     }
 
@@ -277,11 +335,24 @@ impl<I: Io, P: Policies> Engine<I, P> {
         if link.output.is_empty() {
             self.io.wake(link_id);
         }
-        outbound(&self.snapshot, &self.snapshot.pools[flight.pool], flight.query(), &flight.client)
-            .write_frame(&mut link.output, wire_id);
-        link.reserved.insert(wire_id, Attempt { flight: id, sequence: link.sent, sent_at: now });
+        outbound(
+            &self.snapshot,
+            &self.snapshot.pools[flight.pool],
+            flight.query(),
+            &flight.client,
+        )
+        .write_frame(&mut link.output, wire_id);
+        link.reserved.insert(
+            wire_id,
+            Attempt {
+                flight: id,
+                sequence: link.sent,
+                sent_at: now,
+            },
+        );
         flight.attempts.push(link_id);
-        (flight.sends, flight.sent_at, flight.sequence, flight.queued) = (flight.sends + 1, now, link.sent, None);
+        (flight.sends, flight.sent_at, flight.sequence, flight.queued) =
+            (flight.sends + 1, now, link.sent, None);
         if link.live == 0 {
             (link.class, link.active_at) = (class, now);
         }
@@ -294,7 +365,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
             LaneKey { keyed: true, .. } => 1 << 16,
             _ => u32::MAX,
         };
-        link.is_retiring |= link.sent == lifetime_sends || link.reserved.len() - link.live as usize >= MAX_RESERVED / 2;
+        link.is_retiring |= link.sent == lifetime_sends
+            || link.reserved.len() - link.live as usize >= MAX_RESERVED / 2;
         self.servers[link.server].live += 1;
         self.stats.backend_queries.add(1);
     }
@@ -312,7 +384,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// Takes bytes from a stream. Gives whether more replies are expected on it.
     pub fn on_data(&mut self, id: LinkId, bytes: &[u8], now: Time) -> bool {
-        let Some(link) = self.links.get_mut(id) else { return false };
+        let Some(link) = self.links.get_mut(id) else {
+            return false;
+        };
         let (mut input, lane) = (std::mem::take(&mut link.input), link.lane);
         input.feed(bytes, |message| {
             self.on_reply(id, message, now);
@@ -327,24 +401,41 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// Takes one whole message from a backend.
     pub fn on_reply(&mut self, link_id: LinkId, message: &[u8], now: Time) {
-        let Some(link) = self.links.get_mut(link_id) else { return };
+        let Some(link) = self.links.get_mut(link_id) else {
+            return;
+        };
         let is_datagram = self.lanes[link.lane].key.datagram;
         let is_response = message.len() >= HEADER && get_u16(message, 2) & flag::QR != 0;
-        let Some(&attempt) = is_response.then(|| link.reserved.get(&get_u16(message, 0))).flatten() else {
+        let Some(&attempt) = is_response
+            .then(|| link.reserved.get(&get_u16(message, 0)))
+            .flatten()
+        else {
             return self.stats.discarded_replies.add(1);
         };
         let is_truncated = is_datagram && get_u16(message, 2) & flag::TC != 0;
-        let flight = self.flights.get(attempt.flight).filter(|flight| flight.attempts.contains(&link_id));
+        let flight = self
+            .flights
+            .get(attempt.flight)
+            .filter(|flight| flight.attempts.contains(&link_id));
         let mut reply = None;
         if let Some(flight) = flight {
-            let edits = outbound(&self.snapshot, &self.snapshot.pools[flight.pool], flight.query(), &flight.client);
+            let edits = outbound(
+                &self.snapshot,
+                &self.snapshot.pools[flight.pool],
+                flight.query(),
+                &flight.client,
+            );
             // A truncated datagram may stop anywhere, so only its question is checked.
-            let salvage = |malformed: crate::wire::Malformed| is_truncated.then(|| malformed.salvage(message));
-            reply = View::parse(message).map_or_else(salvage, Some).filter(|reply| {
-                answers(reply, &edits.query)
-                    && edits.accepts(reply)
-                    && (is_truncated || bare_form(reply, flight.ask().asker(), &mut self.reply))
-            });
+            let salvage = |malformed: crate::wire::Malformed| {
+                is_truncated.then(|| malformed.salvage(message))
+            };
+            reply = View::parse(message)
+                .map_or_else(salvage, Some)
+                .filter(|reply| {
+                    answers(reply, &edits.query)
+                        && edits.accepts(reply)
+                        && (is_truncated || bare_form(reply, flight.ask().asker(), &mut self.reply))
+                });
             if reply.is_none() {
                 return self.stats.discarded_replies.add(1);
             }
@@ -352,7 +443,13 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
         if is_datagram {
             // The ID stays taken for the socket's life, since datagrams are duplicated.
-            link.reserved.insert(get_u16(message, 0), Attempt { flight: FlightId::default(), ..attempt });
+            link.reserved.insert(
+                get_u16(message, 0),
+                Attempt {
+                    flight: FlightId::default(),
+                    ..attempt
+                },
+            );
         } else {
             link.reserved.remove(&get_u16(message, 0));
         }
@@ -384,7 +481,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// A flight stops waiting for one of its attempts on `link`.
     pub(super) fn withdraw_attempt(&mut self, id: FlightId, link: LinkId) {
         let attempts = &mut self.flights[id].attempts;
-        attempts.remove(attempts.iter().position(|known| *known == link).expect("the flight was sent on this link"));
+        attempts.remove(
+            attempts
+                .iter()
+                .position(|known| *known == link)
+                .expect("the flight was sent on this link"),
+        );
         self.give_up_attempt(link);
     }
 
@@ -411,11 +513,22 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// Gives the flights that still waited on it, in the order that they were sent. The caller finds them another way.
     pub(super) fn close_link(&mut self, id: LinkId, why: Close) -> Vec<FlightId> {
         let link = self.links.remove(id).expect("a link closes once");
-        let mut attempts: Vec<Attempt> = if link.live > 0 { link.reserved.into_values().collect() } else { Vec::new() };
+        let mut attempts: Vec<Attempt> = if link.live > 0 {
+            link.reserved.into_values().collect()
+        } else {
+            Vec::new()
+        };
         attempts.sort_unstable_by_key(|attempt| attempt.sequence);
         let mut orphans = Vec::new();
-        for Attempt { flight: flight_id, .. } in attempts {
-            if let Some(flight) = self.flights.get_mut(flight_id).filter(|flight| flight.attempts.contains(&id)) {
+        for Attempt {
+            flight: flight_id, ..
+        } in attempts
+        {
+            if let Some(flight) = self
+                .flights
+                .get_mut(flight_id)
+                .filter(|flight| flight.attempts.contains(&id))
+            {
                 flight.attempts.retain(|known| *known != id);
                 orphans.push(flight_id);
             }
@@ -426,7 +539,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
         if !lane.key.datagram {
             server.links.retain(|known| *known != id);
             server.plan.server.release_connection();
-            server.holdings.entry(lane.key.tenant.1).and_replace_entry_with(|_, held| (held > 1).then(|| held - 1));
+            server
+                .holdings
+                .entry(lane.key.tenant.1)
+                .and_replace_entry_with(|_, held| (held > 1).then(|| held - 1));
             self.stats.closed[why as usize].add(1);
             self.to_serve.push(link.server);
         }
@@ -437,7 +553,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     pub(super) fn close_idle_links(&mut self, now: Time) {
         let is_idle = |link: &Link| link.live == 0 && now - link.active_at >= IDLE_LIFE;
-        let idle: Vec<LinkId> = self.links.iter().filter(|(_, link)| is_idle(link)).map(|(id, _)| id).collect();
+        let idle: Vec<LinkId> = self
+            .links
+            .iter()
+            .filter(|(_, link)| is_idle(link))
+            .map(|(id, _)| id)
+            .collect();
         for id in idle {
             self.close_link(id, Close::Idle);
         }

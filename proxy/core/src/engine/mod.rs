@@ -167,16 +167,25 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// Takes one message from a client; `token` comes back in exactly one [`Io::reply`]. Gives false if the message
     /// was no query at all, after which a stream should be closed. Call [`Engine::settle`] after each batch.
     pub fn on_query(&mut self, bytes: &[u8], client: &Client, token: I::Token, now: Time) -> bool {
-        let ask = |query| Ask { query, client, started: now, trail: Trail::default(), pool: None };
+        let ask = |query| Ask {
+            query,
+            client,
+            started: now,
+            trail: Trail::default(),
+            pool: None,
+        };
         match pipeline::validate(bytes) {
-            Ok(query) if respond::is_readiness_probe(&query, client) => self.answer_readiness_probe(&ask(query), token),
+            Ok(query) if respond::is_readiness_probe(&query, client) => {
+                self.answer_readiness_probe(&ask(query), token)
+            }
             Ok(query) => self.admit(ask(query), token, true, now),
             Err(Invalid::Refused(query, reason)) => {
                 self.answer_locally(&ask(query), Waiter::Client(token), reason.into(), now)
             }
             Err(Invalid::NotAQuery) => {
                 self.io.reply(token, None);
-                self.stats.count_query(client.transport, Reason::NotAQuery, Duration::ZERO);
+                self.stats
+                    .count_query(client.transport, Reason::NotAQuery, Duration::ZERO);
                 return false;
             }
         }
@@ -186,18 +195,33 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// Asks a pool as a tenant would, past its routes, policies and cache, and uncounted. Gives no reply if either is gone.
     pub fn probe(&mut self, tenant: &str, pool: &str, query: &[u8], token: I::Token, now: Time) {
         let snapshot = self.snapshot.clone();
-        let pool = snapshot.pools.named(pool).filter(|pool| pool.waiting_for.is_none());
-        let tenant =
-            snapshot.tenants.named(tenant).and_then(|tenant| Some((tenant.slot, tenant.spec.addresses.first()?)));
-        let (Some(pool), Some((tenant, address)), Ok(query)) = (pool, tenant, View::parse(query)) else {
+        let pool = snapshot
+            .pools
+            .named(pool)
+            .filter(|pool| pool.waiting_for.is_none());
+        let tenant = snapshot
+            .tenants
+            .named(tenant)
+            .and_then(|tenant| Some((tenant.slot, tenant.spec.addresses.first()?)));
+        let (Some(pool), Some((tenant, address)), Ok(query)) = (pool, tenant, View::parse(query))
+        else {
             self.io.reply(token, None);
             return;
         };
         let address = SocketAddr::new(address.first(), 53);
         let client = Client::new(Transport::Udp, address, address);
-        let trail = Trail { tenant: Some(tenant), ..Trail::default() };
+        let trail = Trail {
+            tenant: Some(tenant),
+            ..Trail::default()
+        };
         self.launch(
-            &Ask { query, client: &client, started: now, trail, pool: Some(pool.slot) },
+            &Ask {
+                query,
+                client: &client,
+                started: now,
+                trail,
+                pool: Some(pool.slot),
+            },
             Waiter::Probe(token),
             None,
             now,
@@ -206,14 +230,20 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     fn admit(&mut self, mut ask: Ask<'_>, token: I::Token, is_new: bool, now: Time) {
         let snapshot = self.snapshot.clone();
-        let pipeline = Pipeline { snapshot: &snapshot, query: ask.query, client: ask.client, now };
+        let pipeline = Pipeline {
+            snapshot: &snapshot,
+            query: ask.query,
+            client: ask.client,
+            now,
+        };
         let waiter = Waiter::Client(token);
         let pool = match pipeline.decide(&mut self.policies, is_new, &mut ask.trail) {
             Ok(slot) => &snapshot.pools[slot],
             Err(local) => return self.answer_locally(&ask, waiter, local, now),
         };
         ask.pool = Some(pool.slot);
-        if ask.query.layout.signed && outbound(&snapshot, pool, ask.query, ask.client).needs_edit() {
+        if ask.query.layout.signed && outbound(&snapshot, pool, ask.query, ask.client).needs_edit()
+        {
             self.answer_locally(&ask, waiter, Reason::Signed.into(), now);
         } else if pool.spec.cache {
             self.try_cache(&ask, waiter, None, now);
@@ -237,7 +267,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// When [`Engine::on_time`] next has work.
     pub fn next_deadline(&self) -> Time {
-        self.flights_due.min(self.parked_due).min(self.turns_due).min(self.housekeeping_due)
+        self.flights_due
+            .min(self.parked_due)
+            .min(self.turns_due)
+            .min(self.housekeeping_due)
     }
 
     pub fn on_time(&mut self, now: Time) {
@@ -252,7 +285,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
         if now >= self.housekeeping_due {
             self.close_idle_links(now);
-            self.housekeeping_due = if self.links.is_empty() { Time::NEVER } else { now + HOUSEKEEPING_INTERVAL };
+            self.housekeeping_due = if self.links.is_empty() {
+                Time::NEVER
+            } else {
+                now + HOUSEKEEPING_INTERVAL
+            };
         }
         self.settle(now);
     }

@@ -34,33 +34,55 @@ pub(super) enum Stage {
 impl<T> Flight<T> {
     pub fn schedule(&mut self, now: Time) {
         let span = self.deadline - self.started;
-        let at_percent = |percent| self.started + Duration::from_nanos(span.as_nanos() as u64 / 100 * percent);
-        let stale_at = if self.cache.is_some() { self.started + STALE_AFTER } else { Time::NEVER };
+        let at_percent =
+            |percent| self.started + Duration::from_nanos(span.as_nanos() as u64 / 100 * percent);
+        let stale_at = if self.cache.is_some() {
+            self.started + STALE_AFTER
+        } else {
+            Time::NEVER
+        };
         let stages = [
             (at_percent(25), Stage::Spread),
             (at_percent(45), Stage::Hedge),
             (at_percent(72), Stage::Hedge),
             (stale_at, Stage::Stale),
         ];
-        (self.due, self.stage) =
-            stages.into_iter().filter(|(at, _)| *at > now).fold((self.deadline, Stage::Deadline), Ord::min);
+        (self.due, self.stage) = stages
+            .into_iter()
+            .filter(|(at, _)| *at > now)
+            .fold((self.deadline, Stage::Deadline), Ord::min);
     }
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
     /// One pass over all flights takes the place of a timer for each. While backends answer, it runs twice a second.
     pub(super) fn review_flights(&mut self, now: Time) {
-        let due: Vec<FlightId> =
-            self.flights.iter().filter(|(_, flight)| flight.due <= now).map(|(id, _)| id).collect();
+        let due: Vec<FlightId> = self
+            .flights
+            .iter()
+            .filter(|(_, flight)| flight.due <= now)
+            .map(|(id, _)| id)
+            .collect();
         for id in due {
-            let Some(flight) = self.flights.get_mut(id) else { continue };
+            let Some(flight) = self.flights.get_mut(id) else {
+                continue;
+            };
             let (stage, due) = (flight.stage, flight.due);
             flight.schedule(due);
             match stage {
                 _ if now >= flight.deadline => {
-                    let waited_for_backend = flight.sends > 0 || matches!(flight.cache, Some(CacheRole::Parked { .. }));
+                    let waited_for_backend =
+                        flight.sends > 0 || matches!(flight.cache, Some(CacheRole::Parked { .. }));
                     self.note_silence(id, now);
-                    self.fail(id, if waited_for_backend { Reason::Timeout } else { Reason::NoBackend }, now);
+                    self.fail(
+                        id,
+                        if waited_for_backend {
+                            Reason::Timeout
+                        } else {
+                            Reason::NoBackend
+                        },
+                        now,
+                    );
                 }
                 Stage::Stale => self.serve_stale(id, now),
                 _ if matches!(flight.cache, Some(CacheRole::Parked { .. })) => {}
@@ -74,10 +96,14 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     fn spread(&mut self, id: FlightId, now: Time) {
         let flight = &self.flights[id];
-        let (&[link], 1, None) = (&flight.attempts[..], flight.sends, flight.queued) else { return };
+        let (&[link], 1, None) = (&flight.attempts[..], flight.sends, flight.queued) else {
+            return;
+        };
         let link = &self.links[link];
         let (server, state) = (link.server, &self.servers[link.server]);
-        let is_stuck = !state.reorders && !self.lanes[link.lane].key.datagram && flight.sequence > link.replies;
+        let is_stuck = !state.reorders
+            && !self.lanes[link.lane].key.datagram
+            && flight.sequence > link.replies;
         if is_stuck && state.is_answering(now) && self.may_retry(id, Retry::Queued, false, now) {
             self.place(id, server, Class::Solo, now);
         }
@@ -86,17 +112,27 @@ impl<I: Io, P: Policies> Engine<I, P> {
     fn hedge(&mut self, id: FlightId, now: Time) {
         let is_link_silent = self.note_silence(id, now);
         let flight = &self.flights[id];
-        let queued_at = flight.queued.and_then(|lane| self.lanes.get(lane)).map(|lane| lane.key.server);
+        let queued_at = flight
+            .queued
+            .and_then(|lane| self.lanes.get(lane))
+            .map(|lane| lane.key.server);
         let last_link = flight.attempts.last().map(|link| &self.links[*link]);
-        let (last_server, last_class) =
-            last_link.map_or((queued_at, Class::Shared), |link| (Some(link.server), link.class));
+        let (last_server, last_class) = last_link.map_or((queued_at, Class::Shared), |link| {
+            (Some(link.server), link.class)
+        });
         // A query that may be making backends close stays away from fresh ones.
-        let class = if last_class == Class::Quarantined { Class::Solo } else { Class::Shared };
+        let class = if last_class == Class::Quarantined {
+            Class::Solo
+        } else {
+            Class::Shared
+        };
         let was_sent = !flight.attempts.is_empty();
         if flight.sends >= MAX_SENDS {
             return;
         }
-        let Some(server) = self.pick(id, last_server, now).filter(|server| was_sent || Some(*server) != queued_at)
+        let Some(server) = self
+            .pick(id, last_server, now)
+            .filter(|server| was_sent || Some(*server) != queued_at)
         else {
             return;
         };
@@ -114,7 +150,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
         // A send from a moment ago proves nothing, so only the first is judged then.
         let is_last_young = now - flight.sent_at < (flight.deadline - flight.started) / 8;
         let judged = flight.attempts.len().saturating_sub(is_last_young.into());
-        let since = now.0.saturating_sub(((flight.deadline - flight.started) / 4).as_nanos() as u64);
+        let since = now
+            .0
+            .saturating_sub(((flight.deadline - flight.started) / 4).as_nanos() as u64);
         for link in &flight.attempts[..judged] {
             let link = &mut self.links[*link];
             if link.replied_at.0 <= since.min(flight.sent_at.0) || link.replies == 0 {
@@ -130,7 +168,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// The connection failed, or the backend closed it.
     pub fn on_closed(&mut self, id: LinkId, now: Time) {
-        let Some(link) = self.links.get(id) else { return };
+        let Some(link) = self.links.get(id) else {
+            return;
+        };
         let server = link.server;
         // A UDP socket "closes" when the port is reported unreachable.
         let was_reached = link.is_connected && !self.lanes[link.lane].key.datagram;
@@ -138,15 +178,28 @@ impl<I: Io, P: Policies> Engine<I, P> {
         if !was_reached {
             self.servers[server].suspect_until = now + SUSPICION;
         }
-        for flight in self.close_link(id, if was_reached { Close::Peer } else { Close::Unreachable }) {
-            if was_reached { self.resend(flight, server, now) } else { self.try_next_server(flight, server, class) }
+        for flight in self.close_link(
+            id,
+            if was_reached {
+                Close::Peer
+            } else {
+                Close::Unreachable
+            },
+        ) {
+            if was_reached {
+                self.resend(flight, server, now)
+            } else {
+                self.try_next_server(flight, server, class)
+            }
         }
     }
 
     fn try_next_server(&mut self, id: FlightId, failed: ServerId, class: Class) {
         let flight = &mut self.flights[id];
         let members = self.pools[flight.pool as usize].servers.iter().enumerate();
-        flight.unreachable |= members.filter(|(_, server)| **server == failed).fold(0, |bits, (at, _)| bits | 1 << at);
+        flight.unreachable |= members
+            .filter(|(_, server)| **server == failed)
+            .fold(0, |bits, (at, _)| bits | 1 << at);
         flight.sends = flight.sends.saturating_sub(1);
         if flight.attempts.is_empty() && flight.queued.is_none() {
             self.stats.retries[Retry::Unreachable as usize].add(1);
@@ -161,10 +214,25 @@ impl<I: Io, P: Policies> Engine<I, P> {
         if !flight.attempts.is_empty() || flight.queued.is_some() {
             return;
         }
-        let class = if flight.sends + 1 >= MAX_SENDS { Class::Solo } else { Class::Quarantined };
-        let server = if flight.sends < MAX_SENDS { self.pick(id, Some(closed_by), now) } else { None };
+        let class = if flight.sends + 1 >= MAX_SENDS {
+            Class::Solo
+        } else {
+            Class::Quarantined
+        };
+        let server = if flight.sends < MAX_SENDS {
+            self.pick(id, Some(closed_by), now)
+        } else {
+            None
+        };
         match server {
-            Some(server) if self.may_retry(id, Retry::Closed, self.servers[server].is_answering(now), now) => {
+            Some(server)
+                if self.may_retry(
+                    id,
+                    Retry::Closed,
+                    self.servers[server].is_answering(now),
+                    now,
+                ) =>
+            {
                 self.place(id, server, class, now);
             }
             _ => self.fail(id, Reason::NoBackend, now),

@@ -35,7 +35,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
         if lane.waiting.iter().any(|queue| !queue.is_empty()) {
             let server = &mut self.servers[lane.key.server];
-            server.turns[usize::from(server.holdings.contains_key(&lane.key.tenant.1))].push_back(id);
+            server.turns[usize::from(server.holdings.contains_key(&lane.key.tenant.1))]
+                .push_back(id);
             lane.awaits_turn = true;
             self.to_serve.push(lane.key.server);
         } else if lane.links.is_empty() {
@@ -46,7 +47,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// A link of this lane gave replies, so it may have room.
     pub(super) fn after_progress(&mut self, lane: LaneId, now: Time) {
-        let Some(state) = self.lanes.get(lane) else { return };
+        let Some(state) = self.lanes.get(lane) else {
+            return;
+        };
         let server = state.key.server;
         if state.waiting.iter().any(|queue| !queue.is_empty()) {
             self.send_waiting(lane, now);
@@ -62,7 +65,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let mut stuck = None;
         for class in CLASSES {
             while let Some(&id) = self.lanes[lane].waiting[class as usize].front() {
-                if self.flights.get(id).is_some_and(|flight| flight.queued == Some(lane)) {
+                if self
+                    .flights
+                    .get(id)
+                    .is_some_and(|flight| flight.queued == Some(lane))
+                {
                     let Some(link) = self.stream_link(lane, class, false, now) else {
                         stuck = stuck.or(Some(class));
                         break;
@@ -79,10 +86,16 @@ impl<I: Io, P: Policies> Engine<I, P> {
     pub(super) fn serve_turns(&mut self, server: ServerId, now: Time) {
         let mut blocked_queues = 0;
         while blocked_queues < 2 {
-            let Some(state) = self.servers.get_mut(server) else { return };
+            let Some(state) = self.servers.get_mut(server) else {
+                return;
+            };
             let queue = state.next_turn;
             state.next_turn ^= 1;
-            blocked_queues = if self.serve_turn(server, queue, now) { 0 } else { blocked_queues + 1 };
+            blocked_queues = if self.serve_turn(server, queue, now) {
+                0
+            } else {
+                blocked_queues + 1
+            };
         }
         if self.servers[server].waiting_lanes() > 0 {
             self.turns_due = self.turns_due.min(now + LOOK_AGAIN);
@@ -92,8 +105,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// Gives whether the queue moved.
     fn serve_turn(&mut self, server: ServerId, queue: usize, now: Time) -> bool {
-        let Some(&lane) = self.servers[server].turns[queue].front() else { return false };
-        let has_none = !self.servers[server].holdings.contains_key(&self.lanes[lane].key.tenant.1);
+        let Some(&lane) = self.servers[server].turns[queue].front() else {
+            return false;
+        };
+        let has_none = !self.servers[server]
+            .holdings
+            .contains_key(&self.lanes[lane].key.tenant.1);
         let stuck = self.send_waiting(lane, now);
         if stuck == Some(Class::Solo) && self.unproven_links(lane) >= MAX_UNPROVEN_SOLO {
             // It lines up again when one of those links replies or closes.
@@ -102,7 +119,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             return true;
         }
         if stuck.is_some() && (has_none || queue == HAS_SOME) {
-            if !self.claim_spare(server, now) && !self.claim_by_force(server, has_none && queue == HAS_NONE, now) {
+            if !self.claim_spare(server, now)
+                && !self.claim_by_force(server, has_none && queue == HAS_NONE, now)
+            {
                 return false;
             }
             self.open_link(lane, now);
@@ -120,7 +139,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             return true;
         }
         let idle = self.links_of(server).filter(|id| self.links[*id].live == 0);
-        let Some(oldest) = idle.min_by_key(|id| self.links[*id].active_at) else { return false };
+        let Some(oldest) = idle.min_by_key(|id| self.links[*id].active_at) else {
+            return false;
+        };
         self.close_link(oldest, Close::Evicted);
         self.claim_free(server, now)
     }
@@ -131,8 +152,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
             return false;
         }
         let state = &mut self.servers[server];
-        let is_claimed = state.plan.server.claim_connection(state.plan.max_connections);
-        state.has_turn_since = (is_scarce && is_claimed).then(|| state.has_turn_since.unwrap_or(now));
+        let is_claimed = state
+            .plan
+            .server
+            .claim_connection(state.plan.max_connections);
+        state.has_turn_since =
+            (is_scarce && is_claimed).then(|| state.has_turn_since.unwrap_or(now));
         if is_scarce && !is_claimed {
             state.plan.server.ask_for_connection();
         }
@@ -142,7 +167,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// Whether this worker stands back, because it has had its turn at a scarce connection and another has asked.
     fn yields(&mut self, server: ServerId, now: Time) -> bool {
         let state = &mut self.servers[server];
-        if state.has_turn_since.is_some_and(|since| now - since >= TURN) && state.plan.server.take_request() {
+        if state
+            .has_turn_since
+            .is_some_and(|since| now - since >= TURN)
+            && state.plan.server.take_request()
+        {
             (state.has_turn_since, state.yields_until) = (None, now + LOOK_AGAIN * 3);
         }
         now < state.yields_until
@@ -171,7 +200,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
         for id in self.close_link(link, Close::Evicted) {
             let flight = &mut self.flights[id];
             flight.sends -= u8::from(!has_stalled && flight.sends > 0);
-            if flight.attempts.is_empty() && flight.queued.is_none() && flight.sends < super::retry::MAX_SENDS {
+            if flight.attempts.is_empty()
+                && flight.queued.is_none()
+                && flight.sends < super::retry::MAX_SENDS
+            {
                 self.to_dispatch.push_back((id, class));
             }
         }
@@ -179,8 +211,13 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// Retires the link that has held its connection longest, unless enough are retiring already.
     fn end_a_turn(&mut self, server: ServerId, now: Time) {
-        let retiring = self.links_of(server).filter(|id| self.links[*id].is_retiring).count();
-        let oldest = self.links_of(server).find(|id| !self.links[*id].is_retiring);
+        let retiring = self
+            .links_of(server)
+            .filter(|id| self.links[*id].is_retiring)
+            .count();
+        let oldest = self
+            .links_of(server)
+            .find(|id| !self.links[*id].is_retiring);
         if let Some(oldest) = oldest.filter(|id| now - self.links[*id].opened_at >= TURN)
             && retiring < self.servers[server].waiting_lanes()
         {
@@ -191,7 +228,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
     pub(super) fn review_turns(&mut self, now: Time) {
         self.turns_due = Time::NEVER;
         for server in self.servers.keys().collect::<Vec<_>>() {
-            if let (true, Some(&link)) = (self.is_scarce(server), self.servers[server].links.first()) {
+            if let (true, Some(&link)) =
+                (self.is_scarce(server), self.servers[server].links.first())
+            {
                 self.share_scarce_link(server, link, now);
             }
             if self.servers[server].waiting_lanes() > 0 {
@@ -215,7 +254,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// Gives up what is over this worker's share, after the cap was lowered.
     pub(super) fn keep_to_share(&mut self, server: ServerId, now: Time) {
-        for link in self.links_of(server).skip(self.share(server).max(1)).collect::<Vec<_>>() {
+        for link in self
+            .links_of(server)
+            .skip(self.share(server).max(1))
+            .collect::<Vec<_>>()
+        {
             self.retire(link);
         }
         if self.is_scarce(server) {

@@ -72,11 +72,17 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn tenant_at(&self, asked: IpAddr) -> Option<&TenantPlan> {
-        self.tenants.get(self.addresses.get(asked)?).map(|tenant| &**tenant)
+        self.tenants
+            .get(self.addresses.get(asked)?)
+            .map(|tenant| &**tenant)
     }
 
     pub fn gated_names(&self) -> Vec<Label> {
-        let mut names: Vec<Label> = self.gates.keys().map(|slot| self.tenants[*slot].name.clone()).collect();
+        let mut names: Vec<Label> = self
+            .gates
+            .keys()
+            .map(|slot| self.tenants[*slot].name.clone())
+            .collect();
         names.sort_unstable();
         names
     }
@@ -116,7 +122,9 @@ impl<T> Slots<T> {
 
     /// Whether `slot` holds the very same value in both.
     pub fn agrees(&self, other: &Self, slot: u32) -> bool {
-        self.get(slot).zip(other.get(slot)).is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+        self.get(slot)
+            .zip(other.get(slot))
+            .is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
     }
 }
 
@@ -130,13 +138,19 @@ impl<T> std::ops::Index<u32> for Slots<T> {
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self { values: Vec::new(), by_name: Arc::default() }
+        Self {
+            values: Vec::new(),
+            by_name: Arc::default(),
+        }
     }
 }
 
 impl<T> Clone for Slots<T> {
     fn clone(&self) -> Self {
-        Self { values: self.values.clone(), by_name: self.by_name.clone() }
+        Self {
+            values: self.values.clone(),
+            by_name: self.by_name.clone(),
+        }
     }
 }
 
@@ -168,7 +182,8 @@ pub struct RoutePlan {
 impl TenantPlan {
     /// The route of the longest zone that holds `name`, which is in lower-cased wire form.
     pub fn route(&self, name: &[u8]) -> Option<RoutePlan> {
-        let mut candidates = name::suffixes(name).filter(|suffix| self.zone_lengths >> (suffix.len() % 64) & 1 != 0);
+        let mut candidates =
+            name::suffixes(name).filter(|suffix| self.zone_lengths >> (suffix.len() % 64) & 1 != 0);
         candidates.find_map(|suffix| self.routes.get(suffix).copied())
     }
 }
@@ -223,6 +238,8 @@ impl PoolPlan {
     }
 
     pub fn is_down(&self) -> bool {
-        self.members.iter().all(|member| member.server.liveness().is_down())
+        self.members
+            .iter()
+            .all(|member| member.server.liveness().is_down())
     }
 }

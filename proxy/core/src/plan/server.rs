@@ -87,7 +87,10 @@ impl Server {
     }
 
     pub(crate) fn claim_connection(&self, cap: u32) -> bool {
-        self.connections.open.fetch_update(Relaxed, Relaxed, |open| (open < cap).then_some(open + 1)).is_ok()
+        self.connections
+            .open
+            .fetch_update(Relaxed, Relaxed, |open| (open < cap).then_some(open + 1))
+            .is_ok()
     }
 
     pub(crate) fn release_connection(&self) {

@@ -63,15 +63,28 @@ pub fn withdrawals(old: &RuleSet, new: &RuleSet, doubts: &Doubts) -> Vec<Withdra
     for (name, before, after) in differing(&old.tenants, &new.tenants) {
         let Some(before) = before else { continue };
         let lost = lost_access(name, before, after, doubts);
-        all.extend(lost.into_iter().map(|access| Withdrawal { tenant: name.clone(), id: before.id.clone(), access }));
+        all.extend(lost.into_iter().map(|access| Withdrawal {
+            tenant: name.clone(),
+            id: before.id.clone(),
+            access,
+        }));
     }
     all
 }
 
-fn lost_access(name: &str, before: &Tenant, after: Option<&Tenant>, doubts: &Doubts) -> Vec<Access> {
+fn lost_access(
+    name: &str,
+    before: &Tenant,
+    after: Option<&Tenant>,
+    doubts: &Doubts,
+) -> Vec<Access> {
     let mut unsure = doubts.tenants.get(name).cloned().unwrap_or_default();
     let Some(after) = after else {
-        return if doubts.absent.contains(name) { Vec::new() } else { vec![Access::Tenant] };
+        return if doubts.absent.contains(name) {
+            Vec::new()
+        } else {
+            vec![Access::Tenant]
+        };
     };
     if doubts.absent.contains(name) {
         // Some of this tenant's tables are under a misspelt header, which most often holds its routes.
@@ -88,8 +101,16 @@ fn lost_access(name: &str, before: &Tenant, after: Option<&Tenant>, doubts: &Dou
             .collect::<Vec<_>>()
     };
     let mut lost: Vec<Access> = Vec::new();
-    lost.extend(minus(&before.addresses, &after.addresses, unsure.addresses).into_iter().map(Access::Address));
-    lost.extend(minus(&before.clients, &after.clients, unsure.clients).into_iter().map(Access::Clients));
+    lost.extend(
+        minus(&before.addresses, &after.addresses, unsure.addresses)
+            .into_iter()
+            .map(Access::Address),
+    );
+    lost.extend(
+        minus(&before.clients, &after.clients, unsure.clients)
+            .into_iter()
+            .map(Access::Clients),
+    );
     lost.extend(lost_routes(before, after, &unsure));
     lost
 }
@@ -99,7 +120,11 @@ fn lost_routes(before: &Tenant, after: &Tenant, unsure: &TenantDoubts) -> BTreeS
     // A pool that only a re-pointed route led to is not withdrawn: it is never put in `taken`.
     let mut taken: BTreeSet<&Label> = before.pools.iter().collect();
     let mut kept: BTreeSet<&Label> = after.granted_pools().collect();
-    for (zone, pool) in before.routes.iter().filter_map(|(zone, route)| Some((zone, route.pool()?))) {
+    for (zone, pool) in before
+        .routes
+        .iter()
+        .filter_map(|(zone, route)| Some((zone, route.pool()?)))
+    {
         let now = after.route(zone);
         if unsure.zones.contains(zone) || (unsure.routes && now.is_none()) {
             kept.insert(pool);
@@ -109,7 +134,11 @@ fn lost_routes(before: &Tenant, after: &Tenant, unsure: &TenantDoubts) -> BTreeS
         }
     }
     if !unsure.pools {
-        lost.extend(taken.difference(&kept).map(|pool| Access::Pool((*pool).clone())));
+        lost.extend(
+            taken
+                .difference(&kept)
+                .map(|pool| Access::Pool((*pool).clone())),
+        );
     }
     lost
 }
@@ -131,7 +160,12 @@ impl fmt::Display for Change {
 }
 
 /// Withdrawals first, then every other change.
-pub fn changes(old: &RuleSet, new: &RuleSet, withdrawals: &[Withdrawal], is_whole: bool) -> Vec<Change> {
+pub fn changes(
+    old: &RuleSet,
+    new: &RuleSet,
+    withdrawals: &[Withdrawal],
+    is_whole: bool,
+) -> Vec<Change> {
     let mut all = Vec::new();
     for Withdrawal { tenant, access, .. } in withdrawals {
         let description = match (access, new.tenants.get(tenant)) {
@@ -140,14 +174,22 @@ pub fn changes(old: &RuleSet, new: &RuleSet, withdrawals: &[Withdrawal], is_whol
             (Access::Tenant, Some(_)) => "replaced by a tenant with another id".into(),
             _ => format!("loses {access}"),
         };
-        all.push(Change { subject: format!("tenant {tenant}"), description, withdrawal: true });
+        all.push(Change {
+            subject: format!("tenant {tenant}"),
+            description,
+            withdrawal: true,
+        });
     }
     // What a set with mistakes seems to change is mostly the mistakes.
     if !is_whole {
         return all;
     }
     let mut note = |subject: String, descriptions: Vec<String>| {
-        let change = |description| Change { subject: subject.clone(), description, withdrawal: false };
+        let change = |description| Change {
+            subject: subject.clone(),
+            description,
+            withdrawal: false,
+        };
         all.extend(descriptions.into_iter().map(change));
     };
     for (name, before, after) in differing(&old.pools, &new.pools) {
@@ -158,7 +200,10 @@ pub fn changes(old: &RuleSet, new: &RuleSet, withdrawals: &[Withdrawal], is_whol
         };
         note(format!("pool {name}"), descriptions);
     }
-    note("platform".into(), changed_policies(&old.policies, &new.policies));
+    note(
+        "platform".into(),
+        changed_policies(&old.policies, &new.policies),
+    );
     for (name, before, after) in differing(&old.tenants, &new.tenants) {
         let descriptions = match (before, after) {
             (Some(before), Some(after)) => changed_tenant(before, after),
@@ -179,20 +224,31 @@ fn changed_tenant(before: &Tenant, after: &Tenant) -> Vec<String> {
             None => lines.push(format!("route {zone} added: {route}")),
         }
     }
-    let dropped_actions =
-        before.routes.iter().filter(|(zone, route)| route.pool().is_none() && after.route(zone).is_none());
+    let dropped_actions = before
+        .routes
+        .iter()
+        .filter(|(zone, route)| route.pool().is_none() && after.route(zone).is_none());
     lines.extend(dropped_actions.map(|(zone, route)| format!("route {zone} removed: {route}")));
     lines.extend(changed_policies(&before.policies, &after.policies));
     lines
 }
 
 fn changed_policies(before: &[Arc<Policy>], after: &[Arc<Policy>]) -> Vec<String> {
-    let by_name = |chain: &[Arc<Policy>]| chain.iter().map(|policy| (policy.name.clone(), policy.clone())).collect();
+    let by_name = |chain: &[Arc<Policy>]| {
+        chain
+            .iter()
+            .map(|policy| (policy.name.clone(), policy.clone()))
+            .collect()
+    };
     let mut lines = Vec::new();
     for (name, old, new) in differing(&by_name(before), &by_name(after)) {
         match (old, new) {
             (Some(old), Some(new)) => {
-                lines.extend(changed_fields(old, new, &[]).iter().map(|line| format!("policy {name}: {line}")));
+                lines.extend(
+                    changed_fields(old, new, &[])
+                        .iter()
+                        .map(|line| format!("policy {name}: {line}")),
+                );
             }
             (None, _) => lines.push(format!("policy {name} added")),
             (_, None) => lines.push(format!("policy {name} removed")),
@@ -205,13 +261,26 @@ fn changed_policies(before: &[Arc<Policy>], after: &[Arc<Policy>]) -> Vec<String
 }
 
 fn changed_fields<T: Serialize>(before: &T, after: &T, skipped: &[&str]) -> Vec<String> {
-    let [before, after] = [before, after].map(|value| serde_json::to_value(value).unwrap_or_default());
-    let keys: BTreeSet<&String> =
-        [&before, &after].into_iter().filter_map(Value::as_object).flat_map(|o| o.keys()).collect();
-    let show =
-        |value: &Value| if value.is_null() { "default".into() } else { crate::config::printable(&value.to_string()) };
-    let changed = keys.into_iter().filter(|key| !skipped.contains(&key.as_str()) && before[*key] != after[*key]);
-    changed.map(|key| format!("{key}: {} -> {}", show(&before[key]), show(&after[key]))).collect()
+    let [before, after] =
+        [before, after].map(|value| serde_json::to_value(value).unwrap_or_default());
+    let keys: BTreeSet<&String> = [&before, &after]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flat_map(|o| o.keys())
+        .collect();
+    let show = |value: &Value| {
+        if value.is_null() {
+            "default".into()
+        } else {
+            crate::config::printable(&value.to_string())
+        }
+    };
+    let changed = keys
+        .into_iter()
+        .filter(|key| !skipped.contains(&key.as_str()) && before[*key] != after[*key]);
+    changed
+        .map(|key| format!("{key}: {} -> {}", show(&before[key]), show(&after[key])))
+        .collect()
 }
 
 /// The entries that were added, removed or changed, in one pass over both maps.
@@ -220,10 +289,18 @@ fn differing<'a, T: PartialEq>(
     new: &'a BTreeMap<Label, Arc<T>>,
 ) -> impl Iterator<Item = (&'a Label, Option<&'a T>, Option<&'a T>)> {
     use itertools::{EitherOrBoth, Itertools};
-    old.iter().merge_join_by(new, |a, b| a.0.cmp(b.0)).filter_map(|pair| match pair {
-        EitherOrBoth::Both((_, before), (_, after)) if Arc::ptr_eq(before, after) || before == after => None,
-        EitherOrBoth::Both((name, before), (_, after)) => Some((name, Some(&**before), Some(&**after))),
-        EitherOrBoth::Left((name, before)) => Some((name, Some(&**before), None)),
-        EitherOrBoth::Right((name, after)) => Some((name, None, Some(&**after))),
-    })
+    old.iter()
+        .merge_join_by(new, |a, b| a.0.cmp(b.0))
+        .filter_map(|pair| match pair {
+            EitherOrBoth::Both((_, before), (_, after))
+                if Arc::ptr_eq(before, after) || before == after =>
+            {
+                None
+            }
+            EitherOrBoth::Both((name, before), (_, after)) => {
+                Some((name, Some(&**before), Some(&**after)))
+            }
+            EitherOrBoth::Left((name, before)) => Some((name, Some(&**before), None)),
+            EitherOrBoth::Right((name, after)) => Some((name, None, Some(&**after))),
+        })
 }

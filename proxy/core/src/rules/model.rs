@@ -81,7 +81,11 @@ impl Backend {
     }
 
     pub fn weight(&self) -> u32 {
-        if let Self::Weighted { weight, .. } = self { *weight } else { 1 }
+        if let Self::Weighted { weight, .. } = self {
+            *weight
+        } else {
+            1
+        }
     }
 }
 
@@ -93,19 +97,38 @@ pub enum Endpoint {
 
 impl Endpoint {
     pub fn parse(text: &str, default_port: u16) -> Result<Self, Mistake> {
-        let bad = || Mistake::new("is not a backend", "write it like 192.0.2.1:53, [fd00::1]:53 or dns.example:53");
-        let bare = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
-        if let Ok(mut address) = text.parse().or(bare.map(|ip| SocketAddr::new(ip, default_port))) {
+        let bad = || {
+            Mistake::new(
+                "is not a backend",
+                "write it like 192.0.2.1:53, [fd00::1]:53 or dns.example:53",
+            )
+        };
+        let bare = text
+            .trim_start_matches('[')
+            .trim_end_matches(']')
+            .parse::<IpAddr>();
+        if let Ok(mut address) = text
+            .parse()
+            .or(bare.map(|ip| SocketAddr::new(ip, default_port)))
+        {
             address.set_ip(address.ip().to_canonical());
             let is_usable = address.port() != 0 && !address.ip().is_unspecified();
             return is_usable.then_some(Self::Address(address)).ok_or_else(bad);
         }
         let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) => (host, port.parse().ok().filter(|port| *port != 0).ok_or_else(bad)?),
+            Some((host, port)) => (
+                host,
+                port.parse()
+                    .ok()
+                    .filter(|port| *port != 0)
+                    .ok_or_else(bad)?,
+            ),
             None => (text, default_port),
         };
         let host = host.parse::<Name>().map_err(|_| bad())?.to_string();
-        let is_host = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        let is_host = host
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
             && host.bytes().any(|byte| byte.is_ascii_alphabetic());
         is_host.then_some(Self::Host(host, port)).ok_or_else(bad)
     }
@@ -128,7 +151,10 @@ impl fmt::Display for Endpoint {
     }
 }
 
-crate::as_text!(Endpoint, "An address or a host name, with a port unless it is 53 (853 for TLS).");
+crate::as_text!(
+    Endpoint,
+    "An address or a host name, with a port unless it is 53 (853 for TLS)."
+);
 
 crate::keywords! {
     #[derive(Default)]
@@ -216,9 +242,16 @@ pub struct Tenant {
     /// Whoever asks one of these, and is in `clients`, is this tenant.
     pub addresses: Vec<Prefix>,
     /// Default: loopback, link-local and private ranges.
-    #[serde(default = "default_clients", skip_serializing_if = "is_default_clients")]
+    #[serde(
+        default = "default_clients",
+        skip_serializing_if = "is_default_clients"
+    )]
     pub clients: Arc<[Prefix]>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        serialize_with = "as_map"
+    )]
     #[schemars(with = "BTreeMap<String, String>")]
     pub labels: Labels,
     /// Pools granted to its policies, beside those in its routes.
@@ -230,7 +263,11 @@ pub struct Tenant {
     #[serde(default, skip_serializing_if = "is_default")]
     pub metrics: bool,
     /// The longest zone that holds a name decides.
-    #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        serialize_with = "as_map"
+    )]
     #[schemars(with = "BTreeMap<String, Route>")]
     pub routes: Vec<(Name, Route)>,
     /// The tenant's own policies. They run after the platform's, in this order.
@@ -245,12 +282,17 @@ pub type Labels = Vec<(Box<str>, Box<str>)>;
 
 impl Tenant {
     pub fn route(&self, zone: &Name) -> Option<&Route> {
-        self.routes.binary_search_by(|(known, _)| known.cmp(zone)).ok().map(|at| &self.routes[at].1)
+        self.routes
+            .binary_search_by(|(known, _)| known.cmp(zone))
+            .ok()
+            .map(|at| &self.routes[at].1)
     }
 
     /// Every pool that its queries may reach; some may repeat.
     pub fn granted_pools(&self) -> impl Iterator<Item = &Label> {
-        self.pools.iter().chain(self.routes.iter().filter_map(|(_, route)| route.pool()))
+        self.pools
+            .iter()
+            .chain(self.routes.iter().filter_map(|(_, route)| route.pool()))
     }
 
     pub fn is_granted(&self, pool: &str) -> bool {
@@ -281,7 +323,11 @@ pub enum Route {
 
 impl Route {
     pub fn pool(&self) -> Option<&Label> {
-        if let Self::Pool(pool) = self { Some(pool) } else { None }
+        if let Self::Pool(pool) = self {
+            Some(pool)
+        } else {
+            None
+        }
     }
 }
 
@@ -306,7 +352,11 @@ pub struct Policy {
     #[schemars(with = "String")]
     pub module: Module,
     /// Platform policies only: the labels that a tenant must have. Empty selects every tenant.
-    #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
+    #[serde(
+        default,
+        skip_serializing_if = "Vec::is_empty",
+        serialize_with = "as_map"
+    )]
     #[schemars(with = "BTreeMap<String, String>")]
     pub select: Labels,
     /// Given to the policy as JSON. The policy checks them when the rules are applied.
@@ -330,7 +380,9 @@ pub struct Policy {
 
 impl Policy {
     pub fn selects(&self, tenant: &Tenant) -> bool {
-        self.select.iter().all(|label| tenant.labels.contains(label))
+        self.select
+            .iter()
+            .all(|label| tenant.labels.contains(label))
     }
 }
 
@@ -426,12 +478,15 @@ impl RuleSet {
     }
 
     pub fn all_policies(&self) -> impl Iterator<Item = &Arc<Policy>> {
-        self.policies.iter().chain(self.tenants.values().flat_map(|tenant| &tenant.policies))
+        self.policies
+            .iter()
+            .chain(self.tenants.values().flat_map(|tenant| &tenant.policies))
     }
 
     /// The modules, lists and certificates that it names by digest.
     pub fn files(&self) -> BTreeSet<Digest> {
-        let mut files: BTreeSet<Digest> = self.pools.values().filter_map(|pool| pool.tls.ca).collect();
+        let mut files: BTreeSet<Digest> =
+            self.pools.values().filter_map(|pool| pool.tls.ca).collect();
         for policy in self.all_policies() {
             files.extend(policy.lists.values());
             if let Module::Stored(digest) = policy.module {
@@ -454,8 +509,12 @@ pub fn default_clients() -> Arc<[Prefix]> {
         "fc00::/7",
         "fe80::/10",
     ];
-    static CLIENTS: LazyLock<Arc<[Prefix]>> =
-        LazyLock::new(|| RANGES.iter().map(|range| range.parse().expect("a valid prefix")).collect());
+    static CLIENTS: LazyLock<Arc<[Prefix]>> = LazyLock::new(|| {
+        RANGES
+            .iter()
+            .map(|range| range.parse().expect("a valid prefix"))
+            .collect()
+    });
     CLIENTS.clone()
 }
 
@@ -471,6 +530,9 @@ fn yes() -> bool {
     true
 }
 
-fn as_map<K: Serialize, V: Serialize, S: serde::Serializer>(pairs: &[(K, V)], out: S) -> Result<S::Ok, S::Error> {
+fn as_map<K: Serialize, V: Serialize, S: serde::Serializer>(
+    pairs: &[(K, V)],
+    out: S,
+) -> Result<S::Ok, S::Error> {
     out.collect_map(pairs.iter().map(|(key, value)| (key, value)))
 }

@@ -32,7 +32,10 @@ pub struct NoFiles;
 impl Files for NoFiles {
     fn digest(&mut self, _: &str) -> Result<Digest, Mistake> {
         let fix = "upload the file with PUT /v1/modules/SHA256 and write \"sha256:HEX\", or use `namegate apply`";
-        Err(Mistake::new("is a path, and the proxy opens no path that is sent to it", fix))
+        Err(Mistake::new(
+            "is a path, and the proxy opens no path that is sent to it",
+            fix,
+        ))
     }
 }
 
@@ -73,7 +76,12 @@ impl Draft {
         let document = parse(file, text)?;
         if document.root.get("listen").is_some() && document.root.get("tenants").is_none() {
             let fix = "name the rule file here, and the settings with --config";
-            return Err(vec![Problem::new(file, 0, "these are settings, not a rule set", fix)]);
+            return Err(vec![Problem::new(
+                file,
+                0,
+                "these are settings, not a rule set",
+                fix,
+            )]);
         }
         let mut reader = RulesReader::new(&document, files);
         let Some(top) = reader.table(
@@ -87,42 +95,81 @@ impl Draft {
         let tenants = reader.required(&top, "tenants", "{}, or a [tenants.NAME] table");
         let tenants = tenants.and_then(|node| reader.entries(node));
 
-        let mut draft =
-            Draft { version: top.get("version").and_then(|n| reader.integer(n, 0..=MAX_VERSION)), ..Draft::default() };
-        let pools = top.get("pools").and_then(|node| reader.entries(node)).unwrap_or_default();
+        let mut draft = Draft {
+            version: top
+                .get("version")
+                .and_then(|n| reader.integer(n, 0..=MAX_VERSION)),
+            ..Draft::default()
+        };
+        let pools = top
+            .get("pools")
+            .and_then(|node| reader.entries(node))
+            .unwrap_or_default();
         reader.pools = pools.iter().map(|node| Label::from(&*node.key)).collect();
         for node in pools {
-            draft.rules.pools.extend(reader.key(node).zip(reader.pool(node).map(Arc::new)));
+            draft
+                .rules
+                .pools
+                .extend(reader.key(node).zip(reader.pool(node).map(Arc::new)));
         }
-        draft.rules.policies = top.get("policies").map(|node| reader.policies(node, true)).unwrap_or_default();
+        draft.rules.policies = top
+            .get("policies")
+            .map(|node| reader.policies(node, true))
+            .unwrap_or_default();
         for node in tenants.unwrap_or_default() {
             reader.add_tenant(&mut draft, &node.key, node);
         }
         // [tenant.acme] and [acme] are misspellings of [tenants.acme], not its removal.
-        for stray in top.node.entries().iter().filter(|node| !["pools", "tenants", "end"].contains(&&*node.key)) {
-            let named = stray.entries().iter().chain([stray]).filter(|node| matches!(node.value, Value::Table(_)));
-            draft.doubts.absent.extend(named.map(|node| Label::from(&*node.key)));
+        for stray in top
+            .node
+            .entries()
+            .iter()
+            .filter(|node| !["pools", "tenants", "end"].contains(&&*node.key))
+        {
+            let named = stray
+                .entries()
+                .iter()
+                .chain([stray])
+                .filter(|node| matches!(node.value, Value::Table(_)));
+            draft
+                .doubts
+                .absent
+                .extend(named.map(|node| Label::from(&*node.key)));
         }
         reader.check_health_tenants(&draft.rules);
         let draft = reader.finish(draft);
-        if is_whole && tenants.is_some() { Ok(draft) } else { Err(draft.problems) }
+        if is_whole && tenants.is_some() {
+            Ok(draft)
+        } else {
+            Err(draft.problems)
+        }
     }
 
     /// `base`, with one tenant replaced by `text`, or removed if there is none.
-    pub fn with_tenant(base: &RuleSet, name: &str, text: Option<&str>) -> Result<Self, Vec<Problem>> {
+    pub fn with_tenant(
+        base: &RuleSet,
+        name: &str,
+        text: Option<&str>,
+    ) -> Result<Self, Vec<Problem>> {
         let file = format!("tenant {name}");
         let document = parse(&file, text.unwrap_or_default())?;
         let mut files = NoFiles;
         let mut reader = RulesReader::new(&document, &mut files);
         reader.pools = base.pools.keys().cloned().collect();
-        let mut draft = Draft { rules: base.clone(), ..Draft::default() };
+        let mut draft = Draft {
+            rules: base.clone(),
+            ..Draft::default()
+        };
         draft.rules.tenants.remove(name);
         if text.is_some() {
             reader.add_tenant(&mut draft, name, &document.root);
         }
         // What is retained must read back without a mistake, so a pool forgets a health tenant that has left.
-        for pool in
-            draft.rules.pools.values_mut().filter(|pool| text.is_none() && pool.health.tenant.as_deref() == Some(name))
+        for pool in draft
+            .rules
+            .pools
+            .values_mut()
+            .filter(|pool| text.is_none() && pool.health.tenant.as_deref() == Some(name))
         {
             let health = &mut Arc::make_mut(pool).health;
             (health.tenant, health.name) = (None, None);
@@ -130,13 +177,22 @@ impl Draft {
         // Without its addresses, a body may be anything, an empty or cut-off one included.
         let is_readable = text.is_none() || document.root.get("addresses").is_some();
         let draft = reader.finish(draft);
-        if is_readable { Ok(draft) } else { Err(draft.problems) }
+        if is_readable {
+            Ok(draft)
+        } else {
+            Err(draft.problems)
+        }
     }
 }
 
 fn parse<'a>(file: &'a str, text: &'a str) -> Result<Document<'a>, Vec<Problem>> {
     if text.len() > MAX_RULES_BYTES {
-        return Err(vec![Problem::new(file, 0, "the rule set is over 64 MiB", "move long lists into list files")]);
+        return Err(vec![Problem::new(
+            file,
+            0,
+            "the rule set is over 64 MiB",
+            "move long lists into list files",
+        )]);
     }
     Document::parse(file, text).map_err(|problem| vec![problem])
 }
@@ -165,13 +221,23 @@ impl DerefMut for RulesReader<'_, '_> {
 
 impl<'d, 'f> RulesReader<'d, 'f> {
     fn new(document: &'d Document<'d>, files: &'f mut dyn Files) -> Self {
-        Self { reader: Reader::new(document), files, missing_files: 0, pools: HashSet::new() }
+        Self {
+            reader: Reader::new(document),
+            files,
+            missing_files: 0,
+            pools: HashSet::new(),
+        }
     }
 
     fn finish(mut self, draft: Draft) -> Draft {
         self.check_overlaps(&draft.rules);
         let (file, missing_files) = (self.document.file.into(), self.missing_files);
-        Draft { file, missing_files, problems: self.reader.finish(), ..draft }
+        Draft {
+            file,
+            missing_files,
+            problems: self.reader.finish(),
+            ..draft
+        }
     }
 
     /// TOML that was cut at a line is still TOML, so only its last table shows that all of it is here.
@@ -180,20 +246,31 @@ impl<'d, 'f> RulesReader<'d, 'f> {
             _ if !self.document.is_toml => true,
             Some(end) if end.entries().is_empty() && end.at == top.node.last_offset() => true,
             Some(end) => {
-                self.problem(end, "[end] is not the last thing in the file", "move it to the last line");
+                self.problem(
+                    end,
+                    "[end] is not the last thing in the file",
+                    "move it to the last line",
+                );
                 false
             }
             None => {
                 let fix = "if the file is complete, add [end] as its last line";
                 let line = self.document.last_line();
-                self.problem_at(line, "there is no [end], so the file may have been cut short", fix);
+                self.problem_at(
+                    line,
+                    "there is no [end], so the file may have been cut short",
+                    fix,
+                );
                 false
             }
         }
     }
 
     fn check_overlaps(&mut self, rules: &RuleSet) {
-        let owned = rules.tenants.iter().flat_map(|(name, tenant)| tenant.addresses.iter().map(move |at| (at, name)));
+        let owned = rules
+            .tenants
+            .iter()
+            .flat_map(|(name, tenant)| tenant.addresses.iter().map(move |at| (at, name)));
         let mut owned: Vec<(&Prefix, &Label)> = owned.collect();
         owned.sort_unstable();
         owned.dedup_by(|inner, outer| {
@@ -201,8 +278,14 @@ impl<'d, 'f> RulesReader<'d, 'f> {
             if overlaps {
                 let (a, b) = (&*outer, &*inner);
                 let ((first, owner), (second, name)) =
-                    if self.address_line(rules, a.1) <= self.address_line(rules, b.1) { (a, b) } else { (b, a) };
-                let cause = format!("address {second} of tenant {name:?} overlaps {first} of tenant {owner:?}");
+                    if self.address_line(rules, a.1) <= self.address_line(rules, b.1) {
+                        (a, b)
+                    } else {
+                        (b, a)
+                    };
+                let cause = format!(
+                    "address {second} of tenant {name:?} overlaps {first} of tenant {owner:?}"
+                );
                 let line = self.address_line(rules, name);
                 self.problem_at(line, cause, "give each tenant addresses of its own");
             }
@@ -212,16 +295,26 @@ impl<'d, 'f> RulesReader<'d, 'f> {
 
     /// Tenants that come from the active set, not from this text, have no line in it.
     fn address_line(&self, rules: &RuleSet, tenant: &str) -> u32 {
-        let is_here =
-            self.document.root.get("tenants").is_some() || self.document.file.ends_with(&format!(" {tenant}"));
-        if is_here { rules.tenants[tenant].line.0 } else { 0 }
+        let is_here = self.document.root.get("tenants").is_some()
+            || self.document.file.ends_with(&format!(" {tenant}"));
+        if is_here {
+            rules.tenants[tenant].line.0
+        } else {
+            0
+        }
     }
 
     fn check_health_tenants(&mut self, rules: &RuleSet) {
         for (name, pool) in &rules.pools {
-            if let Some(tenant) = pool.health.tenant.as_ref().filter(|tenant| !rules.tenants.contains_key(*tenant)) {
+            if let Some(tenant) = pool
+                .health
+                .tenant
+                .as_ref()
+                .filter(|tenant| !rules.tenants.contains_key(*tenant))
+            {
                 let fix = self.suggest(tenant, rules.tenants.keys().map(|name| &**name));
-                let cause = format!("pool {name:?} is verified as tenant {tenant:?}, which is not defined");
+                let cause =
+                    format!("pool {name:?} is verified as tenant {tenant:?}, which is not defined");
                 self.problem_at(pool.line.0, cause, fix);
             }
         }
@@ -239,8 +332,10 @@ impl<'d, 'f> RulesReader<'d, 'f> {
 
     pub fn labels(&mut self, node: &'d Node<'d>) -> Labels {
         let entries = self.entries(node).unwrap_or_default();
-        let mut labels: Labels =
-            entries.iter().filter_map(|entry| Some(((&*entry.key).into(), self.text(entry)?.into()))).collect();
+        let mut labels: Labels = entries
+            .iter()
+            .filter_map(|entry| Some(((&*entry.key).into(), self.text(entry)?.into())))
+            .collect();
         labels.sort_unstable();
         labels.shrink_to_fit();
         labels
@@ -253,8 +348,12 @@ impl<'d, 'f> RulesReader<'d, 'f> {
             let mut known: Vec<&str> = self.pools.iter().map(|pool| &**pool).collect();
             known.sort_unstable();
             let fix = match self.suggest(name, known) {
-                _ if ["refuse", "nxdomain", "servfail"].contains(&name) => format!("write {{ action = {name:?} }}"),
-                nearest if self.pools.is_empty() || nearest.is_empty() => format!("add a [pools.{name}] table"),
+                _ if ["refuse", "nxdomain", "servfail"].contains(&name) => {
+                    format!("write {{ action = {name:?} }}")
+                }
+                nearest if self.pools.is_empty() || nearest.is_empty() => {
+                    format!("add a [pools.{name}] table")
+                }
                 nearest => format!("{nearest} (or add a [pools.{name}] table)"),
             };
             self.problem(node, format!("pool {name:?} is not defined"), fix);
@@ -276,8 +375,14 @@ impl<'d, 'f> RulesReader<'d, 'f> {
 
 pub(super) fn parse_label(text: &str) -> Result<Label, Mistake> {
     let is_valid = (1..=128).contains(&text.len())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte))
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte))
         && text.bytes().any(|byte| byte != b'.');
     let fix = "use 1 to 128 ASCII letters, digits and the marks - _ . : @";
-    if is_valid { Ok(text.into()) } else { Err(Mistake::new("cannot be a name", fix)) }
+    if is_valid {
+        Ok(text.into())
+    } else {
+        Err(Mistake::new("cannot be a name", fix))
+    }
 }

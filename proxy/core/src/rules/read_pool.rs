@@ -1,7 +1,8 @@
 //! Reads one pool.
 
 use super::model::{
-    Backend, BackendTls, BackendTransport, Balance, Endpoint, Health, Identity, KeyedOption, Line, Pool,
+    Backend, BackendTls, BackendTransport, Balance, Endpoint, Health, Identity, KeyedOption, Line,
+    Pool,
 };
 use super::read::RulesReader;
 use crate::config::{Fields, Node, Value};
@@ -32,7 +33,9 @@ impl<'d> RulesReader<'d, '_> {
         let balance = self.choice(&fields, "balance");
         let backends = self.required(&fields, "backends", "[\"192.0.2.1:53\"]");
         let pool = Pool {
-            backends: backends.map(|node| self.backends(node, transport, balance)).unwrap_or_default(),
+            backends: backends
+                .map(|node| self.backends(node, transport, balance))
+                .unwrap_or_default(),
             transport,
             identity: self.choice(&fields, "identity"),
             balance,
@@ -40,11 +43,20 @@ impl<'d> RulesReader<'d, '_> {
             max_connections: self.number(&fields, "max_connections", 1..=1_000_000),
             cache: self.flag(&fields, "cache"),
             stale_seconds: self.number(&fields, "stale_seconds", 0..=604_800),
-            required: fields.get("required").and_then(|node| self.boolean(node)).unwrap_or(true),
+            required: fields
+                .get("required")
+                .and_then(|node| self.boolean(node))
+                .unwrap_or(true),
             ecs: self.choice(&fields, "ecs"),
             edns: fields.get("edns").and_then(|node| self.keyed_option(node)),
-            tls: fields.get("tls").and_then(|node| self.backend_tls(node)).unwrap_or_default(),
-            health: fields.get("health").and_then(|node| self.health(node)).unwrap_or_default(),
+            tls: fields
+                .get("tls")
+                .and_then(|node| self.backend_tls(node))
+                .unwrap_or_default(),
+            health: fields
+                .get("health")
+                .and_then(|node| self.health(node))
+                .unwrap_or_default(),
             line: Line(self.line(node)),
         };
         if self.mistakes() == before {
@@ -62,7 +74,10 @@ impl<'d> RulesReader<'d, '_> {
         refuse_if(
             pool.transport == BackendTransport::Udp && pool.identity.uses_header(),
             "transport",
-            &format!("identity \"{}\" sends a PROXY header, which needs a stream", pool.identity),
+            &format!(
+                "identity \"{}\" sends a PROXY header, which needs a stream",
+                pool.identity
+            ),
             "use transport = \"tcp\", or set identity to \"edns\" or \"none\"",
         );
         refuse_if(
@@ -85,20 +100,44 @@ impl<'d> RulesReader<'d, '_> {
         );
     }
 
-    fn backends(&mut self, node: &'d Node<'d>, transport: BackendTransport, balance: Balance) -> Vec<Backend> {
-        let default_port = if transport == BackendTransport::Tls { 853 } else { 53 };
-        let Some(items) = self.array(node) else { return Vec::new() };
+    fn backends(
+        &mut self,
+        node: &'d Node<'d>,
+        transport: BackendTransport,
+        balance: Balance,
+    ) -> Vec<Backend> {
+        let default_port = if transport == BackendTransport::Tls {
+            853
+        } else {
+            53
+        };
+        let Some(items) = self.array(node) else {
+            return Vec::new();
+        };
         if !(1..=MAX_BACKENDS).contains(&items.len()) {
-            self.problem(node, format!("a pool has 1 to {MAX_BACKENDS} backends"), "add one, or split the pool");
+            self.problem(
+                node,
+                format!("a pool has 1 to {MAX_BACKENDS} backends"),
+                "add one, or split the pool",
+            );
             return Vec::new();
         }
         let mut backends: Vec<Backend> = Vec::new();
         for item in items {
-            let Some(backend) = self.backend(item, default_port) else { continue };
-            match backends.iter().find(|known| known.endpoint() == backend.endpoint()) {
+            let Some(backend) = self.backend(item, default_port) else {
+                continue;
+            };
+            match backends
+                .iter()
+                .find(|known| known.endpoint() == backend.endpoint())
+            {
                 None => backends.push(backend),
                 Some(known) if *known == backend => {}
-                Some(_) => self.problem(item, format!("{} has two weights", backend.endpoint()), "keep one of them"),
+                Some(_) => self.problem(
+                    item,
+                    format!("{} has two weights", backend.endpoint()),
+                    "keep one of them",
+                ),
             }
         }
         if balance != Balance::Failover {
@@ -116,21 +155,35 @@ impl<'d> RulesReader<'d, '_> {
         }
         let text = self.text(address)?;
         let address = self.check(address, text, Endpoint::parse(text.trim(), default_port))?;
-        Some(if weight == 1 { Backend::Plain(address) } else { Backend::Weighted { address, weight } })
+        Some(if weight == 1 {
+            Backend::Plain(address)
+        } else {
+            Backend::Weighted { address, weight }
+        })
     }
 
     fn keyed_option(&mut self, node: &'d Node<'d>) -> Option<KeyedOption> {
         let fields = self.table(node, "edns", &["code", "key"])?;
         // Low codes belong to standard options, which the proxy edits itself.
-        let code = self.required(&fields, "code", "65431").and_then(|node| self.integer(node, 256..=65_534));
-        let key = self.required(&fields, "key", "\"backends\"").and_then(|node| self.label(node));
-        Some(KeyedOption { code: code?, key: key? })
+        let code = self
+            .required(&fields, "code", "65431")
+            .and_then(|node| self.integer(node, 256..=65_534));
+        let key = self
+            .required(&fields, "key", "\"backends\"")
+            .and_then(|node| self.label(node));
+        Some(KeyedOption {
+            code: code?,
+            key: key?,
+        })
     }
 
     fn backend_tls(&mut self, node: &'d Node<'d>) -> Option<BackendTls> {
         let fields = self.table(node, "tls", &["name", "ca"])?;
         let name = fields.get("name").and_then(|node| self.parsed(node));
-        Some(BackendTls { name, ca: fields.get("ca").and_then(|node| self.file(node)) })
+        Some(BackendTls {
+            name,
+            ca: fields.get("ca").and_then(|node| self.file(node)),
+        })
     }
 
     fn health(&mut self, node: &'d Node<'d>) -> Option<Health> {

@@ -8,7 +8,17 @@ use crate::config::{Fields, Mistake, Node, Value};
 use crate::name::Name;
 use crate::net::{self, Prefix};
 
-const KEYS: [&str; 9] = ["id", "addresses", "clients", "labels", "pools", "limits", "metrics", "routes", "policies"];
+const KEYS: [&str; 9] = [
+    "id",
+    "addresses",
+    "clients",
+    "labels",
+    "pools",
+    "limits",
+    "metrics",
+    "routes",
+    "policies",
+];
 
 impl<'d> RulesReader<'d, '_> {
     pub(super) fn add_tenant(&mut self, draft: &mut Draft, name: &str, node: &'d Node<'d>) {
@@ -30,25 +40,44 @@ impl<'d> RulesReader<'d, '_> {
         let addresses_node = self.required(fields, "addresses", "[\"192.0.2.1\"]");
         let addresses = self.doubted(fields, "addresses", &mut doubts.addresses, Self::prefixes);
         doubts.addresses |= addresses_node.is_none();
-        let routes = fields.get("routes").map(|node| self.routes(node, doubts)).unwrap_or_default();
+        let routes = fields
+            .get("routes")
+            .map(|node| self.routes(node, doubts))
+            .unwrap_or_default();
         doubts.routes |= fields.has_unknown_key && fields.get("routes").is_none();
-        let pools = self.doubted(fields, "pools", &mut doubts.pools, |reader, node| reader.list(node, |_, n| Some(n)));
+        let pools = self.doubted(fields, "pools", &mut doubts.pools, |reader, node| {
+            reader.list(node, |_, n| Some(n))
+        });
         let written = pools.unwrap_or_default();
-        let mut pools: Vec<Label> = written.iter().filter_map(|node| self.pool_name(node)).collect();
+        let mut pools: Vec<Label> = written
+            .iter()
+            .filter_map(|node| self.pool_name(node))
+            .collect();
         doubts.pools |= pools.len() < written.len();
         pools.sort_unstable();
         pools.dedup();
         let clients = self.doubted(fields, "clients", &mut doubts.clients, Self::prefixes);
         Tenant {
-            id: self.doubted(fields, "id", &mut doubts.id, Self::id).flatten(),
+            id: self
+                .doubted(fields, "id", &mut doubts.id, Self::id)
+                .flatten(),
             addresses: addresses.unwrap_or_default(),
             clients: clients.map_or_else(default_clients, Arc::from),
-            labels: fields.get("labels").map(|node| self.labels(node)).unwrap_or_default(),
+            labels: fields
+                .get("labels")
+                .map(|node| self.labels(node))
+                .unwrap_or_default(),
             pools,
-            limits: fields.get("limits").and_then(|node| self.limits(node)).unwrap_or_default(),
+            limits: fields
+                .get("limits")
+                .and_then(|node| self.limits(node))
+                .unwrap_or_default(),
             metrics: self.flag(fields, "metrics"),
             routes,
-            policies: fields.get("policies").map(|node| self.policies(node, false)).unwrap_or_default(),
+            policies: fields
+                .get("policies")
+                .map(|node| self.policies(node, false))
+                .unwrap_or_default(),
             line: Line(self.line(addresses_node.unwrap_or(fields.node))),
         }
     }
@@ -71,7 +100,11 @@ impl<'d> RulesReader<'d, '_> {
         let text = self.text(node)?;
         let is_valid = (1..=256).contains(&text.len()) && !text.contains(char::is_control);
         let id = is_valid.then(|| text.into());
-        self.check(node, text, id.ok_or_else(|| Mistake::new("cannot be an id", "use 1 to 256 printable bytes")))
+        self.check(
+            node,
+            text,
+            id.ok_or_else(|| Mistake::new("cannot be an id", "use 1 to 256 printable bytes")),
+        )
     }
 
     fn prefixes(&mut self, node: &'d Node<'d>) -> Vec<Prefix> {
@@ -82,9 +115,17 @@ impl<'d> RulesReader<'d, '_> {
 
     fn limits(&mut self, node: &'d Node<'d>) -> Option<Limits> {
         let fields = self.table(node, "limits", &["qps", "client_qps", "in_flight"])?;
-        let mut rate = |key| fields.get(key).and_then(|node| self.integer(node, 1..=100_000_000));
+        let mut rate = |key| {
+            fields
+                .get(key)
+                .and_then(|node| self.integer(node, 1..=100_000_000))
+        };
         let (qps, client_qps) = (rate("qps"), rate("client_qps"));
-        Some(Limits { qps, client_qps, in_flight: self.number(&fields, "in_flight", 1..=32_768) })
+        Some(Limits {
+            qps,
+            client_qps,
+            in_flight: self.number(&fields, "in_flight", 1..=32_768),
+        })
     }
 
     fn routes(&mut self, node: &'d Node<'d>, doubts: &mut TenantDoubts) -> Vec<(Name, Route)> {
@@ -94,7 +135,11 @@ impl<'d> RulesReader<'d, '_> {
         for entry in entries.unwrap_or_default() {
             if let Some(dotted) = unquoted_zone(entry) {
                 let fix = format!("put the zone in quotes: {dotted:?} = ...");
-                self.problem(entry, format!("{dotted} reads as nested tables, not as a zone"), fix);
+                self.problem(
+                    entry,
+                    format!("{dotted} reads as nested tables, not as a zone"),
+                    fix,
+                );
                 doubts.routes = true;
                 continue;
             }
@@ -108,13 +153,19 @@ impl<'d> RulesReader<'d, '_> {
         routes.sort_by(|a, b| a.0.cmp(&b.0));
         routes.dedup_by(|later, earlier| {
             if later.0 == earlier.0 && later.1 != earlier.1 {
-                let cause = format!("{:?} and {:?} are one zone, with different routes", earlier.2.key, later.2.key);
+                let cause = format!(
+                    "{:?} and {:?} are one zone, with different routes",
+                    earlier.2.key, later.2.key
+                );
                 self.problem(later.2, cause, "keep one of them");
                 doubts.zones.insert(later.0.clone());
             }
             later.0 == earlier.0
         });
-        let mut routes: Vec<_> = routes.into_iter().map(|(zone, route, _)| (zone, route)).collect();
+        let mut routes: Vec<_> = routes
+            .into_iter()
+            .map(|(zone, route, _)| (zone, route))
+            .collect();
         routes.shrink_to_fit();
         routes
     }
@@ -125,7 +176,9 @@ impl<'d> RulesReader<'d, '_> {
         }
         let fields = self.table(node, "a route", &["action"])?;
         let action = self.required(&fields, "action", "\"refuse\"")?;
-        Some(Route::Action { action: self.parsed(action)? })
+        Some(Route::Action {
+            action: self.parsed(action)?,
+        })
     }
 }
 
@@ -133,14 +186,23 @@ fn parse_zone(text: &str) -> Result<Name, Mistake> {
     let name: Name = text.trim().parse()?;
     if let Some(parent) = name.wire().strip_prefix(b"\x01*") {
         let zone = crate::name::to_text(parent);
-        return Err(Mistake::new("is a wildcard", format!("write {zone:?}: a zone covers every name below it")));
+        return Err(Mistake::new(
+            "is a wildcard",
+            format!("write {zone:?}: a zone covers every name below it"),
+        ));
     }
     Ok(name)
 }
 
 /// In TOML, `acme.internal = "private"` is a table `acme` with a key `internal`. Gives the zone that was meant.
 fn unquoted_zone(node: &Node<'_>) -> Option<String> {
-    let inner =
-        node.entries().first().filter(|inner| strsim::osa_distance(&inner.key, "action") > 2 && inner.key != "pool")?;
-    Some(format!("{}.{}", node.key, unquoted_zone(inner).unwrap_or_else(|| inner.key.to_string())))
+    let inner = node
+        .entries()
+        .first()
+        .filter(|inner| strsim::osa_distance(&inner.key, "action") > 2 && inner.key != "pool")?;
+    Some(format!(
+        "{}.{}",
+        node.key,
+        unquoted_zone(inner).unwrap_or_else(|| inner.key.to_string())
+    ))
 }

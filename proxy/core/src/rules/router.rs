@@ -10,7 +10,11 @@ use crate::net::Prefix;
 use crate::wire::{parse_type, type_text};
 
 pub(super) fn canonicalise(settings: &mut Value) {
-    let rules = settings.get_mut("rules").and_then(Value::as_array_mut).into_iter().flatten();
+    let rules = settings
+        .get_mut("rules")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten();
     for (key, value) in rules.filter_map(Value::as_object_mut).flatten() {
         let respell: fn(&str) -> Option<String> = match key.as_str() {
             "suffix" => |text| Some(text.parse::<Name>().ok()?.to_string()),
@@ -20,7 +24,10 @@ pub(super) fn canonicalise(settings: &mut Value) {
             _ => continue,
         };
         let respell_one = |item: &mut Value| {
-            let text = item.as_str().map(str::to_owned).or(item.as_u64().map(|number| number.to_string()));
+            let text = item
+                .as_str()
+                .map(str::to_owned)
+                .or(item.as_u64().map(|number| number.to_string()));
             if let Some(canonical) = text.as_deref().and_then(respell) {
                 *item = canonical.into();
             }

@@ -95,12 +95,16 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     pub fn restore(disk: D, runtime: R, cache_bytes: usize) -> Result<Self, Damage> {
         let mut store = Store::new(disk);
         let (retained, mut ledger) = store.load()?;
-        let (as_written, mut snapshot, mut versions) = (ledger.clone(), Snapshot::default(), Versions::default());
+        let (as_written, mut snapshot, mut versions) =
+            (ledger.clone(), Snapshot::default(), Versions::default());
         if let Some(retained) = retained {
             versions = retained.versions;
             ledger.lift(&retained.rules, versions.granted);
-            (snapshot.version, snapshot.digest, snapshot.rules) =
-                (versions.version, Some(retained.digest), retained.rules.into());
+            (snapshot.version, snapshot.digest, snapshot.rules) = (
+                versions.version,
+                Some(retained.digest),
+                retained.rules.into(),
+            );
         }
         let gates_unsaved = ledger != as_written;
         Ok(Self {
@@ -136,25 +140,55 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     /// Serves the active rules with keys and addresses as they are now. Gives what is still missing.
     pub fn refresh(&mut self) -> Vec<Problem> {
-        let (Some(digest), rules) = (self.snapshot.digest, self.snapshot.rules.clone()) else { return Vec::new() };
-        let prepared = self.runtime.prepare(super::RULES, &rules, &|digest| self.store.file(digest), Effort::Restore);
-        let Prepared { resources, mut problems, .. } = prepared.unwrap_or_default();
-        let next = self.snapshot.next(self.versions.version, digest, rules, &resources, self.cache_bytes);
+        let (Some(digest), rules) = (self.snapshot.digest, self.snapshot.rules.clone()) else {
+            return Vec::new();
+        };
+        let prepared = self.runtime.prepare(
+            super::RULES,
+            &rules,
+            &|digest| self.store.file(digest),
+            Effort::Restore,
+        );
+        let Prepared {
+            resources,
+            mut problems,
+            ..
+        } = prepared.unwrap_or_default();
+        let next = self.snapshot.next(
+            self.versions.version,
+            digest,
+            rules,
+            &resources,
+            self.cache_bytes,
+        );
         self.snapshot = gated(next, &self.ledger);
         let unserved = self.runtime.publish(self.snapshot.clone()).err();
-        problems.extend(
-            unserved.map(|why| Problem::new(super::RULES, 0, why, "see whether the process is starved of CPU")),
-        );
+        problems.extend(unserved.map(|why| {
+            Problem::new(
+                super::RULES,
+                0,
+                why,
+                "see whether the process is starved of CPU",
+            )
+        }));
         problems
     }
 
     /// The first row of the outcome table that fits decides. `draft` is an error if the text was unreadable.
-    pub fn apply(&mut self, draft: Result<Draft, Vec<Problem>>, files: FileSource<'_>, options: Options) -> Report {
+    pub fn apply(
+        &mut self,
+        draft: Result<Draft, Vec<Problem>>,
+        files: FileSource<'_>,
+        options: Options,
+    ) -> Report {
         let mut draft = match draft {
             Ok(draft) => draft,
             Err(problems) => return self.report(ApplyOutcome::Rejected, problems, options),
         };
-        let json = draft.problems.is_empty().then(|| draft.rules.canonical_json());
+        let json = draft
+            .problems
+            .is_empty()
+            .then(|| draft.rules.canonical_json());
         let digest = json.as_deref().map(Digest::of);
         if let Err((outcome, problem)) = self.check_order(&draft, digest, options) {
             draft.problems.insert(0, problem);
@@ -163,23 +197,44 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
         let withdrawals = rules::withdrawals(&self.snapshot.rules, &draft.rules, &draft.doubts);
         draft.problems.extend(dropped_ids(&draft, &withdrawals));
-        let mut changes = rules::changes(&self.snapshot.rules, &draft.rules, &withdrawals, draft.problems.is_empty());
+        let mut changes = rules::changes(
+            &self.snapshot.rules,
+            &draft.rules,
+            &withdrawals,
+            draft.problems.is_empty(),
+        );
         let more_changes = changes.len().saturating_sub(MAX_LISTED_CHANGES);
         changes.truncate(MAX_LISTED_CHANGES);
-        let version = draft.version.unwrap_or(self.versions.version + u64::from(!options.keep_version));
+        let version = draft
+            .version
+            .unwrap_or(self.versions.version + u64::from(!options.keep_version));
         let mut if_failed = self.ledger.clone();
         for withdrawal in withdrawals.iter().filter(|_| !options.is_retry) {
-            if_failed.add(Gate { withdrawal: withdrawal.clone(), version: Some(version.max(self.versions.version)) });
+            if_failed.add(Gate {
+                withdrawal: withdrawal.clone(),
+                version: Some(version.max(self.versions.version)),
+            });
         }
 
         let mut warnings = Vec::new();
-        let result = self.prepare(&draft, &withdrawals, &if_failed, files, options).and_then(|prepared| {
-            warnings = prepared.warnings;
-            let (json, digest) = json.zip(digest).expect("a draft without problems was written out");
-            self.commit(draft, &json, digest, &prepared.resources, files, options)
+        let result = self
+            .prepare(&draft, &withdrawals, &if_failed, files, options)
+            .and_then(|prepared| {
+                warnings = prepared.warnings;
+                let (json, digest) = json
+                    .zip(digest)
+                    .expect("a draft without problems was written out");
+                self.commit(draft, &json, digest, &prepared.resources, files, options)
+            });
+        let report = result.unwrap_or_else(|failure| {
+            self.fail(failure, !withdrawals.is_empty(), if_failed, options)
         });
-        let report = result.unwrap_or_else(|failure| self.fail(failure, !withdrawals.is_empty(), if_failed, options));
-        Report { changes, more_changes, warnings, ..report }
+        Report {
+            changes,
+            more_changes,
+            warnings,
+            ..report
+        }
     }
 
     fn check_order(
@@ -188,18 +243,36 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         digest: Option<Digest>,
         options: Options,
     ) -> Result<(), (ApplyOutcome, Problem)> {
-        let refuse = |outcome, cause: String, fix: &str| Err((outcome, Problem::new(&draft.file, 0, cause, fix)));
-        let (active, gated) = (self.versions.version, self.ledger.highest_version().max(self.versions.floor));
+        let refuse = |outcome, cause: String, fix: &str| {
+            Err((outcome, Problem::new(&draft.file, 0, cause, fix)))
+        };
+        let (active, gated) = (
+            self.versions.version,
+            self.ledger.highest_version().max(self.versions.floor),
+        );
         if let Some(expected) = options.if_version.filter(|expected| *expected != active) {
             let cause = format!("the active version is {active}, not {expected}");
-            return refuse(ApplyOutcome::Conflict, cause, "read the rules again, and redo the change on them");
+            return refuse(
+                ApplyOutcome::Conflict,
+                cause,
+                "read the rules again, and redo the change on them",
+            );
         }
-        if options.if_digest.is_some_and(|expected| Some(expected) != self.snapshot.digest) {
+        if options
+            .if_digest
+            .is_some_and(|expected| Some(expected) != self.snapshot.digest)
+        {
             let cause = "the active digest is not the one in If-Match".into();
-            return refuse(ApplyOutcome::Conflict, cause, "read the rules again, and redo the change on them");
+            return refuse(
+                ApplyOutcome::Conflict,
+                cause,
+                "read the rules again, and redo the change on them",
+            );
         }
-        let newer =
-            format!("use a version above {}, or `apply --reset-version --if-version {active}`", active.max(gated));
+        let newer = format!(
+            "use a version above {}, or `apply --reset-version --if-version {active}`",
+            active.max(gated)
+        );
         match draft.version {
             _ if options.reset_version && options.if_version.is_none() => refuse(
                 ApplyOutcome::Rejected,
@@ -207,21 +280,33 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
                 &format!("add --if-version {active}"),
             ),
             _ if options.reset_version => Ok(()),
-            Some(version) if version < active => {
-                refuse(ApplyOutcome::Stale, format!("version {version} is below the active {active}"), &newer)
-            }
-            Some(version) if version < gated => {
-                refuse(ApplyOutcome::Stale, format!("version {version} is below the gated {gated}"), &newer)
-            }
+            Some(version) if version < active => refuse(
+                ApplyOutcome::Stale,
+                format!("version {version} is below the active {active}"),
+                &newer,
+            ),
+            Some(version) if version < gated => refuse(
+                ApplyOutcome::Stale,
+                format!("version {version} is below the gated {gated}"),
+                &newer,
+            ),
             Some(version) if version == self.versions.floor && version > active => refuse(
                 ApplyOutcome::Stale,
                 format!("version {version} was gated, and its gate was carried out since"),
                 &newer,
             ),
             Some(version)
-                if version == active && self.snapshot.digest.is_some_and(|serving| Some(serving) != digest) =>
+                if version == active
+                    && self
+                        .snapshot
+                        .digest
+                        .is_some_and(|serving| Some(serving) != digest) =>
             {
-                refuse(ApplyOutcome::Conflict, format!("version {version} is active, with other content"), &newer)
+                refuse(
+                    ApplyOutcome::Conflict,
+                    format!("version {version} is active, with other content"),
+                    &newer,
+                )
             }
             _ => Ok(()),
         }
@@ -237,28 +322,47 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     ) -> Result<Prepared, Failure> {
         let files = |digest: &Digest| files(digest).or_else(|| self.store.file(digest));
         let is_urgent = !withdrawals.is_empty() && !options.dry_run && !options.is_retry;
-        let effort = if is_urgent { Effort::Brief } else { Effort::Full };
-        let mut prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, effort);
+        let effort = if is_urgent {
+            Effort::Brief
+        } else {
+            Effort::Full
+        };
+        let mut prepared = self
+            .runtime
+            .prepare(&draft.file, &draft.rules, &files, effort);
         if prepared.is_err() && is_urgent && draft.problems.is_empty() {
             // Compiling is slow, and the withdrawal does not wait for it. Success or failure replaces this snapshot.
             let mut meanwhile = (*self.snapshot).clone();
             meanwhile.is_provisional = true;
             let _ = self.runtime.publish(gated(meanwhile, if_failed));
-            prepared = self.runtime.prepare(&draft.file, &draft.rules, &files, Effort::Full);
+            prepared = self
+                .runtime
+                .prepare(&draft.file, &draft.rules, &files, Effort::Full);
         }
         let mut prepared = prepared.unwrap_or_else(|Unfinished| {
-            let problem =
-                Problem::new(&draft.file, 0, "compiling was slow, and made way for a later change", "apply it again");
+            let problem = Problem::new(
+                &draft.file,
+                0,
+                "compiling was slow, and made way for a later change",
+                "apply it again",
+            );
             let problems = Vec::from_iter(draft.problems.is_empty().then_some(problem));
-            Prepared { passing: problems.len(), problems, ..Prepared::default() }
+            Prepared {
+                passing: problems.len(),
+                problems,
+                ..Prepared::default()
+            }
         });
         prepared.problems.extend_from_slice(&draft.problems);
-        prepared.problems.sort_by_key(|problem| (problem.file != draft.file, problem.line));
+        prepared
+            .problems
+            .sort_by_key(|problem| (problem.file != draft.file, problem.line));
         match prepared.problems.len() {
             0 => Ok(prepared),
-            count => {
-                Err(Failure { may_pass: count == prepared.passing + draft.missing_files, problems: prepared.problems })
-            }
+            count => Err(Failure {
+                may_pass: count == prepared.passing + draft.missing_files,
+                problems: prepared.problems,
+            }),
         }
     }
 
@@ -276,7 +380,11 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             may_pass,
         };
         if json.len() > MAX_RULES_BYTES {
-            return Err(failure("written out in full, the rule set is over 64 MiB".into(), "shorten it", false));
+            return Err(failure(
+                "written out in full, the rule set is over 64 MiB".into(),
+                "shorten it",
+                false,
+            ));
         }
         let is_unchanged = self.snapshot.digest == Some(digest);
         let versions = self.next_versions(&draft, is_unchanged, options);
@@ -290,8 +398,16 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         } else {
             Arc::new(share_tenants(draft.rules, &self.snapshot.rules))
         };
-        let next = gated(self.snapshot.next(versions.version, digest, rules, resources, self.cache_bytes), &ledger);
-        let outcome = if is_unchanged { ApplyOutcome::Unchanged } else { ApplyOutcome::Applied };
+        let next = gated(
+            self.snapshot
+                .next(versions.version, digest, rules, resources, self.cache_bytes),
+            &ledger,
+        );
+        let outcome = if is_unchanged {
+            ApplyOutcome::Unchanged
+        } else {
+            ApplyOutcome::Applied
+        };
         if options.dry_run {
             return Ok(Report {
                 version: next.version,
@@ -310,7 +426,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         };
         let must_write = !is_unchanged || versions != self.versions || self.rules_unsaved;
         if must_write {
-            self.stage(&next.rules, versions, json, files).and_then(|()| self.store.swap_rules()).map_err(unsaved)?;
+            self.stage(&next.rules, versions, json, files)
+                .and_then(|()| self.store.swap_rules())
+                .map_err(unsaved)?;
         }
         let served = self.store.sync_names().map_err(unsaved).and_then(|()| {
             self.runtime
@@ -323,22 +441,44 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         served?;
 
         self.gates_unsaved |= ledger != self.ledger;
-        (self.snapshot, self.versions, self.ledger, self.rules_unsaved) = (next, versions, ledger, false);
+        (
+            self.snapshot,
+            self.versions,
+            self.ledger,
+            self.rules_unsaved,
+        ) = (next, versions, ledger, false);
         self.save();
         self.store.sweep(&self.snapshot.rules.files());
         Ok(self.report(outcome, Vec::new(), options))
     }
 
     fn next_versions(&self, draft: &Draft, is_unchanged: bool, options: Options) -> Versions {
-        let Versions { version: active, granted, floor } = self.versions;
+        let Versions {
+            version: active,
+            granted,
+            floor,
+        } = self.versions;
         let floor = floor.max(self.ledger.highest_carried_out(&draft.rules));
         match draft.version {
-            Some(version) if options.reset_version => Versions { version, granted: 0, floor: 0 },
-            Some(version) if version > active => Versions { version, granted: version, floor },
-            None if !is_unchanged && !options.keep_version => {
-                Versions { version: (active + 1).max(floor), granted, floor }
-            }
-            _ => Versions { floor, ..self.versions },
+            Some(version) if options.reset_version => Versions {
+                version,
+                granted: 0,
+                floor: 0,
+            },
+            Some(version) if version > active => Versions {
+                version,
+                granted: version,
+                floor,
+            },
+            None if !is_unchanged && !options.keep_version => Versions {
+                version: (active + 1).max(floor),
+                granted,
+                floor,
+            },
+            _ => Versions {
+                floor,
+                ..self.versions
+            },
         }
     }
 
@@ -357,8 +497,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         self.store.reserve_gate_space(&self.ledger, rules)?;
         for digest in rules.files() {
             if !self.store.has_file(&digest) {
-                let bytes =
-                    files(&digest).ok_or_else(|| std::io::Error::other(format!("{digest} was not uploaded")))?;
+                let bytes = files(&digest)
+                    .ok_or_else(|| std::io::Error::other(format!("{digest} was not uploaded")))?;
                 self.store.save_file(digest, &bytes)?;
             }
         }
@@ -367,24 +507,50 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     fn take_back_rules(&mut self) {
         let was_unsaved = self.rules_unsaved;
-        let undone = if self.snapshot.digest.is_some() { self.store.swap_rules() } else { self.store.remove_rules() };
+        let undone = if self.snapshot.digest.is_some() {
+            self.store.swap_rules()
+        } else {
+            self.store.remove_rules()
+        };
         self.rules_unsaved = undone.and_then(|()| self.store.sync_names()).is_err() || was_unsaved;
     }
 
-    fn fail(&mut self, failure: Failure, withdraws: bool, if_failed: Ledger, options: Options) -> Report {
-        let outcome = if withdraws { ApplyOutcome::Gated } else { ApplyOutcome::Rejected };
+    fn fail(
+        &mut self,
+        failure: Failure,
+        withdraws: bool,
+        if_failed: Ledger,
+        options: Options,
+    ) -> Report {
+        let outcome = if withdraws {
+            ApplyOutcome::Gated
+        } else {
+            ApplyOutcome::Rejected
+        };
         let next = gated((*self.snapshot).clone(), &if_failed);
         if options.dry_run {
-            return Report { gated: next.gated_names(), ..self.report(outcome, failure.problems, options) };
+            return Report {
+                gated: next.gated_names(),
+                ..self.report(outcome, failure.problems, options)
+            };
         }
         let mut problems = failure.problems;
         let unserved = self.adopt(if_failed).err();
-        problems
-            .extend(unserved.map(|why| Problem::new("workers", 0, why, "see whether the process is starved of CPU")));
+        problems.extend(unserved.map(|why| {
+            Problem::new(
+                "workers",
+                0,
+                why,
+                "see whether the process is starved of CPU",
+            )
+        }));
         if !self.rules_unsaved {
             self.store.sweep(&self.snapshot.rules.files());
         }
-        Report { retrying: failure.may_pass, ..self.report(outcome, problems, options) }
+        Report {
+            retrying: failure.may_pass,
+            ..self.report(outcome, problems, options)
+        }
     }
 
     /// Serves these gates first, and saves them second.
@@ -417,7 +583,11 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     /// Stops a tenant until [`Controller::ungate`]. Check [`Controller::is_saved`] to learn whether that is durable.
     pub fn gate(&mut self, name: &str) -> Result<(), GateError> {
-        let tenant = self.snapshot.tenants.named(name).ok_or(GateError::UnknownTenant)?;
+        let tenant = self
+            .snapshot
+            .tenants
+            .named(name)
+            .ok_or(GateError::UnknownTenant)?;
         let mut ledger = self.ledger.clone();
         ledger.gate_by_hand(tenant.name.clone(), tenant.spec.id.clone());
         self.adopt(ledger).map_err(GateError::Failed)
@@ -428,11 +598,18 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let mut ledger = self.ledger.clone();
         ledger.ungate(name);
         if ledger == self.ledger {
-            return self.snapshot.tenants.named(name).map(|_| ()).ok_or(GateError::UnknownTenant);
+            return self
+                .snapshot
+                .tenants
+                .named(name)
+                .map(|_| ())
+                .ok_or(GateError::UnknownTenant);
         }
         let saved = self.store.save_gates(&ledger);
         self.gates_unsaved = saved.is_err();
-        saved.map_err(|error| GateError::Failed(format!("the state directory refused the change: {error}")))?;
+        saved.map_err(|error| {
+            GateError::Failed(format!("the state directory refused the change: {error}"))
+        })?;
         self.ledger = ledger.clone();
         self.adopt(ledger).map_err(GateError::Failed)
     }
@@ -462,11 +639,27 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
 /// A tenant that had an id is never attached by its name alone.
 fn dropped_ids(draft: &Draft, withdrawals: &[Withdrawal]) -> Vec<Problem> {
-    let dropped =
-        withdrawals.iter().filter(|it| it.access == Access::Tenant).filter_map(|Withdrawal { tenant, id, .. }| {
-            let line = draft.rules.tenants.get(tenant).filter(|it| it.id.is_none())?.line.0;
-            let fix = format!("add id = {:?}, or another id if this is a new tenant", id.as_ref()?);
-            Some(Problem::new(&draft.file, line, format!("tenant {tenant:?} had an id, and now has none"), fix))
+    let dropped = withdrawals
+        .iter()
+        .filter(|it| it.access == Access::Tenant)
+        .filter_map(|Withdrawal { tenant, id, .. }| {
+            let line = draft
+                .rules
+                .tenants
+                .get(tenant)
+                .filter(|it| it.id.is_none())?
+                .line
+                .0;
+            let fix = format!(
+                "add id = {:?}, or another id if this is a new tenant",
+                id.as_ref()?
+            );
+            Some(Problem::new(
+                &draft.file,
+                line,
+                format!("tenant {tenant:?} had an id, and now has none"),
+                fix,
+            ))
         });
     dropped.take(MAX_LISTED_CHANGES).collect()
 }
@@ -479,7 +672,11 @@ fn gated(mut snapshot: Snapshot, ledger: &Ledger) -> Arc<Snapshot> {
 /// Tenants that did not change keep their one copy in memory.
 fn share_tenants(mut rules: RuleSet, active: &RuleSet) -> RuleSet {
     for (name, tenant) in &mut rules.tenants {
-        if let Some(same) = active.tenants.get(name).filter(|known| !Arc::ptr_eq(known, tenant) && *known == tenant) {
+        if let Some(same) = active
+            .tenants
+            .get(name)
+            .filter(|known| !Arc::ptr_eq(known, tenant) && *known == tenant)
+        {
             *tenant = same.clone();
         }
     }

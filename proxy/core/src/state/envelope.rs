@@ -7,7 +7,11 @@ use crate::digest::Digest;
 pub const FORMAT: u32 = 1;
 
 fn header(kind: &str, payload: &[u8]) -> String {
-    format!("namegate-{kind} {FORMAT} {:012} {}\n", payload.len(), Digest::of(payload).hex())
+    format!(
+        "namegate-{kind} {FORMAT} {:012} {}\n",
+        payload.len(),
+        Digest::of(payload).hex()
+    )
 }
 
 pub fn seal(kind: &str, payload: &[u8]) -> Vec<u8> {
@@ -19,13 +23,22 @@ pub fn unseal<'a>(kind: &str, file: &'a [u8]) -> Result<&'a [u8], String> {
     if file.is_empty() {
         return Err("is empty".into());
     }
-    let end = file.iter().take(256).position(|byte| *byte == b'\n').ok_or("is cut short, or is not namegate's")?;
+    let end = file
+        .iter()
+        .take(256)
+        .position(|byte| *byte == b'\n')
+        .ok_or("is cut short, or is not namegate's")?;
     let (written, payload) = file.split_at(end + 1);
     if written == header(kind, payload).as_bytes() {
         return Ok(payload);
     }
     let written = String::from_utf8_lossy(written);
-    let number = |position| written.split(' ').nth(position).and_then(|word: &str| word.parse::<usize>().ok());
+    let number = |position| {
+        written
+            .split(' ')
+            .nth(position)
+            .and_then(|word: &str| word.parse::<usize>().ok())
+    };
     Err(match (number(1), number(2)) {
         (Some(format), _) if format > FORMAT as usize => {
             format!("has format {format}, from a newer namegate; this one reads format {FORMAT}")

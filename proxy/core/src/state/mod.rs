@@ -6,7 +6,9 @@ mod gates;
 mod report;
 mod store;
 
-pub use controller::{Controller, Effort, FileSource, GateError, Options, Prepared, Runtime, Unfinished};
+pub use controller::{
+    Controller, Effort, FileSource, GateError, Options, Prepared, Runtime, Unfinished,
+};
 pub use envelope::{FORMAT, seal, unseal};
 pub use gates::{Fingerprint, Gate, Ledger};
 pub use report::{ApplyOutcome, Report};

@@ -70,16 +70,25 @@ fn module_name(digest: &Digest) -> String {
 }
 
 fn damage(file: &str, cause: impl Into<String>) -> Damage {
-    Damage { file: file.into(), cause: cause.into() }
+    Damage {
+        file: file.into(),
+        cause: cause.into(),
+    }
 }
 
 impl<D: Disk> Store<D> {
     pub fn new(disk: D) -> Self {
-        Self { disk, stored: BTreeSet::new(), gate_space: 0 }
+        Self {
+            disk,
+            stored: BTreeSet::new(),
+            gate_space: 0,
+        }
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Damage> {
-        self.disk.read(name).map_err(|error| damage(name, format!("cannot be read: {error}")))
+        self.disk
+            .read(name)
+            .map_err(|error| damage(name, format!("cannot be read: {error}")))
     }
 
     /// Reads and checks everything, and writes nothing.
@@ -89,13 +98,24 @@ impl<D: Disk> Store<D> {
     }
 
     fn load_rules(&mut self) -> Result<Option<Retained>, Damage> {
-        let Some(file) = self.read(RULES)? else { return Ok(None) };
+        let Some(file) = self.read(RULES)? else {
+            return Ok(None);
+        };
         let payload = unseal("rules", &file).map_err(|cause| damage(RULES, cause))?;
-        let unusable = |why: &str| damage(RULES, format!("holds rules that this namegate cannot use: {why}"));
-        let (versions, json) =
-            str::from_utf8(payload).ok().and_then(|text| text.split_once('\n')).ok_or_else(|| unusable("no text"))?;
-        let versions = serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
-        let draft = Draft::read(RULES, json, &mut NoFiles).map_err(|problems| unusable(&problems[0].cause))?;
+        let unusable = |why: &str| {
+            damage(
+                RULES,
+                format!("holds rules that this namegate cannot use: {why}"),
+            )
+        };
+        let (versions, json) = str::from_utf8(payload)
+            .ok()
+            .and_then(|text| text.split_once('\n'))
+            .ok_or_else(|| unusable("no text"))?;
+        let versions =
+            serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
+        let draft = Draft::read(RULES, json, &mut NoFiles)
+            .map_err(|problems| unusable(&problems[0].cause))?;
         if let Some(problem) = draft.problems.first() {
             return Err(unusable(&problem.cause));
         }
@@ -107,17 +127,34 @@ impl<D: Disk> Store<D> {
                 None => return Err(damage(&name, "is missing, and the retained rules use it")),
             };
         }
-        Ok(Some(Retained { versions, digest: Digest::of(json.as_bytes()), rules: draft.rules }))
+        Ok(Some(Retained {
+            versions,
+            digest: Digest::of(json.as_bytes()),
+            rules: draft.rules,
+        }))
     }
 
     fn load_gates(&mut self) -> Result<Ledger, Damage> {
         let Some(file) = self.read(GATES)? else {
             // The gates are written before the first rules are, so rules without them have lost something.
-            return if self.read(RULES)?.is_some() { Err(damage(GATES, "is missing")) } else { Ok(Ledger::default()) };
+            return if self.read(RULES)?.is_some() {
+                Err(damage(GATES, "is missing"))
+            } else {
+                Ok(Ledger::default())
+            };
         };
         let payload = unseal("gates", &file).map_err(|cause| damage(GATES, cause))?;
-        let spare = self.disk.read(SPARE_GATES).ok().flatten().unwrap_or_default();
-        self.gate_space = if spare.len() >= file.len() { payload.len() } else { 0 };
+        let spare = self
+            .disk
+            .read(SPARE_GATES)
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        self.gate_space = if spare.len() >= file.len() {
+            payload.len()
+        } else {
+            0
+        };
         match Ledger::from_lines(payload) {
             (ledger, true) => Ok(ledger),
             (_, false) => Err(damage(GATES, "holds gates that this namegate cannot read")),
@@ -125,7 +162,11 @@ impl<D: Disk> Store<D> {
     }
 
     pub fn file(&self, digest: &Digest) -> Option<Arc<[u8]>> {
-        self.stored.contains(digest).then(|| self.disk.read(&module_name(digest)).ok()?).flatten().map(Arc::from)
+        self.stored
+            .contains(digest)
+            .then(|| self.disk.read(&module_name(digest)).ok()?)
+            .flatten()
+            .map(Arc::from)
     }
 
     pub fn has_file(&self, digest: &Digest) -> bool {
@@ -143,7 +184,10 @@ impl<D: Disk> Store<D> {
     fn write_new(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         // After a crash, an old file of this name may still be what the disk knows by another.
         self.disk.remove(name)?;
-        let written = self.disk.write(name, bytes).and_then(|()| self.disk.sync(name));
+        let written = self
+            .disk
+            .write(name, bytes)
+            .and_then(|()| self.disk.sync(name));
         written.inspect_err(|_| drop(self.disk.remove(name)))
     }
 
@@ -168,7 +212,11 @@ impl<D: Disk> Store<D> {
     }
 
     /// Sets aside the space to gate all of `rules`, beside the gates that there are.
-    pub(super) fn reserve_gate_space(&mut self, ledger: &Ledger, rules: &RuleSet) -> io::Result<()> {
+    pub(super) fn reserve_gate_space(
+        &mut self,
+        ledger: &Ledger,
+        rules: &RuleSet,
+    ) -> io::Result<()> {
         let needed = rules.tenants.iter().map(|(name, tenant)| {
             let per_gate = 128 + name.len() + tenant.id.as_ref().map_or(0, |id| id.len());
             per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + tenant.pools.len())
@@ -208,7 +256,12 @@ impl<D: Disk> Store<D> {
     pub(super) fn sweep(&mut self, in_use: &BTreeSet<Digest>) {
         self.stored.retain(|digest| in_use.contains(digest));
         let kept: BTreeSet<String> = in_use.iter().map(module_name).collect();
-        let unused = self.disk.list_modules().unwrap_or_default().into_iter().filter(|name| !kept.contains(name));
+        let unused = self
+            .disk
+            .list_modules()
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| !kept.contains(name));
         for name in unused.chain([NEXT_RULES.into()]).collect::<Vec<_>>() {
             let _ = self.disk.remove(&name);
         }
@@ -222,12 +275,24 @@ impl<D: Disk> Store<D> {
         let mut ledger = match &gates {
             Ok(ledger) if rules.is_ok() => return Ok((Vec::new(), ledger.clone())),
             Ok(ledger) => ledger.clone(),
-            Err(_) => Ledger::from_lines(&self.disk.read(GATES).ok().flatten().unwrap_or_default()).0,
+            Err(_) => {
+                Ledger::from_lines(&self.disk.read(GATES).ok().flatten().unwrap_or_default()).0
+            }
         };
         ledger.tried = None;
         let mut moved = Vec::new();
-        let damaged_module = rules.err().map(|damage| damage.file).filter(|file| file != RULES);
-        for name in [Some(RULES.into()), damaged_module, gates.is_err().then(|| GATES.into())].into_iter().flatten() {
+        let damaged_module = rules
+            .err()
+            .map(|damage| damage.file)
+            .filter(|file| file != RULES);
+        for name in [
+            Some(RULES.into()),
+            damaged_module,
+            gates.is_err().then(|| GATES.into()),
+        ]
+        .into_iter()
+        .flatten()
+        {
             if !matches!(self.disk.read(&name), Ok(None)) {
                 let aside = format!("{}.damaged-{suffix}", name.replace('/', "-"));
                 self.disk.swap(&name, &aside)?;

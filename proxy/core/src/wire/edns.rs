@@ -26,20 +26,43 @@ pub fn options(mut data: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
 }
 
 pub fn find(data: &[u8], wanted: u16) -> Option<&[u8]> {
-    options(data).find(|(code, _)| *code == wanted).map(|(_, payload)| payload)
+    options(data)
+        .find(|(code, _)| *code == wanted)
+        .map(|(_, payload)| payload)
 }
 
 pub fn write_option(out: &mut Vec<u8>, code: u16, parts: &[&[u8]]) {
     out.extend_from_slice(&code.to_be_bytes());
-    out.extend_from_slice(&(parts.iter().map(|part| part.len()).sum::<usize>() as u16).to_be_bytes());
+    out.extend_from_slice(
+        &(parts.iter().map(|part| part.len()).sum::<usize>() as u16).to_be_bytes(),
+    );
     parts.iter().for_each(|part| out.extend_from_slice(part));
 }
 
 /// Appends an OPT record whose options `fill` writes. The caller counts it in the header.
-pub fn write_opt(out: &mut Vec<u8>, size: u16, rcode: u16, flags: u16, fill: impl FnOnce(&mut Vec<u8>)) {
-    let ([size_high, size_low], [flags_high, flags_low]) = (size.to_be_bytes(), flags.to_be_bytes());
+pub fn write_opt(
+    out: &mut Vec<u8>,
+    size: u16,
+    rcode: u16,
+    flags: u16,
+    fill: impl FnOnce(&mut Vec<u8>),
+) {
+    let ([size_high, size_low], [flags_high, flags_low]) =
+        (size.to_be_bytes(), flags.to_be_bytes());
     let high_rcode = (rcode >> 4) as u8;
-    out.extend_from_slice(&[0, 0, rtype::OPT as u8, size_high, size_low, high_rcode, 0, flags_high, flags_low, 0, 0]);
+    out.extend_from_slice(&[
+        0,
+        0,
+        rtype::OPT as u8,
+        size_high,
+        size_low,
+        high_rcode,
+        0,
+        flags_high,
+        flags_low,
+        0,
+        0,
+    ]);
     let data_at = out.len();
     fill(out);
     let length = (out.len() - data_at) as u16;
@@ -69,7 +92,9 @@ pub struct Subnet {
 
 impl Subnet {
     pub fn parse(payload: &[u8]) -> Option<Self> {
-        let (&[0, family, length, _scope], sent) = payload.split_first_chunk::<4>()? else { return None };
+        let (&[0, family, length, _scope], sent) = payload.split_first_chunk::<4>()? else {
+            return None;
+        };
         let longest = match family {
             // Family 0 is how some clients write "no address at all".
             0 => 0,
@@ -96,7 +121,11 @@ impl Subnet {
         let mut address = [0; 16];
         address[..bytes.len()].copy_from_slice(bytes);
         let mask = !u128::MAX.checked_shr(length.into()).unwrap_or(0);
-        Self { family, length, address: (u128::from_be_bytes(address) & mask).to_be_bytes() }
+        Self {
+            family,
+            length,
+            address: (u128::from_be_bytes(address) & mask).to_be_bytes(),
+        }
     }
 
     pub fn opts_out(&self) -> bool {
@@ -108,6 +137,10 @@ impl Subnet {
     }
 
     pub fn write(&self, out: &mut Vec<u8>, scope: u8) {
-        write_option(out, SUBNET, &[&[0, self.family, self.length, scope], self.address()]);
+        write_option(
+            out,
+            SUBNET,
+            &[&[0, self.family, self.length, scope], self.address()],
+        );
     }
 }

@@ -29,7 +29,12 @@ pub struct Deframer {
 impl Deframer {
     /// Offers each whole message to `take`. One that it declines is held, with all that follows, for the next call.
     pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(&[u8]) -> bool) {
-        let mut taken = |input| frames(input).take_while(|message| take(message)).map(|m| 2 + m.len()).sum::<usize>();
+        let mut taken = |input| {
+            frames(input)
+                .take_while(|message| take(message))
+                .map(|m| 2 + m.len())
+                .sum::<usize>()
+        };
         if self.held.is_empty() {
             self.held = bytes[taken(bytes)..].to_vec();
             return;

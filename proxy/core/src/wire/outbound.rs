@@ -39,7 +39,8 @@ impl Outbound<'_> {
     pub fn needs_edit(&self) -> bool {
         let options = self.query.options();
         self.keyed.is_some()
-            || (!self.relays_subnet && (self.subnet.is_some() || edns::find(options, edns::SUBNET).is_some()))
+            || (!self.relays_subnet
+                && (self.subnet.is_some() || edns::find(options, edns::SUBNET).is_some()))
             || edns::options(options).any(|(code, _)| self.keyed_codes.contains(&code))
     }
 
@@ -50,11 +51,15 @@ impl Outbound<'_> {
         if self.query.layout.signed {
             out.extend_from_slice(self.query.bytes);
         } else {
-            self.query.write_bare(out).expect("validation wrote this query out once already");
+            self.query
+                .write_bare(out)
+                .expect("validation wrote this query out once already");
             if self.query.has_opt() || self.keyed.is_some() || self.subnet.is_some() {
                 let additional = get_u16(out, start + 10) + 1;
                 set_u16(out, start + 10, additional);
-                edns::write_opt(out, UDP_LIMIT, 0, self.query.edns_flags(), |out| self.write_options(out));
+                edns::write_opt(out, UDP_LIMIT, 0, self.query.edns_flags(), |out| {
+                    self.write_options(out)
+                });
             }
         }
         let length = (out.len() - start) as u16;
@@ -63,7 +68,9 @@ impl Outbound<'_> {
     }
 
     fn write_options(&self, out: &mut Vec<u8>) {
-        for (code, payload) in edns::options(self.query.options()).filter(|(code, _)| self.relays(*code)) {
+        for (code, payload) in
+            edns::options(self.query.options()).filter(|(code, _)| self.relays(*code))
+        {
             edns::write_option(out, code, &[if code == edns::NSID { &[] } else { payload }]);
         }
         if let Some(subnet) = self.subnet {
@@ -81,7 +88,8 @@ impl Outbound<'_> {
     /// Whether `reply` is about the subnet that was sent (RFC 7871 §7.3).
     pub fn accepts(&self, reply: &View<'_>) -> bool {
         self.subnet.is_none()
-            || edns::find(reply.options(), edns::SUBNET).is_none_or(|payload| Subnet::parse(payload) == self.subnet)
+            || edns::find(reply.options(), edns::SUBNET)
+                .is_none_or(|payload| Subnet::parse(payload) == self.subnet)
     }
 
     /// Replaces `out` with the options of a backend's reply that the client should get.
@@ -90,7 +98,9 @@ impl Outbound<'_> {
         for (code, payload) in edns::options(reply_options) {
             let wanted = match code {
                 edns::SUBNET => self.relays_subnet,
-                edns::COOKIE | edns::NSID => !self.shared && edns::find(self.query.options(), code).is_some(),
+                edns::COOKIE | edns::NSID => {
+                    !self.shared && edns::find(self.query.options(), code).is_some()
+                }
                 _ => self.relays(code),
             };
             if wanted {
@@ -103,7 +113,11 @@ impl Outbound<'_> {
 /// A query of the proxy's own, with an empty OPT. `name` is in wire form.
 pub fn build_query(id: u16, flags: u16, name: &[u8], qtype: u16, class: u16) -> Vec<u8> {
     let mut out = Vec::with_capacity(HEADER + name.len() + 4 + edns::OPT_SIZE);
-    out.extend([id, flags, 1, 0, 0, 1].iter().flat_map(|word| word.to_be_bytes()));
+    out.extend(
+        [id, flags, 1, 0, 0, 1]
+            .iter()
+            .flat_map(|word| word.to_be_bytes()),
+    );
     out.extend_from_slice(name);
     out.extend([qtype, class].iter().flat_map(|word| word.to_be_bytes()));
     edns::write_opt(&mut out, UDP_LIMIT, 0, 0, |_| ());

@@ -11,17 +11,24 @@ pub const FIXED_SIZE: usize = 16;
 pub fn header(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
     // A header has one family. A mixed pair is written as IPv6, since UNSPEC would hide who is asking.
     let one_family = |address: SocketAddr| match address.ip() {
-        IpAddr::V4(v4) if source.is_ipv6() || destination.is_ipv6() => (v4.to_ipv6_mapped(), address.port()).into(),
+        IpAddr::V4(v4) if source.is_ipv6() || destination.is_ipv6() => {
+            (v4.to_ipv6_mapped(), address.port()).into()
+        }
         _ => address,
     };
     let addresses = (one_family(source), one_family(destination));
-    let builder = Builder::with_addresses(Version::Two | Command::Proxy, Protocol::Stream, addresses);
+    let builder =
+        Builder::with_addresses(Version::Two | Command::Proxy, Protocol::Stream, addresses);
     builder.build().expect("two addresses fit a header")
 }
 
 /// A header that says the proxy speaks for itself.
 pub fn local_header() -> Vec<u8> {
-    let builder = Builder::with_addresses(Version::Two | Command::Local, Protocol::Unspecified, Addresses::Unspecified);
+    let builder = Builder::with_addresses(
+        Version::Two | Command::Local,
+        Protocol::Unspecified,
+        Addresses::Unspecified,
+    );
     builder.build().expect("an empty header fits")
 }
 
@@ -29,7 +36,10 @@ pub fn local_header() -> Vec<u8> {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Origin {
     Local,
-    Client { source: SocketAddr, destination: SocketAddr },
+    Client {
+        source: SocketAddr,
+        destination: SocketAddr,
+    },
 }
 
 /// The whole size of the header that `bytes` starts, if it starts one.
@@ -44,13 +54,18 @@ pub fn parse(bytes: &[u8]) -> Option<Origin> {
     let (source, destination) = match (header.command, header.protocol, header.addresses) {
         (Command::Local, ..) => return Some(Origin::Local),
         (_, Protocol::Unspecified, _) => return None,
-        (.., Addresses::IPv4(v4)) => {
-            ((v4.source_address, v4.source_port).into(), (v4.destination_address, v4.destination_port).into())
-        }
-        (.., Addresses::IPv6(v6)) => {
-            ((v6.source_address, v6.source_port).into(), (v6.destination_address, v6.destination_port).into())
-        }
+        (.., Addresses::IPv4(v4)) => (
+            (v4.source_address, v4.source_port).into(),
+            (v4.destination_address, v4.destination_port).into(),
+        ),
+        (.., Addresses::IPv6(v6)) => (
+            (v6.source_address, v6.source_port).into(),
+            (v6.destination_address, v6.destination_port).into(),
+        ),
         _ => return None,
     };
-    Some(Origin::Client { source, destination })
+    Some(Origin::Client {
+        source,
+        destination,
+    })
 }

@@ -5,16 +5,26 @@ use std::str::FromStr;
 
 use hickory_proto::op::{Message, OpCode, Query};
 use hickory_proto::rr::{self, RData, RecordType};
-use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable, BinEncoder, NameEncoding};
+use hickory_proto::serialize::binary::{
+    BinDecodable, BinDecoder, BinEncodable, BinEncoder, NameEncoding,
+};
 
 use super::{Asker, View, class, flag, get_u16, get_u32, rtype, set_u16};
 use crate::config::Mistake;
 use crate::name::{self, Name};
 
-const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+const RCODES: [&str; 6] = [
+    "NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED",
+];
 /// Types that policy authors may name and hickory does not know.
-const MORE_TYPES: [(&str, u16); 6] =
-    [("LOC", 29), ("DNAME", 39), ("ZONEMD", 63), ("SPF", 99), ("IXFR", 251), ("URI", 256)];
+const MORE_TYPES: [(&str, u16); 6] = [
+    ("LOC", 29),
+    ("DNAME", 39),
+    ("ZONEMD", 63),
+    ("SPF", 99),
+    ("IXFR", 251),
+    ("URI", 256),
+];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Section {
@@ -44,23 +54,45 @@ pub struct Answer {
 
 impl Answer {
     pub fn read(view: &View<'_>) -> Option<Self> {
-        let sections = [Section::Answer, Section::Authority, Section::Additional].into_iter().zip(view.counts());
-        let sections = sections.flat_map(|(section, count)| std::iter::repeat_n(section, count.into()));
+        let sections = [Section::Answer, Section::Authority, Section::Additional]
+            .into_iter()
+            .zip(view.counts());
+        let sections =
+            sections.flat_map(|(section, count)| std::iter::repeat_n(section, count.into()));
         let mut records = Vec::new();
-        for (raw, section) in view.records().zip(sections).filter(|(raw, _)| !is_hop_by_hop(raw.rtype)) {
+        for (raw, section) in view
+            .records()
+            .zip(sections)
+            .filter(|(raw, _)| !is_hop_by_hop(raw.rtype))
+        {
             let (mut owner, mut data) = (Vec::new(), Vec::new());
             view.write_name(raw.start, &mut owner)?;
             view.write_data(&raw, &mut data)?;
-            let (class, ttl) = (get_u16(view.bytes, raw.fields + 2), get_u32(view.bytes, raw.fields + 4));
-            records.push(Record { section, name: name::to_text(&owner), rtype: raw.rtype, class, ttl, data });
+            let (class, ttl) = (
+                get_u16(view.bytes, raw.fields + 2),
+                get_u32(view.bytes, raw.fields + 4),
+            );
+            records.push(Record {
+                section,
+                name: name::to_text(&owner),
+                rtype: raw.rtype,
+                class,
+                ttl,
+                data,
+            });
         }
-        Some(Self { rcode: view.rcode(), records })
+        Some(Self {
+            rcode: view.rcode(),
+            records,
+        })
     }
 
     /// The reply to `asker`, ready for [`Asker::seal`]. Fails unless every record is well-formed.
     pub fn encode(&self, asker: &Asker<'_>) -> Result<Vec<u8>, String> {
         let mut message = Message::response(0, OpCode::Query);
-        message.add_query(Query::from_bytes(asker.query.question()).map_err(|error| error.to_string())?);
+        message.add_query(
+            Query::from_bytes(asker.query.question()).map_err(|error| error.to_string())?,
+        );
         for record in &self.records {
             let section = match record.section {
                 Section::Answer => &mut message.answers,
@@ -82,14 +114,27 @@ fn is_hop_by_hop(code: u16) -> bool {
 
 impl Record {
     fn decode(&self) -> Result<rr::Record, String> {
-        let broken = |why: &dyn fmt::Display| format!("a {} record is malformed: {why}", type_text(self.rtype));
+        let broken = |why: &dyn fmt::Display| {
+            format!("a {} record is malformed: {why}", type_text(self.rtype))
+        };
         if is_hop_by_hop(self.rtype) {
             return Err(broken(&"only the proxy may write that type"));
         }
-        let owner: Name = self.name.parse().map_err(|mistake| broken(&format!("its name {mistake}")))?;
+        let owner: Name = self
+            .name
+            .parse()
+            .map_err(|mistake| broken(&format!("its name {mistake}")))?;
         let length = u16::try_from(self.data.len()).map_err(|_| broken(&"its data is too long"))?;
         let [rtype, class, length] = [self.rtype, self.class, length].map(u16::to_be_bytes);
-        let wire = [owner.wire(), &rtype, &class, &self.ttl.to_be_bytes(), &length, &self.data].concat();
+        let wire = [
+            owner.wire(),
+            &rtype,
+            &class,
+            &self.ttl.to_be_bytes(),
+            &length,
+            &self.data,
+        ]
+        .concat();
         let mut decoder = BinDecoder::new(&wire);
         match rr::Record::read(&mut decoder).map_err(|error| broken(&error))? {
             record if decoder.is_empty() && !self.data.is_empty() => Ok(record),
@@ -104,7 +149,10 @@ impl FromStr for Record {
 
     fn from_str(line: &str) -> Result<Self, Mistake> {
         let bad = |why: &dyn fmt::Display| {
-            Mistake::new(format!("is not a record: {why}"), "write it like \"www.example 60 A 192.0.2.1\"")
+            Mistake::new(
+                format!("is not a record: {why}"),
+                "write it like \"www.example 60 A 192.0.2.1\"",
+            )
         };
         let mut rest = line.trim();
         let mut next_word = || {
@@ -112,8 +160,9 @@ impl FromStr for Record {
             rest = after.trim_start();
             word
         };
-        let owner: Name =
-            next_word().parse().map_err(|mistake: Mistake| bad(&format!("its name {}", mistake.cause)))?;
+        let owner: Name = next_word()
+            .parse()
+            .map_err(|mistake: Mistake| bad(&format!("its name {}", mistake.cause)))?;
         let (mut word, mut ttl) = (next_word(), 60);
         while word.eq_ignore_ascii_case("IN") || word.parse().map(|seconds| ttl = seconds).is_ok() {
             word = next_word();
@@ -125,7 +174,14 @@ impl FromStr for Record {
         encoder.set_name_encoding(NameEncoding::Uncompressed);
         encoder.set_canonical_form(true);
         parsed.emit(&mut encoder).map_err(|error| bad(&error))?;
-        Ok(Self { section: Section::Answer, name: owner.to_string(), rtype, class: class::IN, ttl, data })
+        Ok(Self {
+            section: Section::Answer,
+            name: owner.to_string(),
+            rtype,
+            class: class::IN,
+            ttl,
+            data,
+        })
     }
 }
 
@@ -143,12 +199,25 @@ impl fmt::Display for Record {
 pub fn parse_type(text: &str) -> Option<u16> {
     let text = text.to_ascii_uppercase();
     let known = || RecordType::from_str(&text).ok().map(u16::from);
-    let more = || MORE_TYPES.iter().find(|(name, _)| *name == text).map(|(_, code)| *code);
-    text.strip_prefix("TYPE").unwrap_or(&text).parse().ok().or_else(more).or_else(known)
+    let more = || {
+        MORE_TYPES
+            .iter()
+            .find(|(name, _)| *name == text)
+            .map(|(_, code)| *code)
+    };
+    text.strip_prefix("TYPE")
+        .unwrap_or(&text)
+        .parse()
+        .ok()
+        .or_else(more)
+        .or_else(known)
 }
 
 pub fn type_text(code: u16) -> String {
-    match (MORE_TYPES.iter().find(|(_, known)| *known == code), RecordType::from(code)) {
+    match (
+        MORE_TYPES.iter().find(|(_, known)| *known == code),
+        RecordType::from(code),
+    ) {
         (Some((name, _)), _) => (*name).into(),
         (None, RecordType::Unknown(_)) => format!("TYPE{code}"),
         (None, known) => known.to_string(),
@@ -156,9 +225,14 @@ pub fn type_text(code: u16) -> String {
 }
 
 pub fn parse_rcode(text: &str) -> Option<u16> {
-    RCODES.iter().position(|name| name.eq_ignore_ascii_case(text)).map(|code| code as u16)
+    RCODES
+        .iter()
+        .position(|name| name.eq_ignore_ascii_case(text))
+        .map(|code| code as u16)
 }
 
 pub fn rcode_text(code: u16) -> String {
-    RCODES.get(usize::from(code)).map_or_else(|| format!("RCODE{code}"), |name| (*name).into())
+    RCODES
+        .get(usize::from(code))
+        .map_or_else(|| format!("RCODE{code}"), |name| (*name).into())
 }

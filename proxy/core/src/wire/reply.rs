@@ -24,14 +24,20 @@ pub struct Asker<'a> {
 impl Asker<'_> {
     pub fn size_limit(&self) -> usize {
         match self.transport {
-            Transport::Udp => self.query.udp_size().unwrap_or(0).clamp(512, UDP_LIMIT).into(),
+            Transport::Udp => self
+                .query
+                .udp_size()
+                .unwrap_or(0)
+                .clamp(512, UDP_LIMIT)
+                .into(),
             _ => MAX_MESSAGE,
         }
     }
 
     /// Replaces `out` with a header and the question: the start of a reply that the proxy makes itself.
     pub fn start(&self, out: &mut Vec<u8>, extra_flags: u16) {
-        let flags = flag::QR | extra_flags | self.query.flags() & (flag::OPCODE | flag::RD | flag::CD);
+        let flags =
+            flag::QR | extra_flags | self.query.flags() & (flag::OPCODE | flag::RD | flag::CD);
         out.clear();
         out.extend_from_slice(&[0; HEADER]);
         set_u16(out, 2, flags);
@@ -42,7 +48,11 @@ impl Asker<'_> {
     /// Finishes `out`, a message with this query's question and no OPT.
     pub fn seal(&self, out: &mut Vec<u8>, code: u16, options: &[u8], ede: Option<Ede<'_>>) {
         let question = self.query.question();
-        let code = if code > flag::RCODE && !self.query.has_opt() { rcode::SERVFAIL } else { code };
+        let code = if code > flag::RCODE && !self.query.has_opt() {
+            rcode::SERVFAIL
+        } else {
+            code
+        };
         let flags = get_u16(out, 2) & !flag::RCODE | code & flag::RCODE;
         set_u16(out, 0, self.query.id());
         set_u16(out, 2, flags);
@@ -60,25 +70,42 @@ impl Asker<'_> {
         }
         let additional = get_u16(out, 10) + 1;
         set_u16(out, 10, additional);
-        edns::write_opt(out, UDP_LIMIT, code, self.query.edns_flags() & DNSSEC_OK, |out| {
-            if fits {
-                out.extend_from_slice(options);
-                if let Some(ede) = ede {
-                    edns::write_option(out, edns::EXTENDED_ERROR, &[&ede.code.to_be_bytes(), ede.text.as_bytes()]);
+        edns::write_opt(
+            out,
+            UDP_LIMIT,
+            code,
+            self.query.edns_flags() & DNSSEC_OK,
+            |out| {
+                if fits {
+                    out.extend_from_slice(options);
+                    if let Some(ede) = ede {
+                        edns::write_option(
+                            out,
+                            edns::EXTENDED_ERROR,
+                            &[&ede.code.to_be_bytes(), ede.text.as_bytes()],
+                        );
+                    }
+                } else if let Some(cookie) =
+                    edns::find(options, edns::COOKIE).filter(|cookie| cookie.len() <= 40)
+                {
+                    // A client that expects its cookie would discard even a truncated reply without it.
+                    edns::write_option(out, edns::COOKIE, &[cookie]);
                 }
-            } else if let Some(cookie) = edns::find(options, edns::COOKIE).filter(|cookie| cookie.len() <= 40) {
-                // A client that expects its cookie would discard even a truncated reply without it.
-                edns::write_option(out, edns::COOKIE, &[cookie]);
-            }
-            self.pad(out);
-        });
+                self.pad(out);
+            },
+        );
     }
 
     fn pad(&self, out: &mut Vec<u8>) {
-        let wanted = self.transport.is_encrypted() && edns::find(self.query.options(), edns::PADDING).is_some();
+        let wanted = self.transport.is_encrypted()
+            && edns::find(self.query.options(), edns::PADDING).is_some();
         let padded = (out.len() + 4).next_multiple_of(PADDING_BLOCK);
         if wanted && padded <= MAX_MESSAGE {
-            edns::write_option(out, edns::PADDING, &[&[0; PADDING_BLOCK][..padded - out.len() - 4]]);
+            edns::write_option(
+                out,
+                edns::PADDING,
+                &[&[0; PADDING_BLOCK][..padded - out.len() - 4]],
+            );
         }
     }
 }

@@ -39,7 +39,13 @@ pub struct RawRecord {
 
 impl<'a> View<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        let mut layout = Layout { question_end: HEADER as u16, opt_fields: 0, opt_start: 0, opt_end: 0, signed: false };
+        let mut layout = Layout {
+            question_end: HEADER as u16,
+            opt_fields: 0,
+            opt_start: 0,
+            opt_end: 0,
+            signed: false,
+        };
         match check(bytes, &mut layout) {
             Some(()) => Ok(Self { bytes, layout }),
             None => Err(Malformed(layout)),
@@ -71,7 +77,12 @@ impl<'a> View<'a> {
 
     /// Whether it holds records beside an OPT and a TSIG.
     pub fn has_other_records(&self) -> bool {
-        self.counts() != [0, 0, u16::from(self.has_opt()) + u16::from(self.layout.signed)]
+        self.counts()
+            != [
+                0,
+                0,
+                u16::from(self.has_opt()) + u16::from(self.layout.signed),
+            ]
     }
 
     /// Name, type and class; empty if there is no question.
@@ -81,15 +92,21 @@ impl<'a> View<'a> {
 
     /// The uncompressed name in the sender's own case; the root if there is no question.
     pub fn name(&self) -> &'a [u8] {
-        self.question().split_last_chunk::<4>().map_or(&[0], |(name, _)| name)
+        self.question()
+            .split_last_chunk::<4>()
+            .map_or(&[0], |(name, _)| name)
     }
 
     pub fn qtype(&self) -> u16 {
-        self.question().last_chunk::<4>().map_or(0, |tail| get_u16(tail, 0))
+        self.question()
+            .last_chunk::<4>()
+            .map_or(0, |tail| get_u16(tail, 0))
     }
 
     pub fn qclass(&self) -> u16 {
-        self.question().last_chunk::<4>().map_or(0, |tail| get_u16(tail, 2))
+        self.question()
+            .last_chunk::<4>()
+            .map_or(0, |tail| get_u16(tail, 2))
     }
 
     pub fn same_question(&self, other: &View<'_>) -> bool {
@@ -103,7 +120,8 @@ impl<'a> View<'a> {
     }
 
     fn opt_fields(&self) -> Option<&'a [u8]> {
-        self.has_opt().then(|| &self.bytes[usize::from(self.layout.opt_fields)..][..10])
+        self.has_opt()
+            .then(|| &self.bytes[usize::from(self.layout.opt_fields)..][..10])
     }
 
     pub fn udp_size(&self) -> Option<u16> {
@@ -120,13 +138,20 @@ impl<'a> View<'a> {
 
     /// The OPT's data; empty without one.
     pub fn options(&self) -> &'a [u8] {
-        let Layout { opt_start, opt_end, .. } = self.layout;
-        self.bytes.get(usize::from(opt_start) + OPT_SIZE..usize::from(opt_end)).unwrap_or_default()
+        let Layout {
+            opt_start, opt_end, ..
+        } = self.layout;
+        self.bytes
+            .get(usize::from(opt_start) + OPT_SIZE..usize::from(opt_end))
+            .unwrap_or_default()
     }
 
     pub fn records(&self) -> impl Iterator<Item = RawRecord> + use<'a> {
         let bytes = self.bytes;
-        std::iter::successors(record_at(bytes, self.layout.question_end.into()), move |last| record_at(bytes, last.end))
+        std::iter::successors(
+            record_at(bytes, self.layout.question_end.into()),
+            move |last| record_at(bytes, last.end),
+        )
     }
 
     /// Appends the message without its OPT. Records after the OPT move, so their names are written out in full.
@@ -169,7 +194,12 @@ impl<'a> View<'a> {
             33 => (6, 1),                           // SRV
             24 => (18, 1),                          // SIG
             // NAPTR: two numbers and three strings come first.
-            35 => ((0..3).try_fold(4, |size, _| Some(size + 1 + usize::from(*self.bytes.get(at + size)?)))?, 1),
+            35 => (
+                (0..3).try_fold(4, |size, _| {
+                    Some(size + 1 + usize::from(*self.bytes.get(at + size)?))
+                })?,
+                1,
+            ),
             _ => (0, 0),
         };
         out.extend_from_slice(self.bytes.get(at..at + skipped)?);
@@ -185,7 +215,14 @@ impl<'a> View<'a> {
 impl Malformed {
     /// Only the header, question and OPT fields of this view may be read. `bytes` must hold a header.
     pub(crate) fn salvage(self, bytes: &[u8]) -> View<'_> {
-        View { bytes, layout: Layout { opt_start: 0, opt_end: 0, ..self.0 } }
+        View {
+            bytes,
+            layout: Layout {
+                opt_start: 0,
+                opt_end: 0,
+                ..self.0
+            },
+        }
     }
 }
 
@@ -212,8 +249,12 @@ fn check(bytes: &[u8], layout: &mut Layout) -> Option<()> {
             rtype::OPT => {
                 let is_second = std::mem::replace(&mut layout.opt_fields, fields as u16) != 0;
                 let data = bytes.get(fields + 10..end)?;
-                let whole = edns::options(data).map(|(_, payload)| 4 + payload.len()).sum::<usize>() == data.len();
-                (!is_second && index >= before_additional && fields == at + 1 && whole).then_some(())?;
+                let whole = edns::options(data)
+                    .map(|(_, payload)| 4 + payload.len())
+                    .sum::<usize>()
+                    == data.len();
+                (!is_second && index >= before_additional && fields == at + 1 && whole)
+                    .then_some(())?;
                 (layout.opt_start, layout.opt_end) = (at as u16, end as u16);
             }
             rtype::TSIG if index + 1 == total && index >= before_additional => layout.signed = true,
@@ -228,7 +269,12 @@ fn check(bytes: &[u8], layout: &mut Layout) -> Option<()> {
 fn record_at(bytes: &[u8], start: usize) -> Option<RawRecord> {
     let fields = walk_name(bytes, start, |_| ())?;
     let head = bytes.get(fields..fields + 10)?;
-    Some(RawRecord { start, fields, end: fields + 10 + usize::from(get_u16(head, 8)), rtype: get_u16(head, 0) })
+    Some(RawRecord {
+        start,
+        fields,
+        end: fields + 10 + usize::from(get_u16(head, 8)),
+        rtype: get_u16(head, 0),
+    })
 }
 
 /// Shows each label, length byte included, to `visit`, and gives the offset after the name.

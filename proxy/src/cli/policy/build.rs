@@ -22,19 +22,34 @@ pub fn new_project(directory: &Path, output: Output) -> Outcome {
         .map(|name| name.to_string_lossy().to_lowercase())
         .unwrap_or_default();
     let name = folder.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-    let manifest =
-        include_str!("../../../assets/new-policy/manifest.toml").replace("POLICY_NAME", &format!("policy-{name}"));
+    let manifest = include_str!("../../../assets/new-policy/manifest.toml")
+        .replace("POLICY_NAME", &format!("policy-{name}"));
     let all = [
         ("Cargo.toml", &*manifest),
-        ("src/lib.rs", include_str!("../../../assets/new-policy/lib.rs")),
-        ("cases.toml", include_str!("../../../assets/new-policy/cases.toml")),
+        (
+            "src/lib.rs",
+            include_str!("../../../assets/new-policy/lib.rs"),
+        ),
+        (
+            "cases.toml",
+            include_str!("../../../assets/new-policy/cases.toml"),
+        ),
         (".gitignore", "/target\n/policy.wasm\n"),
         ("sdk/Cargo.toml", include_str!("../../../assets/sdk.toml")),
         ("sdk/src/lib.rs", include_str!("../../../assets/sdk/lib.rs")),
         ("sdk/src/dns.rs", include_str!("../../../assets/sdk/dns.rs")),
-        ("sdk/src/glue.rs", include_str!("../../../assets/sdk/glue.rs")),
-        ("sdk/src/host.rs", include_str!("../../../assets/sdk/host.rs")),
-        ("sdk/src/settings.rs", include_str!("../../../assets/sdk/settings.rs")),
+        (
+            "sdk/src/glue.rs",
+            include_str!("../../../assets/sdk/glue.rs"),
+        ),
+        (
+            "sdk/src/host.rs",
+            include_str!("../../../assets/sdk/host.rs"),
+        ),
+        (
+            "sdk/src/settings.rs",
+            include_str!("../../../assets/sdk/settings.rs"),
+        ),
         ("sdk/wit/policy.wit", CONTRACT),
     ];
     let written = files::write_new(directory, &all)?;
@@ -54,7 +69,10 @@ pub fn build(source: &Path, target: Option<PathBuf>, output: Output) -> Outcome 
     } else {
         (source.into(), source.parent().unwrap_or(source))
     };
-    let (shown, target) = (core_path.display().to_string(), target.unwrap_or_else(|| home.join(rig::DEFAULT_MODULE)));
+    let (shown, target) = (
+        core_path.display().to_string(),
+        target.unwrap_or_else(|| home.join(rig::DEFAULT_MODULE)),
+    );
     if std::fs::canonicalize(&target)
         .is_ok_and(|target| std::fs::canonicalize(&core_path).is_ok_and(|core| core == target))
     {
@@ -81,23 +99,46 @@ pub fn build(source: &Path, target: Option<PathBuf>, output: Output) -> Outcome 
         .and_then(|()| std::fs::rename(&beside, &target))
         .with_context(|| format!("{} cannot be written", target.display()))?;
     let digest = Digest::of(&component);
-    output.show(&json!({ "module": target, "bytes": component.len(), "digest": digest }), || {
-        vec![format!("built {} ({} KiB, {digest})", target.display(), component.len().div_ceil(1024))]
-    });
+    output.show(
+        &json!({ "module": target, "bytes": component.len(), "digest": digest }),
+        || {
+            vec![format!(
+                "built {} ({} KiB, {digest})",
+                target.display(),
+                component.len().div_ceil(1024)
+            )]
+        },
+    );
     Ok(Exit::Done)
 }
 
 fn componentise(mut module: Vec<u8>) -> anyhow::Result<Vec<u8>> {
-    let has = |text: &str| module.windows(text.len()).any(|window| window == text.as_bytes());
+    let has = |text: &str| {
+        module
+            .windows(text.len())
+            .any(|window| window == text.as_bytes())
+    };
     // A module from a toolchain that knows nothing of components does not say which world it is for.
     if !has("component-type") {
-        let world = if has("namegate:policy/response-hook@") { "policy-with-responses" } else { "policy" };
+        let world = if has("namegate:policy/response-hook@") {
+            "policy-with-responses"
+        } else {
+            "policy"
+        };
         let mut contract = wit_parser::Resolve::default();
         let package = contract.push_str("policy.wit", CONTRACT)?;
         let world = contract.select_world(&[package], Some(world))?;
-        wit_component::embed_component_metadata(&mut module, &contract, world, StringEncoding::UTF8)?;
+        wit_component::embed_component_metadata(
+            &mut module,
+            &contract,
+            world,
+            StringEncoding::UTF8,
+        )?;
     }
-    ComponentEncoder::default().validate(true).module(&module)?.encode()
+    ComponentEncoder::default()
+        .validate(true)
+        .module(&module)?
+        .encode()
 }
 
 /// Gives the path of the core module.
@@ -110,27 +151,52 @@ fn cargo_build(project: &Path) -> Result<PathBuf, Failure> {
     }
     ensure_target(project)?;
     let mut cargo = Command::new("cargo");
-    cargo.args(["build", "--release", "--target", TARGET, "--message-format=json-render-diagnostics", "--config"]);
+    cargo.args([
+        "build",
+        "--release",
+        "--target",
+        TARGET,
+        "--message-format=json-render-diagnostics",
+        "--config",
+    ]);
     cargo
-        .arg(format!("target.{TARGET}.rustflags={}", json!(path_remaps())))
+        .arg(format!(
+            "target.{TARGET}.rustflags={}",
+            json!(path_remaps())
+        ))
         .current_dir(project)
         .stderr(Stdio::inherit());
     let built = cargo.output().context("cargo cannot be run")?;
     if !built.status.success() {
         return Err(anyhow!("the build failed; cargo's errors are above").into());
     }
-    let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>().flatten();
+    let messages = serde_json::Deserializer::from_slice(&built.stdout)
+        .into_iter::<Value>()
+        .flatten();
     let files = messages.flat_map(|mut message| {
         serde_json::from_value::<Vec<PathBuf>>(message["filenames"].take()).unwrap_or_default()
     });
-    let module = files.filter(|file| file.extension().is_some_and(|extension| extension == "wasm")).last();
-    module
-        .ok_or_else(|| Failure::bad_input("the build made no .wasm file", "set crate-type = [\"cdylib\"] under [lib]"))
+    let module = files
+        .filter(|file| {
+            file.extension()
+                .is_some_and(|extension| extension == "wasm")
+        })
+        .last();
+    module.ok_or_else(|| {
+        Failure::bad_input(
+            "the build made no .wasm file",
+            "set crate-type = [\"cdylib\"] under [lib]",
+        )
+    })
 }
 
 fn ensure_target(project: &Path) -> Result<(), Failure> {
     let run = |program: &str, arguments: &[&str]| {
-        Command::new(program).args(arguments).current_dir(project).stderr(Stdio::inherit()).output()
+        Command::new(program)
+            .args(arguments)
+            .current_dir(project)
+            .stderr(Stdio::inherit())
+            .output()
     };
     let library = run("rustc", &["--print", "target-libdir", "--target", TARGET])
         .map_err(|_| anyhow!("Rust is not installed\n  fix: see https://rustup.rs"))?;
@@ -139,16 +205,28 @@ fn ensure_target(project: &Path) -> Result<(), Failure> {
     if is_there {
         Ok(())
     } else {
-        Err(anyhow!("this Rust cannot build for {TARGET}\n  fix: rustup target add {TARGET}").into())
+        Err(
+            anyhow!("this Rust cannot build for {TARGET}\n  fix: rustup target add {TARGET}")
+                .into(),
+        )
     }
 }
 
 /// Panic messages hold source paths, which must not tell whoever gets the module where its author keeps things.
 fn path_remaps() -> Vec<String> {
-    let cargo_home =
-        std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
-    let registries =
-        cargo_home.iter().flat_map(|home| std::fs::read_dir(home.join("registry/src"))).flatten().flatten();
-    let places = cargo_home.clone().into_iter().chain(registries.map(|registry| registry.path()));
-    places.map(|place| format!("--remap-path-prefix={}=crates", place.display())).collect()
+    let cargo_home = std::env::var_os("CARGO_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+    let registries = cargo_home
+        .iter()
+        .flat_map(|home| std::fs::read_dir(home.join("registry/src")))
+        .flatten()
+        .flatten();
+    let places = cargo_home
+        .clone()
+        .into_iter()
+        .chain(registries.map(|registry| registry.path()));
+    places
+        .map(|place| format!("--remap-path-prefix={}=crates", place.display()))
+        .collect()
 }

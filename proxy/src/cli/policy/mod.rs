@@ -99,16 +99,32 @@ pub struct Trial {
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE")
+    text.split_once('=')
+        .map(|(key, value)| (key.into(), value.into()))
+        .ok_or("write it as KEY=VALUE")
 }
 
 pub fn run(command: PolicyCommand, output: Output) -> Outcome {
     match command {
         PolicyCommand::New { directory } => build::new_project(&directory, output),
-        PolicyCommand::Build { source, output: target } => build::build(&source, target, output),
-        PolicyCommand::Run { trial, reply, reply_rcode } => {
+        PolicyCommand::Build {
+            source,
+            output: target,
+        } => build::build(&source, target, output),
+        PolicyCommand::Run {
+            trial,
+            reply,
+            reply_rcode,
+        } => {
             let has_reply = !reply.is_empty() || reply_rcode.is_some();
-            ask(trial, has_reply.then(|| Answer { rcode: reply_rcode.unwrap_or(0), records: reply }), output)
+            ask(
+                trial,
+                has_reply.then(|| Answer {
+                    rcode: reply_rcode.unwrap_or(0),
+                    records: reply,
+                }),
+                output,
+            )
         }
         PolicyCommand::Test { cases, module } => cases::test(&cases, module, output),
         PolicyCommand::Bench(trial) => bench(trial, output),
@@ -120,7 +136,11 @@ impl Trial {
     /// With no `--module`, it starts from the project's cases, so that trying a query needs no flags.
     fn set_up(self) -> Result<(Rig, crate::explain::Question), Failure> {
         let has_cases = self.module.is_none() && Path::new(cases::DEFAULT_FILE).exists();
-        let mut scene = if has_cases { Cases::read(Path::new(cases::DEFAULT_FILE))?.scene } else { Scene::default() };
+        let mut scene = if has_cases {
+            Cases::read(Path::new(cases::DEFAULT_FILE))?.scene
+        } else {
+            Scene::default()
+        };
         scene.module = self.module.unwrap_or(scene.module);
         if let Some(text) = self.settings {
             scene.settings = rig::parse_settings(&text)?;
@@ -131,7 +151,12 @@ impl Trial {
             scene.pools = self.pool;
         }
         let rig = Rig::new(&mut rig::loader()?, &scene)?;
-        let QueryArguments { name, qtype, from, transport } = self.query;
+        let QueryArguments {
+            name,
+            qtype,
+            from,
+            transport,
+        } = self.query;
         let question = rig.question(name, qtype, from, transport);
         Ok((rig, question))
     }
@@ -140,11 +165,23 @@ impl Trial {
 fn ask(trial: Trial, reply: Option<Answer>, output: Output) -> Outcome {
     let (mut rig, question) = trial.set_up()?;
     let steps = rig.ask(&question, reply.as_ref())?;
-    output.show(&json!({ "verdict": steps.first().map(|step| &step.verdict), "steps": steps }), || {
-        let unseen = (reply.is_some() && steps.len() < 2).then(|| row("response", "the hook was not shown this reply"));
-        steps.iter().flat_map(|step| output::step_lines(&step.hook, "", step)).chain(unseen).collect()
-    });
-    Ok(if steps.iter().any(|step| step.verdict == "failure") { Exit::Failed } else { Exit::Done })
+    output.show(
+        &json!({ "verdict": steps.first().map(|step| &step.verdict), "steps": steps }),
+        || {
+            let unseen = (reply.is_some() && steps.len() < 2)
+                .then(|| row("response", "the hook was not shown this reply"));
+            steps
+                .iter()
+                .flat_map(|step| output::step_lines(&step.hook, "", step))
+                .chain(unseen)
+                .collect()
+        },
+    );
+    Ok(if steps.iter().any(|step| step.verdict == "failure") {
+        Exit::Failed
+    } else {
+        Exit::Done
+    })
 }
 
 fn bench(trial: Trial, output: Output) -> Outcome {
@@ -155,29 +192,40 @@ fn bench(trial: Trial, output: Output) -> Outcome {
         .pop()
         .ok_or_else(|| anyhow::anyhow!("the policy was not asked"))?;
     if step.verdict == "failure" {
-        return Err(anyhow::anyhow!("the policy fails on this query: {}", step.detail.unwrap_or_default()).into());
+        return Err(anyhow::anyhow!(
+            "the policy fails on this query: {}",
+            step.detail.unwrap_or_default()
+        )
+        .into());
     }
-    let (snapshot, bytes, mut runner) = (&rig.explainer.snapshot, question.to_wire(), Runner::new(1));
+    let (snapshot, bytes, mut runner) =
+        (&rig.explainer.snapshot, question.to_wire(), Runner::new(1));
     runner.install(snapshot);
-    let query = View::parse(&bytes).ok().ok_or_else(|| anyhow::anyhow!("the query is not valid"))?;
+    let query = View::parse(&bytes)
+        .ok()
+        .ok_or_else(|| anyhow::anyhow!("the query is not valid"))?;
     let (started, mut now, mut rounds) = (Instant::now(), clock::now(), Vec::new());
     while started.elapsed() < Duration::from_secs(1) {
         let round = Instant::now();
         for _ in 0..CALLS {
             // The policy's clock runs fast, so that its budget for each second never holds it back.
             now = now + Duration::from_millis(10);
-            let _ = Pipeline { snapshot, query, client: &question.client, now }.decide(
-                &mut runner,
-                false,
-                &mut Trail::default(),
-            );
+            let _ = Pipeline {
+                snapshot,
+                query,
+                client: &question.client,
+                now,
+            }
+            .decide(&mut runner, false, &mut Trail::default());
         }
         rounds.push(round.elapsed().as_nanos() as f64 / f64::from(CALLS));
     }
     rounds.sort_by(f64::total_cmp);
     let nanos = rounds[rounds.len() / 2];
-    let most_per_second =
-        step.fuel.checked_sub(Budget::FREE_FUEL).and_then(|charged| Budget::FUEL_PER_SECOND.checked_div(charged));
+    let most_per_second = step
+        .fuel
+        .checked_sub(Budget::FREE_FUEL)
+        .and_then(|charged| Budget::FUEL_PER_SECOND.checked_div(charged));
     let result = json!({ "verdict": step.verdict, "nanoseconds": nanos, "fuel": step.fuel, "fuel_limit": QUERY_FUEL, "queries_per_second_limit": most_per_second });
     output.show(&result, || {
         let budget = most_per_second.map_or("never limits it".into(), |most| {
@@ -201,17 +249,22 @@ fn bench(trial: Trial, output: Output) -> Outcome {
 
 fn inspect(module: &str, output: Output) -> Outcome {
     let (wasm, sandbox) = (rig::module_bytes(module)?, Sandbox::new()?);
-    let component =
-        Compiler::new(None).component(&sandbox, &wasm, &|| true).map_err(|error| rig::unloadable(module, error))?;
-    compile::link(&sandbox, &component)
-        .map_err(|mistake| Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix))?;
+    let component = Compiler::new(None)
+        .component(&sandbox, &wasm, &|| true)
+        .map_err(|error| rig::unloadable(module, error))?;
+    compile::link(&sandbox, &component).map_err(|mistake| {
+        Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
+    })?;
     let (imports, exports) = compile::interfaces(&component);
     let hooks: Vec<&str> = exports
         .iter()
         .filter_map(|name| name.strip_prefix("namegate:policy/")?.split_once("-hook@"))
         .map(|it| it.0)
         .collect();
-    let contract = exports.iter().find_map(|name| name.strip_prefix("namegate:policy/query-hook@")).unwrap_or_default();
+    let contract = exports
+        .iter()
+        .find_map(|name| name.strip_prefix("namegate:policy/query-hook@"))
+        .unwrap_or_default();
     let digest = Digest::of(&wasm);
     output.show(&json!({ "digest": digest, "bytes": wasm.len(), "contract": contract, "hooks": hooks, "imports": imports, "exports": exports }), || {
         let size = format!("{} KiB", wasm.len().div_ceil(1024));

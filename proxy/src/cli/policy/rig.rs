@@ -59,15 +59,38 @@ pub fn loader() -> anyhow::Result<Offline> {
 
 impl Rig {
     pub fn new(loader: &mut Offline, scene: &Scene) -> Result<Self, Failure> {
-        let Scene { origin: (file, line), module, settings, lists, labels, pools, tenant } = scene;
-        let defined: Value = pools.iter().map(|name| (name.clone(), json!({ "backends": ["192.0.2.1"] }))).collect();
-        let routes: Value = pools.first().map(|pool| (".", pool.clone())).into_iter().collect();
-        let policy = json!({ "name": "under-test", "module": module, "settings": settings, "lists": lists });
+        let Scene {
+            origin: (file, line),
+            module,
+            settings,
+            lists,
+            labels,
+            pools,
+            tenant,
+        } = scene;
+        let defined: Value = pools
+            .iter()
+            .map(|name| (name.clone(), json!({ "backends": ["192.0.2.1"] })))
+            .collect();
+        let routes: Value = pools
+            .first()
+            .map(|pool| (".", pool.clone()))
+            .into_iter()
+            .collect();
+        let policy =
+            json!({ "name": "under-test", "module": module, "settings": settings, "lists": lists });
         let table = json!({ "addresses": [ASKED], "clients": ["0.0.0.0/0", "::/0"], "labels": labels, "pools": pools, "routes": routes, "policies": [policy] });
-        let source = Source::from_text(file, json!({ "pools": defined, "tenants": { tenant: table } }).to_string());
+        let source = Source::from_text(
+            file,
+            json!({ "pools": defined, "tenants": { tenant: table } }).to_string(),
+        );
         let checked = loader.load(source).map_err(|problems| {
             // The rule set is the kit's own invention, so errors point at what the author wrote instead.
-            let place = if *line == 0 { module.clone() } else { file.display().to_string() };
+            let place = if *line == 0 {
+                module.clone()
+            } else {
+                file.display().to_string()
+            };
             let reword = |Problem { cause, fix, .. }| {
                 let cause = cause
                     .strip_prefix("policy \"under-test\"")
@@ -86,19 +109,47 @@ impl Rig {
             };
             Failure::Problems(problems.into_iter().map(reword).collect())
         })?;
-        Ok(Self { explainer: Explainer::new(checked.snapshot, false) })
+        Ok(Self {
+            explainer: Explainer::new(checked.snapshot, false),
+        })
     }
 
-    pub fn question(&self, name: Name, qtype: u16, from: Option<IpAddr>, transport: Transport) -> Question {
-        Question::new(&self.explainer.snapshot, name, qtype, ASKED, from, transport)
+    pub fn question(
+        &self,
+        name: Name,
+        qtype: u16,
+        from: Option<IpAddr>,
+        transport: Transport,
+    ) -> Question {
+        Question::new(
+            &self.explainer.snapshot,
+            name,
+            qtype,
+            ASKED,
+            from,
+            transport,
+        )
     }
 
     /// The query hook's step, then the response hook's if it was shown the reply.
-    pub fn ask(&mut self, question: &Question, reply: Option<&Answer>) -> Result<Vec<Step>, Failure> {
-        if reply.is_some() && !self.explainer.snapshot.tenants.iter().any(|tenant| tenant.has_response_hook) {
-            let fix =
-                "export one with `export_policy!(MyPolicy, responses)`, and see that its `interests` ask for something";
-            return Err(Failure::bad_input("there is a reply, but the policy has no response hook to show it to", fix));
+    pub fn ask(
+        &mut self,
+        question: &Question,
+        reply: Option<&Answer>,
+    ) -> Result<Vec<Step>, Failure> {
+        if reply.is_some()
+            && !self
+                .explainer
+                .snapshot
+                .tenants
+                .iter()
+                .any(|tenant| tenant.has_response_hook)
+        {
+            let fix = "export one with `export_policy!(MyPolicy, responses)`, and see that its `interests` ask for something";
+            return Err(Failure::bad_input(
+                "there is a reply, but the policy has no response hook to show it to",
+                fix,
+            ));
         }
         Ok(self
             .explainer
@@ -109,20 +160,27 @@ impl Rig {
 }
 
 pub fn parse_settings(text: &str) -> Result<Value, Failure> {
-    let parse = |text: &str| Document::parse("--settings", text).map(|document| document.root.to_json());
+    let parse =
+        |text: &str| Document::parse("--settings", text).map(|document| document.root.to_json());
     let inline = || parse(&format!("settings = {text}")).map(|mut table| table["settings"].take());
     parse(text)
-        .or_else(|problem| if text.trim_start().starts_with('{') { inline() } else { Err(problem) })
+        .or_else(|problem| {
+            if text.trim_start().starts_with('{') {
+                inline()
+            } else {
+                Err(problem)
+            }
+        })
         .map_err(|problem| Failure::Problems(vec![problem]))
 }
 
 pub fn module_bytes(module: &str) -> Result<Vec<u8>, Failure> {
     match module.strip_prefix("builtin:") {
-        Some(name) => {
-            name.parse().map(|name| builtin_bytes(name).into()).map_err(|mistake: namegate_core::config::Mistake| {
+        Some(name) => name.parse().map(|name| builtin_bytes(name).into()).map_err(
+            |mistake: namegate_core::config::Mistake| {
                 Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
-            })
-        }
+            },
+        ),
         None => read_limited(Path::new(module), MAX_FILE_BYTES).map_err(|error| {
             Failure::bad_input(
                 format!("{module} cannot be read: {error}"),
