@@ -4,16 +4,18 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::config::Mistake;
+use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
-use namegate_core::engine::header_addresses;
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::pipeline::{self, Invalid, Local, Pipeline, Trail};
-use namegate_core::plan::Snapshot;
+use namegate_core::pipeline::{
+    self, Decision, HookResult, Invalid, LocalResponse, MatchResult, Pipeline, RateLimits,
+};
 use namegate_core::policy::Policies;
-use namegate_core::rules::{Identity, Label};
-use namegate_core::wire::{self, Answer, Asker, build_query, class, flag};
+use namegate_core::rules::{ConfigName, Identity};
+use namegate_core::snapshot::Snapshot;
+use namegate_core::upstream::header_addresses;
+use namegate_core::wire::{self, Answer, ResponseBuilder, build_query, class, flag};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +40,7 @@ impl Question {
     ) -> Self {
         let admitted = snapshot
             .tenant_at(to.to_canonical())
-            .map_or(&[][..], |tenant| &tenant.spec.clients);
+            .map_or(&[][..], |tenant| &tenant.config.clients);
         let loopback: IpAddr = if to.is_ipv4() {
             [127, 0, 0, 1].into()
         } else {
@@ -66,9 +68,9 @@ impl Question {
     }
 }
 
-pub fn parse_type(text: &str) -> Result<u16, Mistake> {
+pub fn parse_type(text: &str) -> Result<u16, ParseError> {
     wire::parse_type(text)
-        .ok_or_else(|| Mistake::new("is not a record type", "write it like A, AAAA or TYPE65"))
+        .ok_or_else(|| ParseError::new("is not a record type", "write it like A, AAAA or TYPE65"))
 }
 
 /// What would happen to a query.
@@ -78,11 +80,11 @@ pub struct Explanation {
     pub name: Name,
     pub qtype: String,
     pub client: IpAddr,
-    pub tenant: Option<Label>,
+    pub tenant: Option<ConfigName>,
     pub route: Option<RouteTaken>,
     pub policies: Vec<Step>,
     /// Absent if the proxy ends the query itself.
-    pub pool: Option<Label>,
+    pub pool: Option<ConfigName>,
     pub identity: Option<Identity>,
     pub backends: Vec<SocketAddr>,
     pub proxy_header: Option<ProxyHeader>,
@@ -128,11 +130,11 @@ impl Explainer {
         question: &Question,
         reply: Option<&Answer>,
     ) -> Result<Explanation, String> {
-        let (snapshot, client, bytes, mut trail) = (
+        let (snapshot, client, bytes, mut matched) = (
             &*self.snapshot,
             &question.client,
             question.to_wire(),
-            Trail::default(),
+            MatchResult::default(),
         );
         let query =
             pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
@@ -142,27 +144,36 @@ impl Explainer {
             client,
             now: clock::now(),
         };
-        let decision = pipeline.decide(&mut self.runner, false, &mut trail);
-        let pool = decision.as_ref().ok().map(|slot| &snapshot.pools[*slot]);
-        let mut local: Option<Local> = decision.err();
+        let decision = pipeline.decide(&mut self.runner, RateLimits::Skip, &mut matched);
+        let (pool, mut local) = match decision {
+            Decision::Forward(slot) => (Some(&snapshot.pools[slot]), None),
+            Decision::Respond(local) => (None, Some(local)),
+        };
         if let Some((pool, reply)) = pool.zip(reply) {
-            let message = reply.encode(&Asker {
+            let message = reply.encode(&ResponseBuilder {
                 query,
                 transport: client.transport,
             })?;
-            local = pipeline.review(
+            local = match pipeline.run_response_hooks(
                 &mut self.runner,
                 pool.slot,
                 &message,
                 reply.rcode,
-                &mut trail,
-            );
+                &mut matched,
+            ) {
+                HookResult::Keep => None,
+                HookResult::Replace { rcode, .. } => Some(LocalResponse {
+                    rcode,
+                    ..Reason::PolicyAnswer.into()
+                }),
+                HookResult::Respond(local) => Some(local),
+            };
         }
-        let tenant = trail.tenant.map(|slot| &snapshot.tenants[slot]);
+        let tenant = matched.tenant.map(|slot| &snapshot.tenants[slot]);
         let route = tenant
-            .zip(trail.route)
-            .map(|(tenant, index)| &tenant.spec.routes[index as usize]);
-        let header = pool.and_then(|pool| header_addresses(pool.spec.identity, client));
+            .zip(matched.route)
+            .map(|(tenant, index)| &tenant.config.routes[index as usize]);
+        let header = pool.and_then(|pool| header_addresses(pool.config.identity, client));
         Ok(Explanation {
             digest: snapshot.digest,
             name: question.name.clone(),
@@ -180,12 +191,12 @@ impl Explainer {
                 .map(|tracing| std::mem::take(&mut tracing.steps))
                 .unwrap_or_default(),
             pool: pool.map(|pool| pool.name.clone()),
-            identity: pool.map(|pool| pool.spec.identity),
+            identity: pool.map(|pool| pool.config.identity),
             backends: pool
                 .map(|pool| {
-                    pool.members
+                    pool.backends
                         .iter()
-                        .map(|member| member.server.key.address)
+                        .map(|member| member.backend.key.address)
                         .collect()
                 })
                 .unwrap_or_default(),

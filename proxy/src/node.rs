@@ -8,9 +8,9 @@ use anyhow::Context;
 use arc_swap::ArcSwap;
 use hashbrown::HashMap;
 use namegate_core::client::Transport;
-use namegate_core::config::Problem;
-use namegate_core::plan::Snapshot;
-use namegate_core::state::Damage;
+use namegate_core::diagnostic::Diagnostic;
+use namegate_core::snapshot::Snapshot;
+use namegate_core::state::CorruptState;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
@@ -55,9 +55,9 @@ pub struct Shared {
 
 pub enum StartError {
     /// The retained state is incomplete.
-    Damaged(Damage),
+    Damaged(CorruptState),
     /// Nothing is retained, and `rules` cannot be applied.
-    BadRules(Vec<Problem>),
+    BadRules(Vec<Diagnostic>),
     BadCertificate(anyhow::Error),
     Other(anyhow::Error),
 }
@@ -290,7 +290,7 @@ fn share(
 fn restore(
     shared: Arc<Shared>,
     inbox: &control::Inbox,
-    inherited: Option<namegate_core::state::Ledger>,
+    inherited: Option<namegate_core::state::GateTable>,
 ) -> Result<Control, StartError> {
     let mut control = Control::restore(shared, inbox)?.map_err(StartError::Damaged)?;
     control.is_frozen = inherited.is_some();

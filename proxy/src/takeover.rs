@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use namegate_core::state::Ledger;
+use namegate_core::state::GateTable;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -140,7 +140,7 @@ async fn offer(
 /// The successor's link to the process that it replaces.
 pub struct Predecessor {
     stream: UnixStream,
-    pub ledger: Ledger,
+    pub ledger: GateTable,
 }
 
 impl Predecessor {
@@ -164,7 +164,7 @@ impl Predecessor {
             .context("the running proxy made no offer")?;
         let offer: Offer =
             serde_json::from_reader(Read::take(&stream, u32::from_be_bytes(length).into()))?;
-        let (ledger, is_whole) = Ledger::from_lines(offer.ledger.as_bytes());
+        let (ledger, is_whole) = GateTable::from_lines(offer.ledger.as_bytes());
         ensure!(
             is_whole,
             "the running proxy has gates that this version cannot read"

@@ -91,7 +91,7 @@ fn load(kind: &str, text: &str) {
         "check --config example.toml"
     });
     assert_eq!((ran.code, &*ran.stderr), (0, ""), "{text}");
-    let value = namegate_core::config::Document::parse("", text)
+    let value = namegate_core::document::Document::parse("", text)
         .unwrap()
         .root
         .to_json();

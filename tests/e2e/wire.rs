@@ -1,6 +1,6 @@
 //! Validation, EDNS, truncation, TSIG and names.
 
-use namegate_core::wire::{View, edns, flag, rtype, set_u16};
+use namegate_core::wire::{MessageRef, edns, flag, rtype, set_u16};
 use namegate_tests::*;
 
 const SUBNET: [u8; 7] = [0, 1, 24, 0, 198, 51, 100];
@@ -124,7 +124,7 @@ fn broken_queries_get_their_error_and_never_reach_a_backend() {
     for transport in [Transport::Udp, Transport::Tcp] {
         let mut client = proxy.client(transport, ACME);
         for (what, code, bytes) in &cases {
-            let reply = View::parse(&block_on(client.0.ask(bytes)).unwrap())
+            let reply = MessageRef::parse(&block_on(client.0.ask(bytes)).unwrap())
                 .map(|it| (it.id(), it.rcode(), it.has_opt(), it.edns_version()));
             let (id, rcode, has_opt, version) = reply.unwrap();
             assert_eq!(

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use namegate_core::config::Problem;
+use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
-use namegate_core::plan::Snapshot;
-use namegate_core::rules::{Draft, NoFiles, RuleSet};
+use namegate_core::rules::{NoFiles, ParsedRules, RuleSet};
+use namegate_core::snapshot::Snapshot;
 use namegate_core::state::{
-    ApplyOutcome, Controller, Effort, FileSource, Options, Prepared, Report, Runtime, Unfinished,
+    ApplyOutcome, CompileDeadline, Controller, FileSource, Interrupted, Options, Prepared, Report,
+    Runtime,
 };
 use namegate_tests::{Value, json, patched};
 
@@ -28,14 +29,14 @@ impl Runtime for Workers {
         file: &str,
         _: &RuleSet,
         _: FileSource<'_>,
-        _: Effort,
-    ) -> Result<Prepared, Unfinished> {
-        let problems = Vec::from_iter(
+        _: CompileDeadline,
+    ) -> Result<Prepared, Interrupted> {
+        let diagnostics = Vec::from_iter(
             self.fails_to_compile
-                .then(|| Problem::new(file, 1, "it does not compile", "")),
+                .then(|| Diagnostic::new(file, 1, "it does not compile", "")),
         );
         Ok(Prepared {
-            problems,
+            diagnostics,
             ..Prepared::default()
         })
     }
@@ -67,7 +68,7 @@ fn apply(node: &mut Node, rules: &Value) -> Report {
             .map(|it| Arc::from(&it[..]))
     };
     node.apply(
-        Draft::read("rules", &rules.to_string(), &mut NoFiles),
+        ParsedRules::read("rules", &rules.to_string(), &mut NoFiles),
         &files,
         Options::default(),
     )
@@ -218,8 +219,11 @@ fn no_replay_restart_or_change_to_another_tenant_lifts_a_gate() {
                     node = start(&disk);
                 }
                 1 => {
-                    let draft =
-                        Draft::with_tenant(&node.snapshot().rules, "acme", Some(&acme.to_string()));
+                    let draft = ParsedRules::with_tenant(
+                        &node.snapshot().rules,
+                        "acme",
+                        Some(&acme.to_string()),
+                    );
                     node.apply(
                         draft,
                         &|_| None,

@@ -10,7 +10,7 @@ mod rules;
 mod world;
 
 use fastrand::Rng;
-use namegate_core::rules::{Draft, NoFiles};
+use namegate_core::rules::{NoFiles, ParsedRules};
 
 fn for_seeds(count: u64, check: impl Fn(&mut Rng) + std::panic::RefUnwindSafe) {
     let chosen = std::env::var("NAMEGATE_SEED")
@@ -27,9 +27,9 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 }
 
 #[track_caller]
-fn sound_draft(text: &str) -> Draft {
-    let draft = Draft::read("rules", text, &mut NoFiles)
-        .unwrap_or_else(|problems| panic!("{problems:?}\n{text}"));
-    assert_eq!(draft.problems, [], "{text}");
+fn sound_draft(text: &str) -> ParsedRules {
+    let draft = ParsedRules::read("rules", text, &mut NoFiles)
+        .unwrap_or_else(|diagnostics| panic!("{diagnostics:?}\n{text}"));
+    assert_eq!(draft.diagnostics, [], "{text}");
     draft
 }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use hickory_proto::op::{Edns, Message, Query as Question};
 use hickory_proto::rr::{RData, Record, RecordType};
-use namegate_core::wire::{View, write_frame};
+use namegate_core::wire::{MessageRef, write_frame};
 use namegate_tests::{read, repository};
 
 use crate::{checks, for_seeds, pick};
@@ -57,7 +57,7 @@ fn mutated(mut bytes: Vec<u8>, random: &mut Rng) -> Vec<u8> {
 fn the_view_agrees_with_hickory() {
     for_seeds(20_000, |random| {
         let sound = random_message(random);
-        assert!(View::parse(&sound).is_ok());
+        assert!(MessageRef::parse(&sound).is_ok());
         checks::message(&sound);
         checks::message(&mutated(sound, random));
     });

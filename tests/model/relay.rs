@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use namegate_core::plan::Liveness;
+use namegate_core::snapshot::Liveness;
 use namegate_tests::*;
 
 use crate::world::{Asked, Ended, Faults, World};
@@ -173,9 +173,9 @@ fn through_a_minutes_outage_cached_names_resolve_and_the_rest_fail_promptly() {
             if second == 3 {
                 world
                     .snapshot
-                    .servers
+                    .backends
                     .iter()
-                    .for_each(|plan| plan.server.set_liveness(Liveness::Dead));
+                    .for_each(|plan| plan.backend.set_liveness(Liveness::Dead));
             }
             seconds.push([
                 ask(&mut world, "known.test"),

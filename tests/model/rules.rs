@@ -260,7 +260,7 @@ fn withdrawals_agree_with_their_definition() {
                 .map(move |access| (format!("t{name}"), access))
         });
         let [before, after] = [&old, &new].map(|set| sound_draft(&set.spelt(random)));
-        let found = rules::withdrawals(&before.rules, &after.rules, &after.doubts);
+        let found = rules::withdrawals(&before.rules, &after.rules, &after.unparsed);
         let found: BTreeSet<_> = found
             .into_iter()
             .map(|it| (it.tenant.to_string(), it.access))

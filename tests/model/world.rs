@@ -8,13 +8,16 @@ use std::time::Duration;
 use fastrand::Rng;
 use namegate_core::client::{Client, Transport};
 use namegate_core::digest::Digest;
-use namegate_core::engine::{Dial, Engine, Event, Io, LinkId, Seat};
-use namegate_core::plan::{Gated, Resources, Snapshot};
-use namegate_core::policy::{Call, Failure, Policies, Verdict};
+use namegate_core::engine::{
+    CloseMode, ConnectParams, ConnectionId, Engine, Event, Io, WorkerIndex,
+};
+use namegate_core::policy::{Policies, PolicyCall};
+use namegate_core::snapshot::{Gated, Resources, Snapshot};
 use namegate_core::stats::Stats;
 use namegate_core::time::Time;
+use namegate_core::verdict::{PolicyFailure, Verdict};
 use namegate_core::wire::proxy::{self, Origin};
-use namegate_core::wire::{Answer, View, edns, flag, frames, rtype, set_u16, write_frame};
+use namegate_core::wire::{Answer, MessageRef, edns, flag, frames, rtype, set_u16, write_frame};
 use namegate_tests::{Query, Reply, Seen, Value};
 
 const KEY: &[u8] = b"key";
@@ -46,13 +49,13 @@ pub struct Ended {
 
 #[derive(Default)]
 struct Wires {
-    links: BTreeMap<LinkId, Link>,
-    opened: Vec<LinkId>,
+    links: BTreeMap<ConnectionId, Link>,
+    opened: Vec<ConnectionId>,
     replies: Vec<(usize, Vec<u8>)>,
 }
 
 struct Link {
-    dial: Dial,
+    dial: ConnectParams,
     is_connected: bool,
 }
 
@@ -70,13 +73,13 @@ pub struct World {
     pub backend_queries: usize,
     random: Rng,
     workers: Vec<(Engine<Wires, NoPolicies>, Arc<Stats>)>,
-    news: BTreeMap<(Time, u64), (usize, LinkId, News)>,
+    news: BTreeMap<(Time, u64), (usize, ConnectionId, News)>,
 }
 
 impl World {
     pub fn new(mut random: Rng) -> Self {
         let mut worker = |index| {
-            let (stats, seat) = (Arc::<Stats>::default(), Seat { index, workers: 2 });
+            let (stats, seat) = (Arc::<Stats>::default(), WorkerIndex { index, workers: 2 });
             (
                 Engine::new(
                     Wires::default(),
@@ -182,13 +185,13 @@ impl World {
         assert!(
             self.workers
                 .iter()
-                .all(|(engine, _)| engine.is_empty() && engine.io.links.is_empty())
+                .all(|(engine, _)| engine.is_empty() && engine.io().links.is_empty())
         );
         assert!(
             self.snapshot
-                .servers
+                .backends
                 .iter()
-                .all(|plan| plan.server.open_connections() == 0)
+                .all(|plan| plan.backend.open_connections() == 0)
         );
         let counted = self
             .workers
@@ -210,7 +213,7 @@ impl World {
         Some(format!(
             "{}#{}",
             tenant.name,
-            tenant.spec.id.as_deref().unwrap_or("")
+            tenant.config.id.as_deref().unwrap_or("")
         ))
     }
 
@@ -218,7 +221,7 @@ impl World {
         self.random.u8(..100) < percent
     }
 
-    fn schedule(&mut self, worker: usize, link: LinkId, news: News) {
+    fn schedule(&mut self, worker: usize, link: ConnectionId, news: News) {
         let longest = if self.happens(self.faults.delay) {
             3_000_000
         } else {
@@ -229,9 +232,9 @@ impl World {
             .insert((at, self.random.u64(..)), (worker, link, news));
     }
 
-    fn deliver(&mut self, worker: usize, id: LinkId, news: News) {
+    fn deliver(&mut self, worker: usize, id: ConnectionId, news: News) {
         let engine = &mut self.workers[worker].0;
-        let Some(link) = engine.io.links.get_mut(&id) else {
+        let Some(link) = engine.io_mut().links.get_mut(&id) else {
             return;
         };
         match news {
@@ -254,9 +257,9 @@ impl World {
     /// Takes all that the workers have written, to clients and to backends.
     fn carry(&mut self) {
         for worker in 0..self.workers.len() {
-            self.workers[worker].0.settle(self.now);
-            for (token, reply) in std::mem::take(&mut self.workers[worker].0.io.replies) {
-                let owner = self.owner(self.asked[token].client.asked.ip());
+            self.workers[worker].0.process_pending(self.now);
+            for (token, reply) in std::mem::take(&mut self.workers[worker].0.io_mut().replies) {
+                let owner = self.owner(self.asked[token].client.destination.ip());
                 let ended = Ended {
                     at: self.now,
                     reply: Reply::new(reply),
@@ -267,7 +270,7 @@ impl World {
                     "a query ended twice"
                 );
             }
-            for link in std::mem::take(&mut self.workers[worker].0.io.opened) {
+            for link in std::mem::take(&mut self.workers[worker].0.io_mut().opened) {
                 let news = if self.happens(self.faults.refuse) {
                     News::Closed
                 } else {
@@ -277,7 +280,7 @@ impl World {
             }
             let connected = self.workers[worker]
                 .0
-                .io
+                .io()
                 .links
                 .iter()
                 .filter(|(_, link)| link.is_connected);
@@ -285,16 +288,17 @@ impl World {
                 .map(|(id, link)| (*id, link.dial.header.clone()))
                 .collect::<Vec<_>>()
             {
-                let written = std::mem::take(self.workers[worker].0.output(link).unwrap());
+                let written = self.workers[worker].0.output(link).to_vec();
+                self.workers[worker].0.consume_output(link, written.len());
                 frames(&written).for_each(|query| self.serve(worker, link, &header, query));
             }
         }
     }
 
     /// The answer is `NAME OWNER`: whose the address was that the backend was told of.
-    fn serve(&mut self, worker: usize, link: LinkId, header: &[u8], query: &[u8]) {
+    fn serve(&mut self, worker: usize, link: ConnectionId, header: &[u8], query: &[u8]) {
         self.backend_queries += 1;
-        let query = View::parse(query).unwrap();
+        let query = MessageRef::parse(query).unwrap();
         let told = match (proxy::parse(header), edns::find(query.options(), 65431)) {
             (Some(Origin::Client { destination, .. }), _) => destination.ip(),
             (_, keyed) => str::from_utf8(&keyed.unwrap()[KEY.len()..])
@@ -338,7 +342,7 @@ impl World {
 }
 
 impl Io for Wires {
-    type Token = usize;
+    type ReplyTarget = usize;
 
     fn reply(&mut self, to: usize, message: Option<&[u8]>) -> bool {
         self.replies
@@ -346,7 +350,7 @@ impl Io for Wires {
         true
     }
 
-    fn open(&mut self, link: LinkId, dial: Dial) {
+    fn open(&mut self, link: ConnectionId, dial: ConnectParams) {
         self.links.insert(
             link,
             Link {
@@ -357,9 +361,9 @@ impl Io for Wires {
         self.opened.push(link);
     }
 
-    fn wake(&mut self, _: LinkId) {}
+    fn wake(&mut self, _: ConnectionId) {}
 
-    fn close(&mut self, link: LinkId, _: bool) {
+    fn close(&mut self, link: ConnectionId, _: CloseMode) {
         self.links.remove(&link).expect("a link closes once");
     }
 
@@ -373,15 +377,15 @@ impl Io for Wires {
 struct NoPolicies;
 
 impl Policies for NoPolicies {
-    fn on_query(&mut self, _: &Call<'_>) -> Result<Verdict, Failure> {
+    fn on_query(&mut self, _: &PolicyCall<'_>) -> Result<Verdict, PolicyFailure> {
         Ok(Verdict::Pass)
     }
 
-    fn on_response(&mut self, _: &Call<'_>, _: &Answer) -> Result<Verdict, Failure> {
+    fn on_response(&mut self, _: &PolicyCall<'_>, _: &Answer) -> Result<Verdict, PolicyFailure> {
         Ok(Verdict::Pass)
     }
 
-    fn report(&mut self, _: &Call<'_>, _: Result<&Verdict, &Failure>) {}
+    fn report(&mut self, _: &PolicyCall<'_>, _: Result<&Verdict, &PolicyFailure>) {}
 
     fn install(&mut self, _: &Arc<Snapshot>) {}
 }

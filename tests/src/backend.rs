@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use namegate_core::name;
 use namegate_core::wire::proxy::{self, Origin};
-use namegate_core::wire::{View, edns, flag, rtype, set_u16, write_frame};
+use namegate_core::wire::{MessageRef, edns, flag, rtype, set_u16, write_frame};
 use parking_lot::Mutex;
 
 use crate::{NXDOMAIN, SERVFAIL, free_port, pause};
@@ -39,8 +39,8 @@ pub enum Act {
 }
 
 impl Seen {
-    pub fn view(&self) -> View<'_> {
-        View::parse(&self.bytes).expect("the proxy relays only sound queries")
+    pub fn view(&self) -> MessageRef<'_> {
+        MessageRef::parse(&self.bytes).expect("the proxy relays only sound queries")
     }
 
     pub fn option(&self, code: u16) -> Option<&[u8]> {

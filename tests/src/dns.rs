@@ -7,7 +7,7 @@ use std::time::Duration;
 use hickory_proto::op::Message;
 use hickory_proto::rr::RData;
 use namegate::client::{Connection, Target};
-use namegate_core::wire::{View, edns, flag, get_u16, parse_type, write_frame};
+use namegate_core::wire::{MessageRef, edns, flag, get_u16, parse_type, write_frame};
 
 use crate::{PATIENCE, block_on};
 
@@ -109,8 +109,8 @@ impl Reply {
         }
     }
 
-    pub fn view(&self) -> View<'_> {
-        View::parse(&self.bytes).unwrap()
+    pub fn view(&self) -> MessageRef<'_> {
+        MessageRef::parse(&self.bytes).unwrap()
     }
 
     pub fn rcode(&self) -> u16 {

@@ -15,8 +15,10 @@ use namegate::control::{Offline, Source};
 use namegate::sandbox::Runner;
 use namegate::sandbox::compile::Compiler;
 use namegate_core::client::{Client, Transport};
-use namegate_core::engine::{Dial, Engine, Event, Io, LinkId, Seat};
-use namegate_core::pipeline::{Pipeline, Trail, validate};
+use namegate_core::engine::{
+    CloseMode, ConnectParams, ConnectionId, Engine, Event, Io, WorkerIndex,
+};
+use namegate_core::pipeline::{Decision, MatchResult, Pipeline, RateLimits, validate};
 use namegate_core::policy::Policies;
 use namegate_core::wire::frames;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
@@ -131,7 +133,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     )?
     .load(source);
     let snapshot = loaded
-        .map_err(|problems| anyhow!("{}", problems[0]))?
+        .map_err(|diagnostics| anyhow!("{}", diagnostics[0]))?
         .snapshot;
 
     let asked = SocketAddr::from((rig::tenant_address(0), 53));
@@ -142,7 +144,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     let mut engine = Engine::new(
         Sink::default(),
         Runner::new(1),
-        Seat {
+        WorkerIndex {
             index: 0,
             workers: 1,
         },
@@ -153,15 +155,14 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     let queries = rig::queries("www");
     for query in &queries {
         engine.on_query(query, &client, (), now);
-        engine.settle(now);
+        engine.process_pending(now);
         let link = engine
-            .io
+            .io()
             .link
             .ok_or_else(|| anyhow!("the query went to no backend"))?;
-        let (sent, mut reply) = (
-            engine.output(link).map(std::mem::take).unwrap_or_default(),
-            Vec::new(),
-        );
+        let sent = engine.output(link).to_vec();
+        engine.consume_output(link, sent.len());
+        let mut reply = Vec::new();
         frames(&sent).for_each(|query| _ = answer(query, rig::tenant_address(0), &mut reply));
         engine.on_reply(link, &reply, now);
     }
@@ -187,9 +188,10 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         };
         assert!(
             step == Step::Parse
-                || pipeline
-                    .decide(&mut runner, true, &mut Trail::default())
-                    .is_ok()
+                || matches!(
+                    pipeline.decide(&mut runner, RateLimits::Apply, &mut MatchResult::default()),
+                    Decision::Forward(_)
+                )
         );
     }))
 }
@@ -197,23 +199,23 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
 /// Sockets that take everything.
 #[derive(Default)]
 struct Sink {
-    link: Option<LinkId>,
+    link: Option<ConnectionId>,
 }
 
 impl Io for Sink {
-    type Token = ();
+    type ReplyTarget = ();
 
     fn reply(&mut self, (): (), message: Option<&[u8]>) -> bool {
         black_box(message).is_some()
     }
 
-    fn wake(&mut self, link: LinkId) {
+    fn wake(&mut self, link: ConnectionId) {
         self.link = Some(link);
     }
 
-    fn open(&mut self, _: LinkId, _: Dial) {}
+    fn open(&mut self, _: ConnectionId, _: ConnectParams) {}
 
-    fn close(&mut self, _: LinkId, _: bool) {}
+    fn close(&mut self, _: ConnectionId, _: CloseMode) {}
 
     fn is_observed(&self) -> bool {
         false

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, ensure};
 use namegate_core::client::Transport;
-use namegate_core::config::Problem;
+use namegate_core::diagnostic::Diagnostic;
 use namegate_core::name::Name;
 use namegate_core::wire::{build_query, class, flag, parse_type};
 use serde_json::json;
@@ -76,7 +76,7 @@ pub fn read_queries(file: &str, text: &str) -> anyhow::Result<Vec<Vec<u8>>> {
             _ => None,
         };
         let mistake = || {
-            Problem::new(
+            Diagnostic::new(
                 file,
                 number,
                 format!("{line:?} is not a query"),
@@ -93,7 +93,7 @@ pub fn read_queries(file: &str, text: &str) -> anyhow::Result<Vec<Vec<u8>>> {
 impl Arguments {
     pub fn run(self) -> anyhow::Result<()> {
         let text = namegate::control::read_text(&self.queries)
-            .map_err(|problems| anyhow!("{}", problems[0]))?;
+            .map_err(|diagnostics| anyhow!("{}", diagnostics[0]))?;
         let closed = Pace::Closed {
             in_flight: self.in_flight.into(),
         };

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use namegate::client::Target;
 use namegate_core::client::Transport;
-use namegate_core::wire::{HEADER, View, flag, get_u16, rcode, rtype};
+use namegate_core::wire::{HEADER, MessageRef, flag, get_u16, rcode, rtype};
 use tokio::sync::Notify;
 
 use super::{Pace, Plan, Run, Server};
@@ -172,7 +172,7 @@ impl Lane {
 
 /// Whether `reply` is an answer, not an error. Gives nothing if it is another question's or another tenant's.
 fn judge(reply: &[u8], query: &[u8], server: &Server) -> Option<bool> {
-    let reply = View::parse(reply)
+    let reply = MessageRef::parse(reply)
         .ok()
         .filter(|reply| reply.flags() & flag::QR != 0)?;
     query[HEADER..]

@@ -95,11 +95,11 @@ pub fn run_together(plans: &[&Plan]) -> anyhow::Result<Vec<Tally>> {
             .iter()
             .map(|plan| spawn_local(drive((*plan).clone())))
             .collect();
-        let mut tallies = Vec::new();
+        let mut stats = Vec::new();
         for task in tasks {
-            tallies.push(task.await??);
+            stats.push(task.await??);
         }
-        Ok(tallies)
+        Ok(stats)
     })
 }
 

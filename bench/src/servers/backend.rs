@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use namegate::sys::{self, Datagrams, Receiver};
 use namegate_core::wire::proxy::{self, Origin};
-use namegate_core::wire::{Deframer, View, edns, flag, set_u16};
+use namegate_core::wire::{Deframer, MessageRef, edns, flag, set_u16};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
@@ -69,7 +69,7 @@ impl Backend {
 
 /// Appends the answer. A name that starts with `hang.` gets none.
 pub fn answer(query: &[u8], told: Ipv4Addr, out: &mut Vec<u8>) -> Option<()> {
-    let query = View::parse(query)
+    let query = MessageRef::parse(query)
         .ok()
         .filter(|query| !query.name().starts_with(b"\x04hang"))?;
     let keyed =

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::name::{self, Name};
 use crate::outcome::Reason;
 use crate::time::{Time, back_off};
-use crate::wire::{View, flag, get_u32, rcode, rtype};
+use crate::wire::{MessageRef, Section, flag, get_u32, rcode, rtype};
 
 const MAX_TTL: u32 = 86_400;
 const MAX_NEGATIVE_TTL: u32 = 3600;
@@ -20,33 +20,9 @@ const ENTRY_OVERHEAD: usize = 224;
 /// Lower-cased name in wire form, then all else that can shape the answer.
 pub type Key = smallvec::SmallVec<[u8; 96]>;
 
+/// It allocates nothing until it is used, since there is one for each of very many tenants.
 #[derive(Default)]
 pub struct Cache(Mutex<Option<Box<Entries>>>);
-
-struct Entries {
-    map: LruCache<Box<[u8]>, Entry>,
-    bytes: usize,
-}
-
-#[derive(Default)]
-struct Entry {
-    answer: Option<Stored>,
-    /// Until then, some worker is asking a backend, and others need not.
-    fetching_until: Time,
-    /// Until then, the last failure is remembered and nothing is sent upstream (RFC 9520 §3.2).
-    failed_until: Time,
-    failure: Option<Reason>,
-    failures: u32,
-}
-
-/// A reply without its OPT.
-pub struct Stored {
-    message: Box<[u8]>,
-    ttl_offsets: Box<[u16]>,
-    subnet_scope: u8,
-    stored_at: Time,
-    ttl: u32,
-}
 
 /// What the asker knows that the cache does not.
 pub struct Request {
@@ -60,30 +36,44 @@ pub struct Request {
     pub pool_is_down: bool,
 }
 
-impl Request {
-    /// When a fetch that starts now must have ended. It also tells that fetch from others.
-    pub fn lease(&self) -> Time {
-        self.now + self.timeout
-    }
+/// The right to fetch one entry. Its holder owes the cache a [`Cache::complete_fetch`], and loses
+/// the right when the fetch's time is up.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct FetchLock {
+    /// It also tells this fetch from others.
+    expires: Time,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Lookup {
-    /// The message is in `out`. With `refresh`, the asker now owes the cache a fetch.
-    Found {
-        stale: bool,
-        refresh: bool,
-        subnet_scope: u8,
-    },
+    Hit(Hit),
+    /// A failure is remembered, and nothing is to be sent upstream (RFC 9520 §3.2).
     Failed(Reason),
-    /// Another query is fetching it, under this lease.
-    Wait(Time),
-    /// The asker now holds [`Request::lease`], and owes the cache a [`Cache::settle`].
-    Fetch,
+    /// Another query is fetching it, under this lock.
+    Wait(FetchLock),
+    Fetch(FetchLock),
 }
 
-/// How a fetch ended.
-pub enum Fetched {
+/// An answer that was written to the caller's buffer.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Hit {
+    pub is_stale: bool,
+    /// Set if the caller is to fetch it again.
+    pub refresh: Option<FetchLock>,
+    pub subnet_scope: u8,
+}
+
+impl Hit {
+    pub fn reason(&self) -> Reason {
+        if self.is_stale {
+            Reason::Stale
+        } else {
+            Reason::Cache
+        }
+    }
+}
+
+pub enum FetchResult {
     Answer(Stored),
     /// A true answer that may not be kept. It still replaces what was there.
     Uncacheable,
@@ -92,86 +82,154 @@ pub enum Fetched {
     Abandoned,
 }
 
-impl Stored {
-    /// `bare` is the reply without its OPT. Gives nothing for what may not be cached.
-    pub fn new(bare: &[u8], subnet_scope: u8, now: Time) -> Option<Self> {
-        let view = View::parse(bare)
-            .ok()
-            .filter(|view| view.flags() & flag::TC == 0)?;
-        let mut message: Box<[u8]> = bare.into();
-        let [answers, authorities, _] = view.counts().map(usize::from);
-        let (mut ttl, mut ttl_offsets) = (MAX_TTL, Vec::new());
-        let (mut has_soa, mut has_asked_type) = (false, false);
-        for (index, record) in view.records().enumerate() {
-            let mut own_ttl = get_u32(bare, record.fields + 4).min(MAX_TTL);
-            has_asked_type |=
-                index < answers && (record.rtype == view.qtype() || view.qtype() == 255);
-            if record.rtype == rtype::SOA && (answers..answers + authorities).contains(&index) {
-                has_soa = record.end - record.fields >= 32;
-                own_ttl = own_ttl
-                    .min(get_u32(bare, record.end - 4))
-                    .min(MAX_NEGATIVE_TTL);
-            }
-            message[record.fields + 4..][..4].copy_from_slice(&own_ttl.to_be_bytes());
-            ttl_offsets.push(record.fields as u16 + 4);
-            ttl = ttl.min(own_ttl);
-        }
-        let is_negative = view.rcode() == rcode::NXDOMAIN || !has_asked_type;
-        let stored = Self {
-            message,
-            ttl_offsets: ttl_offsets.into(),
-            subnet_scope,
-            stored_at: now,
-            ttl,
+impl Cache {
+    /// On a hit, replaces `out` with the message, which has no OPT.
+    pub fn lookup(&self, key: &[u8], request: &Request, out: &mut Vec<u8>) -> Lookup {
+        let now = request.now;
+        let new_lock = FetchLock {
+            expires: now + request.timeout,
         };
-        (ttl > 0 && (has_soa || !is_negative)).then_some(stored)
-    }
-
-    fn expires(&self) -> Time {
-        self.stored_at + Duration::from_secs(self.ttl.into())
-    }
-
-    fn write(&self, out: &mut Vec<u8>, now: Time, refresh: bool) -> Lookup {
-        let (age, stale) = (
-            (now - self.stored_at).as_secs() as u32,
-            now >= self.expires(),
-        );
-        out.clear();
-        out.extend_from_slice(&self.message);
-        for at in self.ttl_offsets.iter().map(|at| usize::from(*at)) {
-            let ttl = if stale {
-                STALE_TTL
-            } else {
-                get_u32(out, at) - age
+        let mut entries = self.0.lock();
+        let entries = entries.get_or_insert_with(|| Box::new(Entries::new()));
+        let Some(entry) = entries.map.get_mut(key) else {
+            let entry = Entry {
+                lock: Some(new_lock),
+                ..Entry::default()
             };
-            out[at..at + 4].copy_from_slice(&ttl.to_be_bytes());
+            entries.insert(key.into(), entry, request.quota);
+            return Lookup::Fetch(new_lock);
+        };
+        let held_lock = entry.lock.filter(|lock| now < lock.expires);
+        let recent_failure = entry.failure.filter(|failure| now < failure.until);
+
+        if let Some(answer) = entry.usable(request) {
+            let is_fresh = now < answer.expires();
+            // Once a refresh has failed, clients no longer wait for the next try.
+            if is_fresh || entry.failure.is_some() || request.pool_is_down {
+                let mut hit = answer.write(out, now);
+                if answer.needs_refresh(now) && held_lock.is_none() && recent_failure.is_none() {
+                    hit.refresh = Some(new_lock);
+                    entry.lock = Some(new_lock);
+                }
+                return Lookup::Hit(hit);
+            }
         }
-        Lookup::Found {
-            stale,
-            refresh,
-            subnet_scope: self.subnet_scope,
+        if let Some(failure) = recent_failure {
+            return Lookup::Failed(failure.reason);
         }
+        if let Some(lock) = held_lock {
+            return Lookup::Wait(lock);
+        }
+        entry.lock = Some(new_lock);
+        Lookup::Fetch(new_lock)
+    }
+
+    /// Whatever is held for `key`, fresh or stale, for a query whose fetch failed or is slow.
+    pub fn lookup_stale(&self, key: &[u8], request: &Request, out: &mut Vec<u8>) -> Option<Hit> {
+        let mut entries = self.0.lock();
+        let answer = entries.as_mut()?.map.get(key)?.usable(request)?;
+        Some(answer.write(out, request.now))
+    }
+
+    /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is not kept.
+    pub fn complete_fetch(
+        &self,
+        key: &[u8],
+        lock: FetchLock,
+        result: FetchResult,
+        request: &Request,
+    ) {
+        let mut entries = self.0.lock();
+        let Some(entries) = entries.as_mut() else {
+            return;
+        };
+        if entries.map.peek(key).and_then(|entry| entry.lock) != Some(lock) {
+            return;
+        }
+        let Some((key, mut entry)) = entries.remove(key) else {
+            return;
+        };
+        entry.lock = None;
+        match result {
+            FetchResult::Answer(stored) => {
+                entry.answer = Some(stored);
+                entry.failure = None;
+            }
+            FetchResult::Uncacheable => return,
+            FetchResult::Abandoned if entry.answer.is_none() => return,
+            FetchResult::Abandoned => {}
+            FetchResult::Failed(reason) => entry.record_failure(reason, request),
+        }
+        entries.insert(key, entry, request.quota);
+    }
+
+    /// Forgets what lies under `zone`, or everything. Gives how many answers went.
+    pub fn flush(&self, zone: Option<&Name>) -> usize {
+        let Some(zone) = zone else {
+            // Counted and freed outside the lock.
+            let entries = self.0.lock().take();
+            let all = entries.iter().flat_map(|entries| entries.map.iter());
+            return all.filter(|(_, entry)| entry.answer.is_some()).count();
+        };
+        let mut entries = self.0.lock();
+        let Some(entries) = entries.as_mut() else {
+            return 0;
+        };
+        let keys = entries.map.iter().map(|(key, _)| key);
+        let keys: Vec<Box<[u8]>> = keys
+            .filter(|key| zone.covers(name_in(key)))
+            .cloned()
+            .collect();
+        let mut answers = 0;
+        for key in keys {
+            if let Some((
+                _,
+                Entry {
+                    answer: Some(_), ..
+                },
+            )) = entries.remove(&key)
+            {
+                answers += 1;
+            }
+        }
+        answers
+    }
+
+    pub fn shrink_to(&self, quota: usize) {
+        if let Some(entries) = self.0.lock().as_mut() {
+            entries.shrink_to(quota);
+        }
+    }
+
+    /// Entries and bytes.
+    pub fn size(&self) -> (usize, usize) {
+        let entries = self.0.lock();
+        entries
+            .as_ref()
+            .map_or((0, 0), |entries| (entries.map.len(), entries.bytes))
     }
 }
 
-impl Entry {
-    fn size(&self, key: &[u8]) -> usize {
-        ENTRY_OVERHEAD
-            + key.len()
-            + self
-                .answer
-                .as_ref()
-                .map_or(0, |it| it.message.len() + 2 * it.ttl_offsets.len())
-    }
+fn name_in(key: &[u8]) -> &[u8] {
+    let labels: usize = name::labels(key).map(|label| 1 + label.len()).sum();
+    &key[..=labels]
+}
 
-    fn usable(&self, request: &Request) -> Option<&Stored> {
-        self.answer
-            .as_ref()
-            .filter(|answer| request.now < answer.expires() + request.stale_for)
-    }
+struct Entries {
+    map: LruCache<Box<[u8]>, Entry>,
+    /// The sum of the entries' sizes. So an entry is taken out before its answer is changed.
+    bytes: usize,
 }
 
 impl Entries {
+    fn new() -> Self {
+        Self {
+            map: LruCache::unbounded(),
+            bytes: 0,
+        }
+    }
+
+    /// `key` must not be there.
     fn insert(&mut self, key: Box<[u8]>, entry: Entry, quota: usize) {
         let size = entry.size(&key);
         if size <= quota {
@@ -196,151 +254,129 @@ impl Entries {
     }
 }
 
-impl Cache {
-    pub fn lookup(&self, key: &[u8], request: &Request, out: &mut Vec<u8>) -> Lookup {
-        let now = request.now;
-        let mut entries = self.0.lock();
-        let entries = entries.get_or_insert_with(|| {
-            Box::new(Entries {
-                map: LruCache::unbounded(),
-                bytes: 0,
-            })
-        });
-        let Some(entry) = entries.map.get_mut(key) else {
-            entries.insert(
-                key.into(),
-                Entry {
-                    fetching_until: request.lease(),
-                    ..Entry::default()
-                },
-                request.quota,
-            );
-            return Lookup::Fetch;
-        };
-        let (is_fetching, has_failed) = (now < entry.fetching_until, now < entry.failed_until);
-        let may_fetch = !is_fetching && !has_failed;
-        let lookup = match (entry.usable(request), entry.failure) {
-            (Some(answer), _) if now < answer.expires() => {
-                let is_in_last_tenth =
-                    (answer.expires() - now) * 10 <= Duration::from_secs(answer.ttl.into());
-                answer.write(out, now, may_fetch && is_in_last_tenth)
-            }
-            // Once a refresh has failed, clients no longer wait for the next try.
-            (Some(answer), failure) if failure.is_some() || request.pool_is_down => {
-                answer.write(out, now, may_fetch)
-            }
-            (_, Some(reason)) if has_failed => Lookup::Failed(reason),
-            _ if is_fetching => Lookup::Wait(entry.fetching_until),
-            _ => Lookup::Fetch,
-        };
-        if matches!(lookup, Lookup::Fetch | Lookup::Found { refresh: true, .. }) {
-            entry.fetching_until = request.lease();
-        }
-        lookup
-    }
+#[derive(Default)]
+struct Entry {
+    answer: Option<Stored>,
+    /// Until it expires, some worker is asking a backend, and others need not.
+    lock: Option<FetchLock>,
+    /// The last fetch failed.
+    failure: Option<Failure>,
+}
 
-    /// Whatever is held for `key`, fresh or stale, for a query whose fetch failed or is slow.
-    pub fn last_resort(&self, key: &[u8], request: &Request, out: &mut Vec<u8>) -> Option<Lookup> {
-        Some(
-            self.0
-                .lock()
-                .as_mut()?
-                .map
-                .get(key)?
-                .usable(request)?
-                .write(out, request.now, false),
-        )
-    }
+#[derive(Clone, Copy)]
+struct Failure {
+    reason: Reason,
+    /// Until then, nothing is sent upstream.
+    until: Time,
+    in_a_row: u32,
+}
 
-    /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is not kept.
-    pub fn settle(&self, key: &[u8], lease: Time, fetched: Fetched, request: &Request) {
-        let mut entries = self.0.lock();
-        let holds_lease = |entries: &&mut Box<Entries>| {
-            entries
-                .map
-                .peek(key)
-                .is_some_and(|it| it.fetching_until == lease)
-        };
-        let Some(entries) = entries.as_mut().filter(holds_lease) else {
-            return;
-        };
-        let Some((key, mut entry)) = entries.remove(key) else {
-            return;
-        };
-        entry.fetching_until = Time::default();
-        match fetched {
-            Fetched::Answer(stored) => {
-                entry = Entry {
-                    answer: Some(stored),
-                    ..Entry::default()
-                }
-            }
-            Fetched::Uncacheable => return,
-            Fetched::Abandoned if entry.answer.is_none() => return,
-            Fetched::Abandoned => {}
-            Fetched::Failed(reason) => {
-                // Clients with no stale answer to live on should see the pool's recovery soon.
-                let cap = Duration::from_secs(if entry.usable(request).is_some() {
-                    30
-                } else {
-                    4
-                });
-                entry.failed_until =
-                    request.now + back_off(Duration::from_secs(1), entry.failures, cap);
-                (entry.failure, entry.failures) = (Some(reason), entry.failures.saturating_add(1));
-            }
-        }
-        entries.insert(key, entry, request.quota);
-    }
-
-    /// Forgets what lies under `zone`, or everything. Gives how many answers went.
-    pub fn flush(&self, zone: Option<&Name>) -> usize {
-        let mut guard = self.0.lock();
-        let Some(zone) = zone else {
-            let entries = guard.take();
-            drop(guard);
-            return entries.map_or(0, |entries| {
-                entries
-                    .map
-                    .iter()
-                    .filter(|(_, entry)| entry.answer.is_some())
-                    .count()
-            });
-        };
-        let Some(entries) = guard.as_mut() else {
-            return 0;
-        };
-        let is_under = |key: &[u8]| {
-            zone.covers(
-                &key[..name::labels(key)
-                    .map(|label| 1 + label.len())
-                    .sum::<usize>()
-                    + 1],
-            )
-        };
-        let keys: Vec<Box<[u8]>> = entries
-            .map
-            .iter()
-            .map(|(key, _)| key)
-            .filter(|key| is_under(key))
-            .cloned()
-            .collect();
-        keys.iter()
-            .filter_map(|key| entries.remove(key)?.1.answer)
-            .count()
-    }
-
-    pub fn shrink_to(&self, quota: usize) {
-        if let Some(entries) = self.0.lock().as_mut() {
-            entries.shrink_to(quota);
-        }
-    }
-
-    /// Entries and bytes.
-    pub fn size(&self) -> (usize, usize) {
-        self.0
-            .lock()
+impl Entry {
+    fn size(&self, key: &[u8]) -> usize {
+        let answer = self
+            .answer
             .as_ref()
-            .map_or((0, 0), |entries| (entries.map.len(), entries.bytes))
+            .map_or(0, |it| it.message.len() + 2 * it.ttl_offsets.len());
+        ENTRY_OVERHEAD + key.len() + answer
+    }
+
+    fn usable(&self, request: &Request) -> Option<&Stored> {
+        self.answer
+            .as_ref()
+            .filter(|answer| request.now < answer.expires() + request.stale_for)
+    }
+
+    fn record_failure(&mut self, reason: Reason, request: &Request) {
+        // Clients with no stale answer to live on should see the pool's recovery soon.
+        let longest = Duration::from_secs(if self.usable(request).is_some() {
+            30
+        } else {
+            4
+        });
+        let earlier = self.failure.map_or(0, |failure| failure.in_a_row);
+        self.failure = Some(Failure {
+            reason,
+            until: request.now + back_off(Duration::from_secs(1), earlier, longest),
+            in_a_row: earlier.saturating_add(1),
+        });
+    }
+}
+
+/// A reply without its OPT.
+pub struct Stored {
+    message: Box<[u8]>,
+    ttl_offsets: Box<[u16]>,
+    subnet_scope: u8,
+    stored_at: Time,
+    /// The lowest of its records', so ageing takes none of them below 0.
+    ttl: u32,
+}
+
+impl Stored {
+    /// `bytes` is the reply without its OPT. Gives nothing for what may not be cached.
+    pub fn new(bytes: &[u8], subnet_scope: u8, now: Time) -> Option<Self> {
+        let reply = MessageRef::parse(bytes).ok()?;
+        if reply.flags() & flag::TC != 0 {
+            return None;
+        }
+        let mut stored = Self {
+            message: bytes.into(),
+            ttl_offsets: Box::default(),
+            subnet_scope,
+            stored_at: now,
+            ttl: MAX_TTL,
+        };
+        let mut ttl_offsets = Vec::new();
+        let mut has_soa = false;
+        let mut has_data = false;
+        for (section, record) in reply.records_by_section() {
+            let mut ttl = reply.ttl(&record).min(MAX_TTL);
+            if section == Section::Answer
+                && (record.rtype == reply.qtype() || reply.qtype() == rtype::ANY)
+            {
+                has_data = true;
+            }
+            if section == Section::Authority
+                && let Some(negative_ttl) = reply.negative_ttl(&record)
+            {
+                has_soa = true;
+                ttl = negative_ttl.min(MAX_NEGATIVE_TTL);
+            }
+            stored.message[record.ttl_at()..][..4].copy_from_slice(&ttl.to_be_bytes());
+            stored.ttl = stored.ttl.min(ttl);
+            ttl_offsets.push(record.ttl_at() as u16);
+        }
+        stored.ttl_offsets = ttl_offsets.into();
+        let is_negative = reply.rcode() == rcode::NXDOMAIN || !has_data;
+        (stored.ttl > 0 && (has_soa || !is_negative)).then_some(stored)
+    }
+
+    fn expires(&self) -> Time {
+        self.stored_at + Duration::from_secs(self.ttl.into())
+    }
+
+    /// Whether it is in the last tenth of its life, or past it.
+    fn needs_refresh(&self, now: Time) -> bool {
+        (self.expires() - now) * 10 <= Duration::from_secs(self.ttl.into())
+    }
+
+    fn write(&self, out: &mut Vec<u8>, now: Time) -> Hit {
+        let age = (now - self.stored_at).as_secs() as u32;
+        let is_stale = now >= self.expires();
+        out.clear();
+        out.extend_from_slice(&self.message);
+        for at in self.ttl_offsets.iter().map(|at| usize::from(*at)) {
+            let ttl = if is_stale {
+                STALE_TTL
+            } else {
+                get_u32(out, at) - age
+            };
+            out[at..at + 4].copy_from_slice(&ttl.to_be_bytes());
+        }
+        Hit {
+            is_stale,
+            refresh: None,
+            subnet_scope: self.subnet_scope,
+        }
     }
 }

@@ -23,25 +23,25 @@ pub struct Client {
     pub transport: Transport,
     pub source: SocketAddr,
     /// The address that was asked. It alone chooses the tenant.
-    pub asked: SocketAddr,
+    pub destination: SocketAddr,
     /// The connection may carry readiness probes and nothing else.
     pub probe_only: bool,
 }
 
 impl Client {
     /// IPv4-mapped addresses become IPv4 here, so that nothing later sees two spellings of one address.
-    pub fn new(transport: Transport, source: SocketAddr, asked: SocketAddr) -> Self {
+    pub fn new(transport: Transport, source: SocketAddr, destination: SocketAddr) -> Self {
         let canonical =
             |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         Self {
             transport,
             source: canonical(source),
-            asked: canonical(asked),
+            destination: canonical(destination),
             probe_only: false,
         }
     }
 
     pub fn is_this_host(&self) -> bool {
-        self.source.ip().is_loopback() || self.source.ip() == self.asked.ip()
+        self.source.ip().is_loopback() || self.source.ip() == self.destination.ip()
     }
 }

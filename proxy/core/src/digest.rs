@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use sha2::{Digest as _, Sha256};
 
-use crate::config::Mistake;
+use crate::diagnostic::ParseError;
 
 #[derive(Clone, Copy, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Digest(pub [u8; 32]);
@@ -28,13 +28,13 @@ impl fmt::Display for Digest {
 }
 
 impl FromStr for Digest {
-    type Err = Mistake;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, Mistake> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut bytes = [0; 32];
         hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes).map_err(
             |_| {
-                Mistake::new(
+                ParseError::new(
                     "is not a SHA-256 digest",
                     "write the 64 hex digits that `sha256sum` prints",
                 )

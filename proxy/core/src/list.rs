@@ -7,7 +7,8 @@ use std::net::IpAddr;
 
 use hashbrown::HashTable;
 
-use crate::config::{self, Mistake};
+use crate::diagnostic::ParseError;
+use crate::document;
 use crate::name;
 use crate::net::{self, Prefix};
 
@@ -44,16 +45,16 @@ pub struct List {
 
 impl List {
     /// Fails with the number of the first line that makes no sense.
-    pub fn parse(bytes: &[u8]) -> Result<Self, (u32, Mistake)> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, (u32, ParseError)> {
         // Comments in public lists are not always UTF-8; a name that is not will still be refused.
-        let text = config::decode("", bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes));
+        let text = document::decode("", bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes));
         let lines = text.bytes().filter(|byte| *byte == b'\n').count();
         let mut parser = Parser::default();
         parser.list.index = HashTable::with_capacity(lines.min(text.len() / 8));
         parser.list.entries.reserve(text.len() + 3 * lines);
         for (number, line) in (1..).zip(text.lines()) {
-            let mistake = |mistake: Mistake| {
-                Mistake::new(format!("{:?} {}", line.trim(), mistake.cause), mistake.fix)
+            let mistake = |mistake: ParseError| {
+                ParseError::new(format!("{:?} {}", line.trim(), mistake.cause), mistake.fix)
             };
             parser
                 .line(line)
@@ -61,7 +62,7 @@ impl List {
         }
         let mut list = parser.list;
         list.entries.shrink_to_fit();
-        net::tidy(&mut list.addresses);
+        net::aggregate(&mut list.addresses);
         Ok(list)
     }
 
@@ -86,7 +87,7 @@ impl List {
     }
 
     pub fn has_address(&self, address: IpAddr) -> bool {
-        net::tidy_contains(&self.addresses, address.to_canonical())
+        net::aggregate_contains(&self.addresses, address.to_canonical())
     }
 
     fn find(&self, name: &[u8]) -> Option<usize> {
@@ -125,7 +126,7 @@ struct Parser {
 }
 
 impl Parser {
-    fn line(&mut self, line: &str) -> Result<(), Mistake> {
+    fn line(&mut self, line: &str) -> Result<(), ParseError> {
         let line = line
             .split(['#', ';'])
             .next()
@@ -177,14 +178,14 @@ impl Parser {
             {
                 self.rpz_rule(owner, target)
             }
-            _ => Err(Mistake::new(
+            _ => Err(ParseError::new(
                 "is not a name, an address, a hosts line or an RPZ rule",
                 "remove it, or put # before it",
             )),
         }
     }
 
-    fn rpz_rule(&mut self, owner: &str, target: &str) -> Result<(), Mistake> {
+    fn rpz_rule(&mut self, owner: &str, target: &str) -> Result<(), ParseError> {
         let owner = owner.to_ascii_lowercase();
         let owner = owner.strip_suffix(&self.origin).unwrap_or(&owner);
         if owner
@@ -192,7 +193,7 @@ impl Parser {
             .next()
             .is_some_and(|last| last.starts_with("rpz-"))
         {
-            return Err(Mistake::new(
+            return Err(ParseError::new(
                 "is an RPZ trigger other than the query name",
                 "remove it; list addresses as prefixes",
             ));
@@ -200,13 +201,13 @@ impl Parser {
         self.add(owner, ITSELF, target.eq_ignore_ascii_case("rpz-passthru."))
     }
 
-    fn add(&mut self, text: &str, reach: u8, is_excepted: bool) -> Result<(), Mistake> {
+    fn add(&mut self, text: &str, reach: u8, is_excepted: bool) -> Result<(), ParseError> {
         let (text, reach) = text
             .strip_prefix("*.")
             .map_or((text, reach), |parent| (parent, BELOW));
         let text = text.strip_prefix('.').unwrap_or(text);
         if text.contains(['/', '|', '^', ',', '"', '<', '*', ':']) {
-            return Err(Mistake::new(
+            return Err(ParseError::new(
                 "is not a plain domain name",
                 "write one name on each line, without a URL or filter marks",
             ));

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::config::Mistake;
+use crate::diagnostic::ParseError;
 
 pub const MAX_NAME: usize = 255;
 const MAX_LABEL: usize = 63;
@@ -35,9 +35,9 @@ impl Borrow<[u8]> for Name {
 }
 
 impl FromStr for Name {
-    type Err = Mistake;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, Mistake> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut wire = Vec::with_capacity(text.len() + 2);
         parse_into(text, &mut wire)?;
         Ok(Self(wire.into()))
@@ -113,10 +113,10 @@ pub fn write_text(name: &[u8], text: &mut String) {
 }
 
 /// Replaces the contents of `wire` with the canonical form of `text`.
-pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
+pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), ParseError> {
     if !text.is_ascii() {
         let ascii = idna::domain_to_ascii(text).map_err(|_| {
-            Mistake::new("is not a valid international name", "write its xn-- form")
+            ParseError::new("is not a valid international name", "write its xn-- form")
         })?;
         return parse_into(&ascii, wire);
     }
@@ -126,7 +126,7 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
         return Ok(());
     }
     let empty_label = || {
-        Mistake::new(
+        ParseError::new(
             "has an empty label",
             "remove the stray dot; the root zone is \".\"",
         )
@@ -144,14 +144,14 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
             b'\\' => unescape(&mut bytes)?,
             _ if byte.is_ascii_graphic() => byte,
             _ => {
-                return Err(Mistake::new(
+                return Err(ParseError::new(
                     "has a space or a control character",
                     "remove it, or write it as \\DDD",
                 ));
             }
         };
         if usize::from(wire[length_at]) == MAX_LABEL {
-            return Err(Mistake::new(
+            return Err(ParseError::new(
                 "has a label over 63 bytes",
                 "shorten the label",
             ));
@@ -165,13 +165,16 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), Mistake> {
     match wire.len() {
         1 => Err(empty_label()),
         2..=MAX_NAME => Ok(()),
-        _ => Err(Mistake::new("is over 255 bytes long", "shorten the name")),
+        _ => Err(ParseError::new(
+            "is over 255 bytes long",
+            "shorten the name",
+        )),
     }
 }
 
-fn unescape(bytes: &mut impl Iterator<Item = u8>) -> Result<u8, Mistake> {
+fn unescape(bytes: &mut impl Iterator<Item = u8>) -> Result<u8, ParseError> {
     let broken = || {
-        Mistake::new(
+        ParseError::new(
             "has a broken escape",
             "write \\DDD with three decimal digits, from 000 to 255",
         )

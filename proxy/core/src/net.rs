@@ -7,7 +7,7 @@ use std::str::FromStr;
 use hashbrown::HashMap;
 use ipnet::IpNet;
 
-use crate::config::Mistake;
+use crate::diagnostic::ParseError;
 
 /// An address or a prefix, with no host bits and never IPv4-mapped.
 #[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -59,23 +59,23 @@ impl Prefix {
 }
 
 /// Sorts a set of prefixes, and drops those that another covers.
-pub fn tidy(prefixes: &mut Vec<Prefix>) {
+pub fn aggregate(prefixes: &mut Vec<Prefix>) {
     prefixes.sort_unstable();
     prefixes.dedup_by(|later, earlier| earlier.covers(later));
 }
 
-/// Looks an address up in prefixes that went through [`tidy`].
-pub fn tidy_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
+/// Looks an address up in prefixes that went through [`aggregate`].
+pub fn aggregate_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
     let after = prefixes.partition_point(|prefix| prefix.0.addr() <= address);
     after > 0 && prefixes[after - 1].contains(address)
 }
 
 impl FromStr for Prefix {
-    type Err = Mistake;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, Mistake> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let bad = || {
-            Mistake::new(
+            ParseError::new(
                 "is not an address or a prefix",
                 "write it like 192.0.2.1, 10.0.0.0/8 or fd53::/64",
             )
@@ -100,7 +100,10 @@ impl FromStr for Prefix {
                 "write {} for the whole range, or {address} for one address",
                 net.trunc()
             );
-            return Err(Mistake::new("has bits set beyond its prefix length", fix));
+            return Err(ParseError::new(
+                "has bits set beyond its prefix length",
+                fix,
+            ));
         }
         Ok(Self(net))
     }
@@ -130,31 +133,36 @@ pub fn address_bits(address: IpAddr) -> u128 {
 }
 
 /// Finds the owner of an address among prefixes that do not overlap.
-#[derive(Clone, Default)]
-pub struct AddressMap {
-    singles: HashMap<[u8; 16], u32>,
-    ranges: Vec<(Prefix, u32)>,
+pub struct AddressMap<T> {
+    singles: HashMap<[u8; 16], T>,
+    /// Sorted.
+    ranges: Vec<(Prefix, T)>,
 }
 
-impl AddressMap {
-    pub fn get(&self, address: IpAddr) -> Option<u32> {
-        self.singles
-            .get(&address_bits(address).to_ne_bytes())
-            .copied()
-            .or_else(|| {
-                let after = self
-                    .ranges
-                    .partition_point(|(prefix, _)| prefix.0.addr() <= address);
-                self.ranges[..after]
-                    .last()
-                    .filter(|(prefix, _)| prefix.contains(address))
-                    .map(|(_, owner)| *owner)
-            })
+impl<T: Copy> AddressMap<T> {
+    pub fn get(&self, address: IpAddr) -> Option<T> {
+        if let Some(owner) = self.singles.get(&address_bits(address).to_ne_bytes()) {
+            return Some(*owner);
+        }
+        let after = self
+            .ranges
+            .partition_point(|(prefix, _)| prefix.0.addr() <= address);
+        let (prefix, owner) = self.ranges[..after].last()?;
+        prefix.contains(address).then_some(*owner)
     }
 }
 
-impl FromIterator<(Prefix, u32)> for AddressMap {
-    fn from_iter<I: IntoIterator<Item = (Prefix, u32)>>(entries: I) -> Self {
+impl<T> Default for AddressMap<T> {
+    fn default() -> Self {
+        Self {
+            singles: HashMap::new(),
+            ranges: Vec::new(),
+        }
+    }
+}
+
+impl<T> FromIterator<(Prefix, T)> for AddressMap<T> {
+    fn from_iter<I: IntoIterator<Item = (Prefix, T)>>(entries: I) -> Self {
         let mut map = Self::default();
         for (prefix, owner) in entries {
             if prefix.is_single() {
@@ -164,7 +172,7 @@ impl FromIterator<(Prefix, u32)> for AddressMap {
                 map.ranges.push((prefix, owner));
             }
         }
-        map.ranges.sort_unstable();
+        map.ranges.sort_unstable_by_key(|(prefix, _)| *prefix);
         map
     }
 }

@@ -1,141 +1,50 @@
-//! Policies as the pipeline sees them: what they are asked, what they may say, and what they may spend.
+//! Policies as the pipeline sees them: what they are asked, and what they may spend.
 
-use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use crate::client::Client;
-use crate::config::{Keyword, printable};
+use crate::ids::PoolSlot;
 use crate::limits::Bucket;
-use crate::plan::{PolicyPlan, Snapshot, TenantPlan};
+use crate::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use crate::time::{Time, back_off};
-use crate::wire::{Answer, View, rcode_text};
+use crate::verdict::{PolicyFailure, Verdict};
+use crate::wire::{Answer, MessageRef};
 
 /// Runs policies. The binary's is the WebAssembly sandbox.
 pub trait Policies {
-    fn on_query(&mut self, call: &Call<'_>) -> Result<Verdict, Failure>;
+    fn on_query(&mut self, call: &PolicyCall<'_>) -> Result<Verdict, PolicyFailure>;
 
     /// [`Verdict::Pass`] keeps the response, and [`Verdict::Answer`] replaces it.
-    fn on_response(&mut self, call: &Call<'_>, response: &Answer) -> Result<Verdict, Failure>;
+    fn on_response(
+        &mut self,
+        call: &PolicyCall<'_>,
+        response: &Answer,
+    ) -> Result<Verdict, PolicyFailure>;
 
     /// Told of every verdict and failure, once the pipeline has checked it.
-    fn report(&mut self, call: &Call<'_>, result: Result<&Verdict, &Failure>);
+    fn report(&mut self, call: &PolicyCall<'_>, result: Result<&Verdict, &PolicyFailure>);
 
     /// Forgets whatever `snapshot` no longer holds.
     fn install(&mut self, snapshot: &Arc<Snapshot>);
 }
 
 #[derive(Clone, Copy)]
-pub struct Call<'a> {
+pub struct PolicyCall<'a> {
     pub snapshot: &'a Snapshot,
-    pub tenant: &'a TenantPlan,
+    pub tenant: &'a CompiledTenant,
     /// The policy's place in the tenant's chain.
     pub step: usize,
-    pub query: View<'a>,
+    pub query: MessageRef<'a>,
     pub client: &'a Client,
     /// The slot of the pool that the query goes to if the policy passes, or that it went to.
-    pub pool: Option<u32>,
+    pub pool: Option<PoolSlot>,
     pub now: Time,
 }
 
-impl<'a> Call<'a> {
-    pub fn policy(&self) -> &'a PolicyPlan {
+impl<'a> PolicyCall<'a> {
+    pub fn policy(&self) -> &'a CompiledPolicy {
         &self.tenant.chain[self.step]
-    }
-}
-
-/// Which responses a hook wants. Others are relayed without being decoded.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Interests {
-    pub always: bool,
-    pub rtypes: Vec<u16>,
-    pub rcodes: Vec<u16>,
-}
-
-impl Interests {
-    pub fn matches(&self, rcode: u16, mut rtypes: impl Iterator<Item = u16>) -> bool {
-        self.always
-            || self.rcodes.contains(&rcode)
-            || rtypes.any(|rtype| self.rtypes.contains(&rtype))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    Pass,
-    Pool(String),
-    Refuse { rcode: u16, reason: String },
-    Drop,
-    Truncate,
-    Answer(Answer),
-}
-
-crate::keywords! {
-    pub enum VerdictKind {
-        Pass = "pass",
-        Pool = "pool",
-        Refuse = "refuse",
-        Drop = "drop",
-        Truncate = "truncate",
-        Answer = "answer",
-    }
-}
-
-impl Verdict {
-    pub fn kind(&self) -> VerdictKind {
-        match self {
-            Self::Pass => VerdictKind::Pass,
-            Self::Pool(_) => VerdictKind::Pool,
-            Self::Refuse { .. } => VerdictKind::Refuse,
-            Self::Drop => VerdictKind::Drop,
-            Self::Truncate => VerdictKind::Truncate,
-            Self::Answer(_) => VerdictKind::Answer,
-        }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.kind().fmt(f)?;
-        match self {
-            Self::Pool(pool) => write!(f, " {}", printable(pool)),
-            Self::Refuse { rcode, .. } | Self::Answer(Answer { rcode, .. }) => {
-                write!(f, " {}", rcode_text(*rcode))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-crate::keywords! {
-    pub enum FailureKind {
-        Trap = "trap",
-        Fuel = "fuel",
-        Verdict = "verdict",
-        Start = "start",
-        /// Not run: the tenant's fuel for this second is spent.
-        Budget = "budget",
-        /// Not run: it kept failing for this tenant.
-        BackOff = "back_off",
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{detail}")]
-pub struct Failure {
-    pub kind: FailureKind,
-    pub detail: std::borrow::Cow<'static, str>,
-}
-
-impl Failure {
-    pub fn new(kind: FailureKind, detail: impl Into<std::borrow::Cow<'static, str>>) -> Self {
-        Self {
-            kind,
-            detail: detail.into(),
-        }
     }
 }
 
@@ -182,44 +91,5 @@ impl Breaker {
             self.resting_until =
                 now + back_off(Duration::from_millis(50), beyond, Duration::from_secs(5));
         }
-    }
-}
-
-/// One policy's numbers. A policy that is enforced and works writes none unless it asks to.
-#[derive(Default)]
-pub struct Tallies {
-    pub failures: [AtomicU64; FailureKind::ALL.len()],
-    pub shadow_verdicts: [AtomicU64; VerdictKind::ALL.len()],
-    own: Mutex<Vec<(String, u64)>>,
-}
-
-impl Tallies {
-    pub const MAX_OWN: usize = 16;
-
-    pub fn count_shadow_verdict(&self, kind: VerdictKind) {
-        self.shadow_verdicts[kind as usize].fetch_add(1, Relaxed);
-    }
-
-    pub fn count_failure(&self, kind: FailureKind) {
-        self.failures[kind as usize].fetch_add(1, Relaxed);
-    }
-
-    /// Adds to a metric of the policy's own. One too many, or a name that is not a plain word, is ignored.
-    pub fn add_own(&self, name: &str, amount: u64) {
-        let mut own = self.own.lock();
-        if let Some((_, value)) = own.iter_mut().find(|(known, _)| known == name) {
-            *value = value.saturating_add(amount);
-        } else if own.len() < Self::MAX_OWN
-            && (1..=48).contains(&name.len())
-            && name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        {
-            own.push((name.into(), amount));
-        }
-    }
-
-    pub fn own(&self) -> Vec<(String, u64)> {
-        self.own.lock().clone()
     }
 }

@@ -1,11 +1,14 @@
-//! One worker's counters. Only that worker writes them; a scrape adds all workers' up.
+//! Counters: each worker's, which only it writes and a scrape adds up, and each policy's.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use crate::client::Transport;
-use crate::config::Keyword;
+use crate::keyword::Keyword;
 use crate::outcome::Reason;
+use crate::verdict::{FailureKind, VerdictKind};
 
 pub const LATENCY_BUCKETS_MICROS: [u64; 14] = [
     100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
@@ -80,11 +83,58 @@ pub struct Stats {
 }
 
 impl Stats {
+    pub fn count_cache(&self, event: CacheEvent) {
+        self.cache[event as usize].add(1);
+    }
+
+    pub fn count_retry(&self, why: Retry) {
+        self.retries[why as usize].add(1);
+    }
+
     pub fn count_query(&self, transport: Transport, reason: Reason, took: Duration) {
         self.queries[transport as usize][reason as usize].add(1);
         let (latency, nanos) = (&self.latency[transport as usize], took.as_nanos() as u64);
         latency.buckets[LATENCY_BUCKETS_MICROS.partition_point(|bound| bound * 1000 < nanos)]
             .add(1);
         latency.nanos.add(nanos);
+    }
+}
+
+/// One policy's numbers. A policy that is enforced and works writes none unless it asks to.
+#[derive(Default)]
+pub struct PolicyStats {
+    pub failures: [AtomicU64; FailureKind::ALL.len()],
+    pub shadow_verdicts: [AtomicU64; VerdictKind::ALL.len()],
+    own: Mutex<Vec<(String, u64)>>,
+}
+
+impl PolicyStats {
+    pub const MAX_OWN: usize = 16;
+
+    pub fn count_shadow_verdict(&self, kind: VerdictKind) {
+        self.shadow_verdicts[kind as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn count_failure(&self, kind: FailureKind) {
+        self.failures[kind as usize].fetch_add(1, Relaxed);
+    }
+
+    /// Adds to a metric of the policy's own. One too many, or a name that is not a plain word, is ignored.
+    pub fn add_own(&self, name: &str, amount: u64) {
+        let mut own = self.own.lock();
+        if let Some((_, value)) = own.iter_mut().find(|(known, _)| known == name) {
+            *value = value.saturating_add(amount);
+        } else if own.len() < Self::MAX_OWN
+            && (1..=48).contains(&name.len())
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        {
+            own.push((name.into(), amount));
+        }
+    }
+
+    pub fn own(&self) -> Vec<(String, u64)> {
+        self.own.lock().clone()
     }
 }

@@ -9,6 +9,10 @@ pub struct Time(pub u64);
 
 impl Time {
     pub const NEVER: Time = Time(u64::MAX);
+
+    pub fn saturating_sub(self, span: Duration) -> Time {
+        Time(self.0.saturating_sub(span.as_nanos() as u64))
+    }
 }
 
 impl Add<Duration> for Time {

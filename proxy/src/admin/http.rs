@@ -13,7 +13,8 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode};
-use namegate_core::config::{self, printable, suggest};
+use namegate_core::diagnostic::{printable, suggest};
+use namegate_core::document;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -218,7 +219,7 @@ impl Call {
 
     pub async fn text(&mut self, limit: usize) -> Result<String, ApiError> {
         let bytes = self.bytes(limit).await?;
-        config::decode("", &bytes)
+        document::decode("", &bytes)
             .map(String::from)
             .map_err(|problem| ApiError::bad_request(problem.cause, "send UTF-8"))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use hyper::header::{ETAG, IF_MATCH};
 use namegate_core::digest::Digest;
-use namegate_core::rules::{Label, MAX_RULES_BYTES, RuleSet};
+use namegate_core::rules::{ConfigName, MAX_RULES_BYTES, RuleSet};
 use namegate_core::state::{ApplyOutcome, GateError, Options};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ const MAX_TENANT_BYTES: usize = 4 << 20;
 pub struct GateReport {
     pub tenant: String,
     /// All the tenants that are gated now.
-    pub gated: Vec<Label>,
+    pub gated: Vec<ConfigName>,
     /// False if the disk refused the gate. It holds in memory, and writing it is retried.
     pub durable: bool,
 }
@@ -182,7 +182,7 @@ pub(super) async fn set_gate(call: Call, name: &str, is_gated: bool) -> Result<R
     let changed = call.shared.control.change(true, move |control| {
         let controller = &mut control.controller;
         if is_gated { controller.gate(&tenant) } else { controller.ungate(&tenant) }?;
-        tracing::warn!(tenant = %namegate_core::config::printable(&tenant), gated = is_gated, "gate changed by hand");
+        tracing::warn!(tenant = %namegate_core::diagnostic::printable(&tenant), gated = is_gated, "gate changed by hand");
         Ok(GateReport { tenant, gated: controller.snapshot().gated_names(), durable: controller.is_saved() })
     });
     match changed.await.ok_or_else(ApiError::taken_over)? {

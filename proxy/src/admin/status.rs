@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use namegate_core::client::Transport;
 use namegate_core::digest::Digest;
-use namegate_core::plan::Liveness;
-use namegate_core::rules::Label;
+use namegate_core::rules::ConfigName;
+use namegate_core::snapshot::Liveness;
 use namegate_core::state::Gate;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -26,7 +26,7 @@ pub struct Status {
     /// Absent until a rule set is installed.
     pub digest: Option<Digest>,
     pub tenants: usize,
-    pub gated: Vec<Label>,
+    pub gated: Vec<ConfigName>,
     /// The first 1,000.
     pub gates: Vec<Gate>,
     /// False while the disk refuses a gate.
@@ -46,7 +46,7 @@ pub struct Status {
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct PoolStatus {
-    pub name: Label,
+    pub name: ConfigName,
     pub required: bool,
     pub state: PoolState,
     /// Why it is failing.
@@ -81,8 +81,8 @@ impl Status {
             .filter_map(|name| snapshot.pools.named(name))
             .map(|pool| {
                 let (state, why) = shared.health.pool(&pool.name);
-                let servers = pool.members.iter().map(|member| &member.server);
-                let backends = servers.map(|it| BackendStatus {
+                let backends = pool.backends.iter().map(|member| &member.backend);
+                let backends = backends.map(|it| BackendStatus {
                     address: it.key.address,
                     state: it.liveness(),
                     connections: it.open_connections(),
@@ -90,7 +90,7 @@ impl Status {
                 let reason = (state == PoolState::Failing).then_some(why);
                 PoolStatus {
                     name: pool.name.clone(),
-                    required: pool.spec.required,
+                    required: pool.config.required,
                     state,
                     reason,
                     backends: backends.collect(),

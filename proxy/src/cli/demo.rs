@@ -43,7 +43,7 @@ pub async fn run(once: bool, output: Output) -> Outcome {
         }
     });
     let config = directory.path().join("namegate.toml");
-    let settings = Settings::load(&config).map_err(Failure::Problems)?;
+    let settings = Settings::load(&config).map_err(Failure::Diagnostics)?;
     let _logs = telemetry::start_logs(&settings.log);
     let node = serve::start(settings, false).await?;
 

@@ -33,7 +33,7 @@ pub struct Config(pub Option<PathBuf>);
 impl Config {
     pub fn load(&self) -> Result<Settings, Failure> {
         Settings::load(self.0.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)))
-            .map_err(Failure::Problems)
+            .map_err(Failure::Diagnostics)
     }
 
     /// For commands that can do without settings, and use them only when they are named.
@@ -86,7 +86,7 @@ pub fn init(directory: &Path, output: Output) -> Outcome {
 fn load_rules(path: &Path, settings: Option<Settings>) -> Result<Checked, Failure> {
     Offline::new(Compiler::new(None), settings)?
         .load_file(path)
-        .map_err(Failure::Problems)
+        .map_err(Failure::Diagnostics)
 }
 
 pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome {

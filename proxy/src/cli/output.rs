@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use namegate_core::config::Problem;
+use namegate_core::diagnostic::Diagnostic;
 use serde::Serialize;
 use serde_json::json;
 
@@ -21,7 +21,7 @@ pub enum Exit {
 
 pub enum Failure {
     /// Mistakes in a file.
-    Problems(Vec<Problem>),
+    Diagnostics(Vec<Diagnostic>),
     Other(Exit, String),
 }
 
@@ -64,11 +64,11 @@ impl Output {
 
     pub fn fail(self, failure: Failure) -> Exit {
         let (exit, value) = match failure {
-            Failure::Problems(problems) => {
-                problems.iter().for_each(complain);
+            Failure::Diagnostics(diagnostics) => {
+                diagnostics.iter().for_each(complain);
                 (
                     Exit::BadInput,
-                    json!({ "outcome": "rejected", "errors": problems }),
+                    json!({ "outcome": "rejected", "errors": diagnostics }),
                 )
             }
             Failure::Other(exit, message) => {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use hyper::{Method, StatusCode};
-use namegate_core::config::printable;
+use namegate_core::diagnostic::printable;
 use namegate_core::name::Name;
 use namegate_core::state::{ApplyOutcome, Report};
 use namegate_core::wire::type_text;
@@ -85,7 +85,7 @@ impl Proxy {
             mut bundle,
             contents,
             ..
-        } = Source::read(&rules).map_err(Failure::Problems)?;
+        } = Source::read(&rules).map_err(Failure::Diagnostics)?;
         let flag = |is_set: bool| is_set.then(|| "true".into());
         let parameters = [
             ("dry_run", flag(dry_run)),

@@ -20,7 +20,7 @@ pub async fn start(settings: Settings, takes_over: bool) -> Result<Node, Failure
                        aside with `namegate state reset` and apply the rules again";
             Failure::Other(Exit::Incomplete, format!("{} {}\n  fix: {fix}", state_dir.join(damage.file).display(), damage.cause))
         }
-        StartError::BadRules(problems) => Failure::Problems(problems),
+        StartError::BadRules(diagnostics) => Failure::Diagnostics(diagnostics),
         StartError::BadCertificate(error) => Failure::bad_input(format!("{error:#}"), "correct the files under [tls] in the settings"),
         StartError::Other(error) => error.into(),
     })

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use namegate_core::plan::Snapshot;
 use namegate_core::rules::RuleSet;
-use namegate_core::state::{Effort, FileSource, Prepared, Runtime, Unfinished};
+use namegate_core::snapshot::Snapshot;
+use namegate_core::state::{CompileDeadline, FileSource, Interrupted, Prepared, Runtime};
 
 use super::resources::Gatherer;
 use crate::node::Shared;
@@ -31,13 +31,13 @@ impl Runtime for Live {
         file: &str,
         rules: &RuleSet,
         files: FileSource<'_>,
-        effort: Effort,
-    ) -> Result<Prepared, Unfinished> {
+        deadline: CompileDeadline,
+    ) -> Result<Prepared, Interrupted> {
         let (started, waiting) = (Instant::now(), &self.waiting);
-        let keep_going = || match effort {
-            Effort::Restore => true,
-            Effort::Full => waiting.load(Relaxed) == 0 || started.elapsed() < PATIENCE,
-            Effort::Brief => started.elapsed() < PATIENCE,
+        let keep_going = || match deadline {
+            CompileDeadline::Restore => true,
+            CompileDeadline::Full => waiting.load(Relaxed) == 0 || started.elapsed() < PATIENCE,
+            CompileDeadline::Brief => started.elapsed() < PATIENCE,
         };
         self.gatherer.gather(file, rules, files, &keep_going)
     }
@@ -67,7 +67,7 @@ impl Runtime for Live {
             let caches = tenant
                 .grants
                 .iter()
-                .any(|slot| snapshot.pools[*slot].spec.cache);
+                .any(|slot| snapshot.pools[*slot].config.cache);
             tenant
                 .state
                 .cache

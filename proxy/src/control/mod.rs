@@ -13,9 +13,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use namegate_core::config::Problem;
-use namegate_core::rules::Draft;
-use namegate_core::state::{ApplyOutcome, Controller, Damage, Fingerprint, Gate, Options, Report};
+use namegate_core::diagnostic::Diagnostic;
+use namegate_core::rules::ParsedRules;
+use namegate_core::state::{
+    ApplyOutcome, Controller, CorruptState, Fingerprint, Gate, Options, Report,
+};
 use namegate_core::time::back_off;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -60,7 +62,7 @@ pub struct LastApply {
     pub at: String,
     pub source: String,
     pub outcome: ApplyOutcome,
-    pub errors: Vec<Problem>,
+    pub errors: Vec<Diagnostic>,
 }
 
 /// What the control thread last did, for `status` and metrics, which must not wait for it.
@@ -101,7 +103,7 @@ impl Control {
     pub(crate) fn restore(
         shared: Arc<Shared>,
         inbox: &Inbox,
-    ) -> anyhow::Result<Result<Self, Damage>> {
+    ) -> anyhow::Result<Result<Self, CorruptState>> {
         let settings = shared.settings.clone();
         let library = Library::new(Compiler::new(Some(settings.state_dir.join(disk::COMPILED))))?;
         let mut gatherer = Gatherer::new(library, Some(settings.clone()));
@@ -195,10 +197,10 @@ impl Control {
             draft,
         } = match Source::read(&path) {
             Ok(source) => source,
-            Err(problems) => {
+            Err(diagnostics) => {
                 return Some(self.attempt(
                     &path.display().to_string(),
-                    Err(problems),
+                    Err(diagnostics),
                     &Contents::new(),
                     Options::default(),
                 ));
@@ -215,7 +217,7 @@ impl Control {
         }
         if self.has_tried(&bundle, fingerprint) {
             for file in bundle.missing() {
-                tracing::warn!(file = %namegate_core::config::printable(file), "the rules name a file that is missing; its retained copy serves, and changes to other files wait for it");
+                tracing::warn!(file = %namegate_core::diagnostic::printable(file), "the rules name a file that is missing; its retained copy serves, and changes to other files wait for it");
             }
             // The file was put back, so what it held in between is no longer wanted.
             self.pending
@@ -271,12 +273,12 @@ impl Control {
         self.first_attempt(&source, draft, pending)
     }
 
-    fn draft(&self, pending: &mut Pending) -> (String, Result<Draft, Vec<Problem>>) {
+    fn draft(&self, pending: &mut Pending) -> (String, Result<ParsedRules, Vec<Diagnostic>>) {
         let (source, draft) = match &pending.change {
             Change::Pushed(bundle) => (bundle.name.clone(), bundle.draft()),
             Change::Tenant { name, .. } if self.controller.snapshot().digest.is_none() => {
                 let source = format!("tenant {name}");
-                let problem = Problem::new(
+                let problem = Diagnostic::new(
                     &source,
                     0,
                     "there is no rule set to change",
@@ -286,7 +288,7 @@ impl Control {
             }
             Change::Tenant { name, text } => (
                 format!("tenant {name}"),
-                Draft::with_tenant(&self.controller.snapshot().rules, name, text.as_deref()),
+                ParsedRules::with_tenant(&self.controller.snapshot().rules, name, text.as_deref()),
             ),
             Change::File { path, text } => {
                 let Source {
@@ -308,7 +310,7 @@ impl Control {
     fn first_attempt(
         &mut self,
         source: &str,
-        draft: Result<Draft, Vec<Problem>>,
+        draft: Result<ParsedRules, Vec<Diagnostic>>,
         pending: Pending,
     ) -> Report {
         if draft.is_err() || pending.options.dry_run {
@@ -352,7 +354,7 @@ impl Control {
     fn attempt(
         &mut self,
         source: &str,
-        draft: Result<Draft, Vec<Problem>>,
+        draft: Result<ParsedRules, Vec<Diagnostic>>,
         contents: &Contents,
         options: Options,
     ) -> Report {
@@ -389,13 +391,13 @@ impl Control {
             errors,
             ..
         } = report;
-        let source = namegate_core::config::printable(source);
+        let source = namegate_core::diagnostic::printable(source);
         if outcome.is_success() {
             tracing::info!(%source, %outcome, version, digest = %digest.unwrap_or_default(), "rules applied");
         } else {
             tracing::error!(%source, %outcome, gated = report.gated.len(), retrying = report.retrying, "rules not applied");
         }
-        for Problem {
+        for Diagnostic {
             file,
             line,
             cause,

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use namegate_core::config::Problem;
+use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
-use namegate_core::plan::Snapshot;
+use namegate_core::snapshot::Snapshot;
 
 use super::resources::Gatherer;
 use super::source::Source;
@@ -30,7 +30,7 @@ impl Offline {
         )))
     }
 
-    pub fn load_file(&mut self, path: &Path) -> Result<Checked, Vec<Problem>> {
+    pub fn load_file(&mut self, path: &Path) -> Result<Checked, Vec<Diagnostic>> {
         self.load(Source::read(path)?)
     }
 
@@ -39,7 +39,7 @@ impl Offline {
         Source {
             contents, draft, ..
         }: Source,
-    ) -> Result<Checked, Vec<Problem>> {
+    ) -> Result<Checked, Vec<Diagnostic>> {
         let draft = draft?;
         let prepared = self.0.gather(
             &draft.file,
@@ -48,10 +48,10 @@ impl Offline {
             &|| true,
         );
         let mut prepared = prepared.expect("nothing interrupts it");
-        prepared.problems.extend(draft.problems);
-        prepared.problems.sort_by_key(|problem| problem.line);
-        if !prepared.problems.is_empty() {
-            return Err(prepared.problems);
+        prepared.diagnostics.extend(draft.diagnostics);
+        prepared.diagnostics.sort_by_key(|problem| problem.line);
+        if !prepared.diagnostics.is_empty() {
+            return Err(prepared.diagnostics);
         }
         let digest = Digest::of(&draft.rules.canonical_json());
         let snapshot = Snapshot::default().next(

@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use namegate_core::config::{self, Mistake, Problem, suggest};
+use namegate_core::diagnostic::{Diagnostic, ParseError, suggest};
 use namegate_core::digest::Digest;
-use namegate_core::plan::Handle;
+use namegate_core::document;
 use namegate_core::rules::{
-    BackendTransport, Endpoint, Identity, Label, Policy, Pool, RuleSet, Tenant,
+    BackendTransport, ConfigName, Endpoint, Identity, Policy, Pool, RuleSet, Tenant,
 };
-use namegate_core::state::{FileSource, Prepared, Unfinished};
+use namegate_core::snapshot::Opaque;
+use namegate_core::state::{FileSource, Interrupted, Prepared};
 
 use super::disk::read_limited;
 use super::hosts::{self, Hosts};
@@ -29,8 +30,8 @@ pub struct Gatherer {
     /// `None` for offline tools, which look no name up.
     pub hosts: Option<(Arc<Hosts>, tokio::runtime::Handle)>,
     /// The last good value of each key, for rules that are already serving.
-    keys: HashMap<Label, Arc<[u8]>>,
-    trust: HashMap<Option<Digest>, Handle>,
+    keys: HashMap<ConfigName, Arc<[u8]>>,
+    trust: HashMap<Option<Digest>, Opaque>,
 }
 
 /// One pass over a rule set.
@@ -41,9 +42,9 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    fn problem(&mut self, line: u32, subject: &str, mistake: &Mistake, may_pass: bool) {
-        if self.prepared.problems.len() < MAX_REPORTED {
-            self.prepared.problems.push(Problem::new(
+    fn problem(&mut self, line: u32, subject: &str, mistake: &ParseError, may_pass: bool) {
+        if self.prepared.diagnostics.len() < MAX_REPORTED {
+            self.prepared.diagnostics.push(Diagnostic::new(
                 self.file,
                 line,
                 format!("{subject}: {}", mistake.cause),
@@ -55,7 +56,9 @@ impl Pass<'_> {
 
     fn warn(&mut self, warning: String) {
         if self.prepared.warnings.len() < MAX_REPORTED {
-            self.prepared.warnings.push(config::printable(&warning));
+            self.prepared
+                .warnings
+                .push(namegate_core::diagnostic::printable(&warning));
         }
     }
 }
@@ -71,14 +74,14 @@ impl Gatherer {
         }
     }
 
-    /// Stops with [`Unfinished`] once `keep_going` says so. What was compiled by then is kept.
+    /// Stops with [`Interrupted`] once `keep_going` says so. What was compiled by then is kept.
     pub fn gather(
         &mut self,
         file: &str,
         rules: &RuleSet,
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
-    ) -> Result<Prepared, Unfinished> {
+    ) -> Result<Prepared, Interrupted> {
         let mut pass = Pass {
             file,
             rules,
@@ -102,7 +105,7 @@ impl Gatherer {
         let modules: hashbrown::HashSet<_> =
             rules.all_policies().map(|policy| policy.module).collect();
         if modules.len() > MAX_MODULES {
-            let mistake = Mistake::new(
+            let mistake = ParseError::new(
                 format!("it has over {MAX_MODULES} distinct modules"),
                 "let tenants share modules, with settings of their own",
             );
@@ -127,10 +130,10 @@ impl Gatherer {
         &mut self,
         pass: &mut Pass<'_>,
         policy: &Policy,
-        owner: Option<(&Label, &Tenant)>,
+        owner: Option<(&ConfigName, &Tenant)>,
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
-    ) -> Result<(), Unfinished> {
+    ) -> Result<(), Interrupted> {
         let subject = || {
             format!(
                 "policy {:?}{}",
@@ -142,7 +145,7 @@ impl Gatherer {
         };
         let loaded = match self.library.load(policy, files, keep_going) {
             Ok(loaded) => loaded,
-            Err(LoadError::Interrupted) => return Err(Unfinished),
+            Err(LoadError::Interrupted) => return Err(Interrupted),
             Err(ref error @ (LoadError::Bad(ref mistake) | LoadError::Passing(ref mistake))) => {
                 pass.problem(
                     policy.line.0,
@@ -159,7 +162,7 @@ impl Gatherer {
                 pass.problem(
                     policy.line.0,
                     &subject(),
-                    &Mistake::new(format!("it names pool {pool:?}, which is not defined"), fix),
+                    &ParseError::new(format!("it names pool {pool:?}, which is not defined"), fix),
                     false,
                 );
             } else if owner.is_some_and(|(_, tenant)| !tenant.is_granted(pool)) {
@@ -180,7 +183,7 @@ impl Gatherer {
         prepared: &mut Prepared,
         pool: &Pool,
         files: FileSource<'_>,
-    ) -> Vec<(Mistake, bool)> {
+    ) -> Vec<(ParseError, bool)> {
         let (resources, mut mistakes) = (&mut prepared.resources, Vec::new());
         if let Some(option) = &pool.edns {
             mistakes.extend(self.read_key(&option.key).err());
@@ -210,7 +213,7 @@ impl Gatherer {
                     let Some(found) = hosts.addresses(name) else {
                         let fix = "check the name, and `[resolver] servers` in the settings";
                         mistakes.push((
-                            Mistake::new(format!("the name {name} does not resolve"), fix),
+                            ParseError::new(format!("the name {name} does not resolve"), fix),
                             true,
                         ));
                         continue;
@@ -228,7 +231,7 @@ impl Gatherer {
                     .any(|address| settings.listens_on(*address))
             }) {
                 mistakes.push((
-                    Mistake::new(
+                    ParseError::new(
                         format!("backend {endpoint} is this proxy itself"),
                         "name the server behind it",
                     ),
@@ -240,7 +243,7 @@ impl Gatherer {
     }
 
     /// The key itself is never part of a message.
-    fn read_key(&mut self, name: &Label) -> Result<(), (Mistake, bool)> {
+    fn read_key(&mut self, name: &ConfigName) -> Result<(), (ParseError, bool)> {
         let Some(settings) = &self.settings else {
             self.keys.insert(name.clone(), Arc::default());
             return Ok(());
@@ -248,13 +251,13 @@ impl Gatherer {
         let Some(path) = settings.keys.get(&**name) else {
             let fix = format!("add {name} = \"FILE\" under [keys] in the settings, and restart");
             return Err((
-                Mistake::new(format!("the settings have no key {name:?}"), fix),
+                ParseError::new(format!("the settings have no key {name:?}"), fix),
                 false,
             ));
         };
         let unusable = |why: String| {
             (
-                Mistake::new(
+                ParseError::new(
                     format!("key {name:?} in {} is unusable: {why}", path.display()),
                     "put the key in that file",
                 ),
@@ -263,7 +266,7 @@ impl Gatherer {
         };
         let bytes =
             read_limited(path, MAX_KEY_BYTES).map_err(|error| unusable(error.to_string()))?;
-        let text = config::decode("", &bytes).map_err(|problem| unusable(problem.cause))?;
+        let text = document::decode("", &bytes).map_err(|problem| unusable(problem.cause))?;
         if text.trim().is_empty() {
             return Err(unusable("it is empty".into()));
         }
@@ -276,13 +279,13 @@ impl Gatherer {
         &mut self,
         ca: Option<Digest>,
         files: FileSource<'_>,
-    ) -> Result<Handle, (Mistake, bool)> {
+    ) -> Result<Opaque, (ParseError, bool)> {
         if let Some(known) = self.trust.get(&ca) {
             return Ok(known.clone());
         }
         let absent = |digest| {
             (
-                Mistake::new(
+                ParseError::new(
                     format!("its `ca` {digest} is not here"),
                     "upload it, or name it by its path",
                 ),
@@ -295,7 +298,7 @@ impl Gatherer {
         let fix = "set tls = { ca = \"FILE\" } to a PEM file of root certificates";
         let config = tls::trusting(pem.as_deref()).map_err(|error| {
             (
-                Mistake::new(format!("it has no roots to trust: {error}"), fix),
+                ParseError::new(format!("it has no roots to trust: {error}"), fix),
                 ca.is_none(),
             )
         })?;
@@ -307,7 +310,7 @@ impl Gatherer {
             || std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)),
             |it| it.workers,
         );
-        let mut addresses: HashMap<&str, (usize, Option<&Label>)> = HashMap::new();
+        let mut addresses: HashMap<&str, (usize, Option<&ConfigName>)> = HashMap::new();
         for (name, tenant) in &pass.rules.tenants {
             for pool in tenant.granted_pools() {
                 let (count, last_tenant) = addresses.entry(pool).or_default();

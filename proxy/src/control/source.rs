@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use namegate_core::config::{self, Mistake, Problem};
+use namegate_core::diagnostic::{Diagnostic, ParseError};
 use namegate_core::digest::Digest;
-use namegate_core::rules::{Draft, Files, MAX_RULES_BYTES};
+use namegate_core::document;
+use namegate_core::rules::{Files, MAX_RULES_BYTES, ParsedRules};
 use namegate_core::state::Fingerprint;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -41,10 +42,10 @@ pub enum Found {
 pub type Contents = HashMap<Digest, Arc<[u8]>>;
 
 impl Found {
-    fn to_result(&self) -> Result<Digest, Mistake> {
+    fn to_result(&self) -> Result<Digest, ParseError> {
         match self {
             Self::Digest(digest) => Ok(*digest),
-            Self::Error(why) => Err(Mistake::new(
+            Self::Error(why) => Err(ParseError::new(
                 format!("cannot be read: {why}"),
                 "check the path; a relative one starts at the rule file",
             )),
@@ -53,7 +54,7 @@ impl Found {
 }
 
 impl Files for &Bundle {
-    fn digest(&mut self, path: &str) -> Result<Digest, Mistake> {
+    fn digest(&mut self, path: &str) -> Result<Digest, ParseError> {
         self.files.get(path).map_or_else(
             || namegate_core::rules::NoFiles.digest(path),
             Found::to_result,
@@ -62,8 +63,8 @@ impl Files for &Bundle {
 }
 
 impl Bundle {
-    pub fn draft(&self) -> Result<Draft, Vec<Problem>> {
-        Draft::read(
+    pub fn draft(&self) -> Result<ParsedRules, Vec<Diagnostic>> {
+        ParsedRules::read(
             &self.name,
             self.text.trim_start_matches('\u{feff}'),
             &mut &*self,
@@ -91,7 +92,7 @@ impl Bundle {
 pub struct Source {
     pub bundle: Bundle,
     pub contents: Contents,
-    pub draft: Result<Draft, Vec<Problem>>,
+    pub draft: Result<ParsedRules, Vec<Diagnostic>>,
 }
 
 struct Reading<'a> {
@@ -101,7 +102,7 @@ struct Reading<'a> {
 }
 
 impl Files for Reading<'_> {
-    fn digest(&mut self, path: &str) -> Result<Digest, Mistake> {
+    fn digest(&mut self, path: &str) -> Result<Digest, ParseError> {
         let found = self.files.entry(path.into()).or_insert_with(|| {
             match read_limited(&self.base.join(path), MAX_FILE_BYTES) {
                 Ok(bytes) => {
@@ -125,10 +126,10 @@ pub fn base_of(path: &Path) -> &Path {
 }
 
 /// The text of a file that a user wrote.
-pub fn read_text(path: &Path) -> Result<String, Vec<Problem>> {
+pub fn read_text(path: &Path) -> Result<String, Vec<Diagnostic>> {
     let name = path.display().to_string();
     let unreadable = |error| {
-        vec![Problem::new(
+        vec![Diagnostic::new(
             &name,
             0,
             format!("it cannot be read: {error}"),
@@ -136,13 +137,13 @@ pub fn read_text(path: &Path) -> Result<String, Vec<Problem>> {
         )]
     };
     let bytes = read_limited(path, MAX_RULES_BYTES).map_err(unreadable)?;
-    config::decode(&name, &bytes)
+    document::decode(&name, &bytes)
         .map(String::from)
         .map_err(|problem| vec![problem])
 }
 
 impl Source {
-    pub fn read(path: &Path) -> Result<Self, Vec<Problem>> {
+    pub fn read(path: &Path) -> Result<Self, Vec<Diagnostic>> {
         Ok(Self::from_text(path, read_text(path)?))
     }
 
@@ -153,7 +154,7 @@ impl Source {
             files: BTreeMap::new(),
             contents: Contents::new(),
         };
-        let draft = Draft::read(&name, &text, &mut reading);
+        let draft = ParsedRules::read(&name, &text, &mut reading);
         Self {
             bundle: Bundle {
                 name,

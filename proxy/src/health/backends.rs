@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use namegate_core::client::Transport;
-use namegate_core::plan::{Liveness, Server};
 use namegate_core::rules::BackendTransport;
-use namegate_core::wire::{View, build_query, class, flag, proxy, rcode, rtype};
+use namegate_core::snapshot::{Backend, Liveness};
+use namegate_core::wire::{MessageRef, build_query, class, flag, proxy, rcode, rtype};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::probe_interval;
@@ -16,8 +16,8 @@ use crate::node::Shared;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 
-pub(super) async fn watch(shared: Arc<Shared>, server: Arc<Server>) {
-    let (target, mut connection) = (target(&server), None);
+pub(super) async fn watch(shared: Arc<Shared>, backend: Arc<Backend>) {
+    let (target, mut connection) = (target(&backend), None);
     let (mut has_been_alive, mut disagreements) = (false, 0);
     loop {
         let started = Instant::now();
@@ -28,12 +28,12 @@ pub(super) async fn watch(shared: Arc<Shared>, server: Arc<Server>) {
         };
         let snapshot = shared.snapshot.load_full();
         let at = snapshot
-            .servers
-            .binary_search_by_key(&server.serial, |plan| plan.server.serial);
+            .backends
+            .binary_search_by_key(&backend.serial, |plan| plan.backend.serial);
         let (rise, fall) = at.map_or((1, 1), |at| {
-            (snapshot.servers[at].rise, snapshot.servers[at].fall)
+            (snapshot.backends[at].rise, snapshot.backends[at].fall)
         });
-        let held = server.liveness();
+        let held = backend.liveness();
         disagreements = if held != Liveness::Unknown && held.is_down() == seen.is_down() {
             0
         } else {
@@ -48,34 +48,37 @@ pub(super) async fn watch(shared: Arc<Shared>, server: Arc<Server>) {
             rise
         };
         if disagreements >= needed {
-            tracing::info!(backend = %server.key.address, state = %seen, %why, "backend health changed");
+            tracing::info!(backend = %backend.key.address, state = %seen, %why, "backend health changed");
         }
         if disagreements >= needed || disagreements == 0 {
-            server.set_liveness(seen);
+            backend.set_liveness(seen);
             disagreements = 0;
         }
         has_been_alive |= seen == Liveness::Alive;
-        let interval = probe_interval(snapshot.servers.len());
+        let interval = probe_interval(snapshot.backends.len());
         drop(snapshot);
         sleep_until(started + interval).await;
     }
 }
 
-fn target(server: &Server) -> Target {
-    let transport = match server.key.transport {
+fn target(backend: &Backend) -> Target {
+    let transport = match backend.key.transport {
         BackendTransport::Tcp => Transport::Tcp,
         BackendTransport::Udp => Transport::Udp,
         BackendTransport::Tls => Transport::Dot,
     };
-    let trust = server.trust.clone().and_then(|trust| trust.downcast().ok());
+    let trust = backend
+        .trust
+        .clone()
+        .and_then(|trust| trust.downcast().ok());
     Target {
-        header: if server.key.expects_header {
+        header: if backend.key.expects_header {
             proxy::local_header()
         } else {
             Vec::new()
         },
-        tls: trust.zip(server.key.tls.clone().map(|(name, _)| name)),
-        ..Target::new(transport, server.key.address)
+        tls: trust.zip(backend.key.tls.clone().map(|(name, _)| name)),
+        ..Target::new(transport, backend.key.address)
     }
 }
 
@@ -114,7 +117,9 @@ pub(super) async fn probe(
         .await
         .ok()
         .context("it gives no reply")??;
-    let view = View::parse(&reply).ok().context("its reply is malformed")?;
+    let view = MessageRef::parse(&reply)
+        .ok()
+        .context("its reply is malformed")?;
     ensure!(
         reply[..2] == query[..2] && view.flags() & flag::QR != 0,
         "its reply is to another query"

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use namegate_core::plan::{PoolPlan, Snapshot, TenantPlan};
-use namegate_core::rules::Label;
+use namegate_core::ids::{BackendSerial, Slot};
+use namegate_core::rules::ConfigName;
+use namegate_core::snapshot::{CompiledPool, CompiledTenant, Snapshot};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -56,7 +57,7 @@ impl Drop for Task {
 }
 
 struct PoolWatch {
-    plan: Arc<PoolPlan>,
+    plan: Arc<CompiledPool>,
     questions: Vec<pools::Question>,
     state: PoolState,
     why: String,
@@ -66,9 +67,8 @@ struct PoolWatch {
 
 struct State {
     snapshot: Arc<Snapshot>,
-    pools: HashMap<Label, PoolWatch>,
-    /// By the server's serial.
-    backends: HashMap<u64, Task>,
+    pools: HashMap<ConfigName, PoolWatch>,
+    backends: HashMap<BackendSerial, Task>,
     /// What is wrong with each listener, if anything.
     listeners: Vec<Option<String>>,
     is_draining: bool,
@@ -188,23 +188,23 @@ impl Health {
         self.update(|state| {
             state.snapshot = snapshot.clone();
             let mut last = std::mem::take(&mut state.backends);
-            for server in snapshot.servers.iter().map(|plan| &plan.server) {
+            for backend in snapshot.backends.iter().map(|plan| &plan.backend) {
                 let start = || {
                     Task(
                         shared
                             .runtime
-                            .spawn(backends::watch(shared.clone(), server.clone()))
+                            .spawn(backends::watch(shared.clone(), backend.clone()))
                             .abort_handle(),
                     )
                 };
                 state.backends.insert(
-                    server.serial,
-                    last.remove(&server.serial).unwrap_or_else(start),
+                    backend.serial,
+                    last.remove(&backend.serial).unwrap_or_else(start),
                 );
             }
             let mut last = std::mem::take(&mut state.pools);
             for plan in snapshot.pools.iter() {
-                let questions = std::mem::take(&mut questions[plan.slot as usize]);
+                let questions = std::mem::take(&mut questions[plan.slot.index()]);
                 let watch = match last
                     .remove(&plan.name)
                     .filter(|watch| Arc::ptr_eq(&watch.plan, plan))
@@ -268,14 +268,14 @@ impl State {
     }
 
     /// A gate set by hand is an operator's choice, so it makes only its own tenant unready.
-    fn ready_reasons(&self, tenant: Option<&TenantPlan>) -> Vec<String> {
+    fn ready_reasons(&self, tenant: Option<&CompiledTenant>) -> Vec<String> {
         let gates = self.snapshot.gates.iter().filter(|(slot, gated)| {
             tenant.map_or(!gated.withdrawn.is_empty(), |it| it.slot == **slot)
         });
         let gates =
             gates.map(|(slot, _)| format!("tenant {} is gated", self.snapshot.tenants[*slot].name));
         let pools = self.pools.values().filter(|pool| {
-            let is_needed = pool.plan.spec.required || pool.plan.waiting_for.is_some();
+            let is_needed = pool.plan.config.required || pool.plan.waiting_for.is_some();
             let is_fine = matches!(pool.state, PoolState::Verified | PoolState::Unverified)
                 || (self.ready.ok && pool.is_in_grace());
             is_needed

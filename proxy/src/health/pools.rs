@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use namegate_core::ids::Slot;
 use namegate_core::name::Name;
-use namegate_core::plan::{Liveness, PoolPlan, Snapshot};
-use namegate_core::rules::Label;
-use namegate_core::wire::{View, build_query, class, flag, rcode, rcode_text, rtype, type_text};
+use namegate_core::rules::ConfigName;
+use namegate_core::snapshot::{CompiledPool, Liveness, Snapshot};
+use namegate_core::wire::{
+    MessageRef, build_query, class, flag, rcode, rcode_text, rtype, type_text,
+};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -23,7 +26,7 @@ const NONE_ALIVE: &str = "no backend is alive; check its address, and that `iden
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Question {
-    tenant: Label,
+    tenant: ConfigName,
     name: Name,
     qtype: u16,
 }
@@ -41,10 +44,10 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
     };
     for tenant in tenants(false)
         .chain(tenants(true))
-        .filter(|tenant| !tenant.spec.addresses.is_empty())
+        .filter(|tenant| !tenant.config.addresses.is_empty())
     {
         for pool in tenant.grants.iter().map(|slot| &snapshot.pools[*slot]) {
-            let (health, known) = (&pool.spec.health, &mut all[pool.slot as usize]);
+            let (health, known) = (&pool.config.health, &mut all[pool.slot.index()]);
             if known.len() < MAX_QUESTIONS && health.tenant.is_none() {
                 known.extend(
                     asked_as(pool, &tenant.name, snapshot).take(MAX_QUESTIONS - known.len()),
@@ -57,8 +60,8 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
         }
     }
     for pool in snapshot.pools.iter() {
-        all[pool.slot as usize].extend(
-            pool.spec
+        all[pool.slot.index()].extend(
+            pool.config
                 .health
                 .tenant
                 .iter()
@@ -70,8 +73,8 @@ pub(super) fn questions(snapshot: &Snapshot) -> Vec<Vec<Question>> {
 }
 
 fn asked_as<'a>(
-    pool: &'a PoolPlan,
-    tenant: &'a Label,
+    pool: &'a CompiledPool,
+    tenant: &'a ConfigName,
     snapshot: &'a Snapshot,
 ) -> impl Iterator<Item = Question> + 'a {
     let routes = snapshot
@@ -81,9 +84,9 @@ fn asked_as<'a>(
         .into_iter()
         .flat_map(|tenant| tenant.routes.iter().rev());
     let zones = routes
-        .filter(|(_, route)| pool.spec.health.name.is_none() && route.pool() == Some(&pool.name));
+        .filter(|(_, route)| pool.config.health.name.is_none() && route.pool() == Some(&pool.name));
     let names = pool
-        .spec
+        .config
         .health
         .name
         .iter()
@@ -96,7 +99,7 @@ fn asked_as<'a>(
     })
 }
 
-pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<PoolPlan>) {
+pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<CompiledPool>) {
     let health = &shared.health;
     health.until_started().await;
     let (mut state, mut failures, mut favourite) = (PoolState::Pending, 0, 0);
@@ -145,7 +148,7 @@ pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<PoolPlan>) {
 /// `favourite` is the question that worked last time.
 async fn check(
     shared: &Shared,
-    pool: &PoolPlan,
+    pool: &CompiledPool,
     questions: &[Question],
     favourite: &mut usize,
 ) -> Result<PoolState, String> {
@@ -153,9 +156,9 @@ async fn check(
         return Err(format!("it is waiting for {missing}"));
     }
     let is_any = |liveness| {
-        pool.members
+        pool.backends
             .iter()
-            .any(|member| member.server.liveness() == liveness)
+            .any(|member| member.backend.liveness() == liveness)
     };
     if questions.is_empty() {
         while !is_any(Liveness::Alive) && is_any(Liveness::Unknown) {
@@ -195,12 +198,12 @@ async fn check(
     Err(why)
 }
 
-async fn ask(shared: &Shared, pool: &PoolPlan, question: &Question) -> u16 {
+async fn ask(shared: &Shared, pool: &CompiledPool, question: &Question) -> u16 {
     // A swap drops a probe in flight, which says nothing of the pool.
     for _ in 0..20 {
         let (reply, answered) = oneshot::channel();
         let query = build_query(0, flag::RD, question.name.wire(), question.qtype, class::IN);
-        let worker = &shared.workers[pool.slot as usize % shared.workers.len()];
+        let worker = &shared.workers[pool.slot.index() % shared.workers.len()];
         let _ = worker.commands.send(Command::Probe {
             tenant: question.tenant.clone(),
             pool: pool.name.clone(),
@@ -208,7 +211,7 @@ async fn ask(shared: &Shared, pool: &PoolPlan, question: &Question) -> u16 {
             reply,
         });
         if let Ok(Some(reply)) = answered.await {
-            return View::parse(&reply).map_or(rcode::SERVFAIL, |view| view.rcode());
+            return MessageRef::parse(&reply).map_or(rcode::SERVFAIL, |view| view.rcode());
         }
     }
     rcode::SERVFAIL

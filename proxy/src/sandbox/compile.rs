@@ -8,9 +8,9 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use namegate_core::config::Mistake;
+use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
-use namegate_core::state::{seal, unseal};
+use namegate_core::state::{add_header, check_header};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use wasmtime::component::Component;
 
@@ -84,7 +84,7 @@ impl Compiler {
             .as_ref()
             .and_then(|path| fs::read(path).ok())
             .unwrap_or_default();
-        if let Some(component) = unseal("code", &sealed)
+        if let Some(component) = check_header("code", &sealed)
             .ok()
             .and_then(|code| load_code(sandbox, code).ok())
         {
@@ -93,7 +93,7 @@ impl Compiler {
         let code = self.run_child(wasm, keep_going)?;
         // The cache only saves time, so a full disk is no failure.
         if let Some(path) = cached
-            && fs::write(&path, seal("code", &code)).is_err()
+            && fs::write(&path, add_header("code", &code)).is_err()
         {
             let _ = fs::remove_file(path);
         }
@@ -175,12 +175,12 @@ impl Compiler {
                 "make it smaller, or split its largest functions",
             ),
         };
-        Err(LoadError::Bad(Mistake::new(cause, fix)))
+        Err(LoadError::Bad(ParseError::new(cause, fix)))
     }
 }
 
 fn passing(cause: String) -> LoadError {
-    LoadError::Passing(Mistake::new(
+    LoadError::Passing(ParseError::new(
         cause,
         "see whether the machine is short of CPU, memory or descriptors",
     ))
@@ -200,18 +200,18 @@ fn load_code(sandbox: &Sandbox, code: &[u8]) -> wasmtime::Result<Component> {
 }
 
 /// What can be told without a compiler.
-fn check_outline(wasm: &[u8]) -> Result<(), Mistake> {
+fn check_outline(wasm: &[u8]) -> Result<(), ParseError> {
     match wasm {
-        _ if wasm.len() > MAX_MODULE_BYTES => Err(Mistake::new(
+        _ if wasm.len() > MAX_MODULE_BYTES => Err(ParseError::new(
             "is over 4 MiB",
             "build it in release mode, and move large data into `lists`",
         )),
-        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Mistake::new(
+        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(ParseError::new(
             "is a core module, not a component",
             "turn it into one with `namegate policy build FILE.wasm`",
         )),
         [0, b'a', b's', b'm', ..] => Ok(()),
-        _ => Err(Mistake::new(
+        _ => Err(ParseError::new(
             "is not WebAssembly",
             "name the .wasm file that `namegate policy build` wrote",
         )),
@@ -234,7 +234,7 @@ pub fn interfaces(component: &Component) -> (Vec<String>, Vec<String>) {
 }
 
 /// Why a policy may not import or export `name`, if it may not.
-pub fn check_interface(name: &str, is_import: bool) -> Result<(), Mistake> {
+pub fn check_interface(name: &str, is_import: bool) -> Result<(), ParseError> {
     let rebuild = format!(
         "build it against contract {CONTRACT_VERSION}, which `namegate policy new` writes out"
     );
@@ -254,23 +254,23 @@ pub fn check_interface(name: &str, is_import: bool) -> Result<(), Mistake> {
         {
             Ok(())
         }
-        Some(version) => Err(Mistake::new(
+        Some(version) => Err(ParseError::new(
             format!("was built for contract version {version}"),
             rebuild + ", or upgrade namegate",
         )),
         None if !is_import => Ok(()),
-        None if name.starts_with("wasi") => Err(Mistake::new(
+        None if name.starts_with("wasi") => Err(ParseError::new(
             format!("imports {name}, but a policy has no WASI"),
             "build it for wasm32-unknown-unknown, as `namegate policy build` does, and take time and randomness from the host",
         )),
-        None => Err(Mistake::new(
+        None => Err(ParseError::new(
             format!("imports {name}, which the proxy does not offer"),
             rebuild,
         )),
     }
 }
 
-pub fn link(sandbox: &Sandbox, component: &Component) -> Result<Compiled, Mistake> {
+pub fn link(sandbox: &Sandbox, component: &Component) -> Result<Compiled, ParseError> {
     let (imports, exports) = interfaces(component);
     imports
         .iter()
@@ -280,7 +280,7 @@ pub fn link(sandbox: &Sandbox, component: &Component) -> Result<Compiled, Mistak
         .try_for_each(|name| check_interface(name, false))?;
     let misfit = |error: wasmtime::Error| {
         let fix = "name the policy in `export_policy!`, and build it against the contract that `namegate policy new` writes out";
-        Mistake::new(format!("does not fit the policy contract: {error:#}"), fix)
+        ParseError::new(format!("does not fit the policy contract: {error:#}"), fix)
     };
     let linked = sandbox.linker.instantiate_pre(component).map_err(misfit)?;
     let has_response_hook = exports

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use namegate_core::client::Client;
-use namegate_core::config::printable;
+use namegate_core::diagnostic::printable;
+use namegate_core::ids::{PoolSlot, TenantSlot};
 use namegate_core::list::{List, Listing};
 use namegate_core::name::{self, Name};
-use namegate_core::plan::{PolicyPlan, Snapshot, TenantPlan};
-use namegate_core::policy::Verdict;
+use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
+use namegate_core::verdict::Verdict;
 use namegate_core::wire::{self, Answer, Record, edns};
 use wasmtime::{Result, StoreLimits, bail, format_err};
 
@@ -46,10 +47,10 @@ pub(super) struct Context {
         reason = "cloning the `Arc` would write to a count that workers share"
     )]
     pub snapshot: Rc<Arc<Snapshot>>,
-    pub tenant: u32,
+    pub tenant: TenantSlot,
     pub step: usize,
     pub client: Client,
-    pub pool: Option<u32>,
+    pub pool: Option<PoolSlot>,
     pub edns: Option<(u16, bool)>,
     pub now: Time,
     /// The query is only being explained, so it must change no counter.
@@ -57,11 +58,11 @@ pub(super) struct Context {
 }
 
 impl Context {
-    fn tenant(&self) -> &TenantPlan {
+    fn tenant(&self) -> &CompiledTenant {
         &self.snapshot.tenants[self.tenant]
     }
 
-    fn policy(&self) -> &PolicyPlan {
+    fn policy(&self) -> &CompiledPolicy {
         &self.tenant().chain[self.step]
     }
 }
@@ -97,7 +98,7 @@ impl Host for HostState {
     }
 
     fn label(&mut self, key: String) -> Result<Option<String>> {
-        let labels = &self.context(key.len())?.tenant().spec.labels;
+        let labels = &self.context(key.len())?.tenant().config.labels;
         let value = labels
             .binary_search_by(|(known, _)| (**known).cmp(&key))
             .ok()
@@ -111,7 +112,7 @@ impl Host for HostState {
     }
 
     fn asked(&mut self) -> Result<Address> {
-        Ok(self.context(0)?.client.asked.ip().into())
+        Ok(self.context(0)?.client.destination.ip().into())
     }
 
     fn default_pool(&mut self) -> Result<Option<String>> {
@@ -124,8 +125,8 @@ impl Host for HostState {
     fn query_edns(&mut self) -> Result<Option<Edns>> {
         let context = self.context(self.options.len())?;
         let (edns, snapshot) = (context.edns, context.snapshot.clone());
-        let shown =
-            edns::options(&self.options).filter(|(code, _)| !snapshot.keyed_codes.contains(code));
+        let shown = edns::options(&self.options)
+            .filter(|(code, _)| !snapshot.tenant_option_codes.contains(code));
         let options = shown
             .map(|(code, data)| EdnsOption {
                 code,
@@ -142,7 +143,7 @@ impl Host for HostState {
     fn counter_add(&mut self, key: String, amount: u64, window_ms: u32) -> Result<u64> {
         let context = self.context(200 + key.len())?;
         let (policy, window) = (context.policy(), Duration::from_millis(window_ms.into()));
-        let key = (&policy.spec.name, key);
+        let key = (&policy.config.name, key);
         let (kept, imagined) = if context.is_dry {
             (0, amount)
         } else {
@@ -157,7 +158,7 @@ impl Host for HostState {
     fn metric_add(&mut self, name: String, amount: u64) -> Result<()> {
         let context = self.context(name.len())?;
         if !context.is_dry {
-            context.policy().tallies.add_own(&name, amount);
+            context.policy().stats.add_own(&name, amount);
         }
         Ok(())
     }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use namegate_core::config::printable;
-use namegate_core::policy::{Failure, FailureKind, Interests, Verdict};
+use namegate_core::diagnostic::printable;
+use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
 use wasmtime::{Store, StoreLimitsBuilder, Trap};
 
@@ -23,7 +23,7 @@ pub(super) struct Instance {
 pub(super) enum StartError {
     /// The policy read its settings, and said what is wrong with them.
     Settings(String),
-    Failed(Failure),
+    Failed(PolicyFailure),
 }
 
 /// What a policy says of itself once it has its settings.
@@ -133,7 +133,7 @@ impl Instance {
         query: &Query,
         response: Option<&Answer>,
         fuel: &mut u64,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<Verdict, PolicyFailure> {
         let Some((response, hook)) = response.zip(self.responses.as_ref()) else {
             return metered(&mut self.store, QUERY_FUEL, fuel, |store| {
                 self.queries.call_on_query(store, query)
@@ -158,18 +158,18 @@ fn metered<T>(
     allowance: u64,
     burnt: &mut u64,
     run: impl FnOnce(&mut Store<HostState>) -> wasmtime::Result<T>,
-) -> Result<T, Failure> {
+) -> Result<T, PolicyFailure> {
     store.data_mut().host_fuel = allowance;
     let result = store.set_fuel(allowance).and_then(|()| run(store));
     *burnt += 2 * allowance - store.get_fuel().unwrap_or(0) - store.data().host_fuel;
     result.map_err(
         |error| match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
-            (Some(panic), _) => Failure::new(FailureKind::Trap, panic),
-            (None, Some(Trap::OutOfFuel)) => Failure::new(
+            (Some(panic), _) => PolicyFailure::new(FailureKind::Trap, panic),
+            (None, Some(Trap::OutOfFuel)) => PolicyFailure::new(
                 FailureKind::Fuel,
                 format!("it ran out of its {allowance} units of fuel"),
             ),
-            (None, _) => Failure::new(
+            (None, _) => PolicyFailure::new(
                 FailureKind::Trap,
                 printable(&error.root_cause().to_string()),
             ),

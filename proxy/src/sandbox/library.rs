@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hashbrown::{HashMap, HashSet};
-use namegate_core::config::Mistake;
+use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
 use namegate_core::list::List;
-use namegate_core::plan::Program;
 use namegate_core::rules::{Module, Policy, RuleSet};
+use namegate_core::snapshot::Program;
 use namegate_core::state::FileSource;
 
 use super::compile::Compiler;
@@ -17,9 +17,9 @@ use super::{Blueprint, Compiled, Sandbox, builtin_bytes};
 
 #[derive(Clone, Debug)]
 pub enum LoadError {
-    Bad(Mistake),
+    Bad(ParseError),
     /// Trying again may work.
-    Passing(Mistake),
+    Passing(ParseError),
     /// The caller asked to stop.
     Interrupted,
 }
@@ -27,7 +27,7 @@ pub enum LoadError {
 impl LoadError {
     /// Puts words before the cause.
     fn about(self, subject: &str) -> Self {
-        let reword = |Mistake { cause, fix }| Mistake {
+        let reword = |ParseError { cause, fix }| ParseError {
             cause: format!("{subject} {cause}"),
             fix,
         };
@@ -138,13 +138,14 @@ impl Library {
 
     fn list(&mut self, digest: &Digest, files: FileSource<'_>) -> Result<Arc<List>, LoadError> {
         if !self.lists.contains_key(digest) {
-            let list =
-                List::parse(&fetch(digest, files)?).map_err(|(line, Mistake { cause, fix })| {
-                    LoadError::Bad(Mistake {
+            let list = List::parse(&fetch(digest, files)?).map_err(
+                |(line, ParseError { cause, fix })| {
+                    LoadError::Bad(ParseError {
                         cause: format!("has a mistake on line {line}: {cause}"),
                         fix,
                     })
-                })?;
+                },
+            )?;
             self.lists.insert(*digest, Arc::new(list));
         }
         Ok(self.lists[digest].clone())
@@ -161,14 +162,14 @@ impl Library {
             LoadError::Bad(match error {
                 StartError::Settings(why) => match why.split_once("; ") {
                     Some((cause, fix)) => {
-                        Mistake::new(format!("it refuses its settings: {cause}"), fix)
+                        ParseError::new(format!("it refuses its settings: {cause}"), fix)
                     }
-                    None => Mistake::new(
+                    None => ParseError::new(
                         format!("it refuses its settings: {why}"),
                         "correct its `settings`",
                     ),
                 },
-                StartError::Failed(failure) => Mistake::new(
+                StartError::Failed(failure) => ParseError::new(
                     format!("it fails to start: {failure}"),
                     "try it with `namegate policy run`, and mend it",
                 ),
@@ -218,5 +219,5 @@ fn fetch(digest: &Digest, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadError>
         digest.hex()
     );
     files(digest)
-        .ok_or_else(|| LoadError::Passing(Mistake::new(format!("{digest} is not here"), fix)))
+        .ok_or_else(|| LoadError::Passing(ParseError::new(format!("{digest} is not here"), fix)))
 }

@@ -9,7 +9,7 @@ mod runner;
 use std::sync::Arc;
 
 use namegate_core::list::List;
-use namegate_core::rules::{Builtin, Label, Settings};
+use namegate_core::rules::{Builtin, ConfigName, Settings};
 use wasmtime::component::{HasSelf, InstancePre, Linker};
 use wasmtime::{Config, Engine, OperatorCost};
 
@@ -101,13 +101,13 @@ pub struct Compiled {
     responses: Option<response_hook::GuestIndices>,
 }
 
-/// All that an instance is made from. A [`namegate_core::plan::Program`]'s handle holds one.
+/// All that an instance is made from. A [`namegate_core::snapshot::Program`]'s handle holds one.
 struct Blueprint {
     /// Never reused.
     serial: u64,
     compiled: Arc<Compiled>,
     settings: Settings,
-    lists: Vec<(Label, Arc<List>)>,
+    lists: Vec<(ConfigName, Arc<List>)>,
 }
 
 pub fn builtin_bytes(module: Builtin) -> &'static [u8] {

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use lru::LruCache;
+use namegate_core::ids::{TenantSerial, TenantSlot};
 use namegate_core::limits::Bucket;
 use namegate_core::name;
-use namegate_core::plan::{PolicyPlan, Snapshot};
-use namegate_core::policy::{Breaker, Budget, Call, Failure, FailureKind, Policies, Verdict};
+use namegate_core::policy::{Breaker, Budget, Policies, PolicyCall};
 use namegate_core::rules::{Mode, Module};
+use namegate_core::snapshot::{CompiledPolicy, Snapshot};
 use namegate_core::time::Time;
+use namegate_core::verdict::{FailureKind, PolicyFailure, Verdict};
 use namegate_core::wire::{Answer, edns, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -67,21 +69,21 @@ pub struct Runner {
     )]
     snapshot: Rc<Arc<Snapshot>>,
     /// By the blueprint's serial and, for a tenant's own module, the tenant's.
-    instances: LruCache<(u64, u64), Running>,
+    instances: LruCache<(u64, Option<TenantSerial>), Running>,
     /// By the tenant's serial. Only tenants whose policies have burnt much, failed or logged have one.
-    accounts: HashMap<u64, Account>,
+    accounts: HashMap<TenantSerial, Account>,
     query: Query,
 }
 
 struct Running {
     instance: Instance,
     /// The slot of a tenant that uses it.
-    user: u32,
+    user: TenantSlot,
 }
 
 #[derive(Default)]
 struct Account {
-    slot: u32,
+    slot: Option<TenantSlot>,
     /// The platform's, its own, and shadows': its own cannot make a platform policy fail, nor can a shadow.
     budgets: [Budget; 3],
     /// By the blueprint's serial.
@@ -90,12 +92,12 @@ struct Account {
     watched_until: Time,
 }
 
-fn blueprint(policy: &PolicyPlan) -> Option<&Blueprint> {
+fn blueprint(policy: &CompiledPolicy) -> Option<&Blueprint> {
     policy.program.as_ref()?.handle.downcast_ref()
 }
 
-fn purse(policy: &PolicyPlan) -> usize {
-    if policy.spec.mode == Mode::Shadow {
+fn purse(policy: &CompiledPolicy) -> usize {
+    if policy.config.mode == Mode::Shadow {
         2
     } else {
         usize::from(policy.owner.is_some())
@@ -127,10 +129,17 @@ impl Runner {
         self.instances.len()
     }
 
-    fn run(&mut self, call: &Call<'_>, response: Option<&Answer>) -> Result<Verdict, Failure> {
+    fn run(
+        &mut self,
+        call: &PolicyCall<'_>,
+        response: Option<&Answer>,
+    ) -> Result<Verdict, PolicyFailure> {
         let policy = call.policy();
         let serial = blueprint(policy)
-            .ok_or(Failure::new(FailureKind::Start, "its module is not loaded"))?
+            .ok_or(PolicyFailure::new(
+                FailureKind::Start,
+                "its module is not loaded",
+            ))?
             .serial;
         let account = self.accounts.get(&call.tenant.serial);
         if let Some(account) = account {
@@ -139,18 +148,18 @@ impl Runner {
                 .get(&serial)
                 .is_some_and(|breaker| breaker.is_resting(call.now))
             {
-                return Err(Failure::new(
+                return Err(PolicyFailure::new(
                     FailureKind::BackOff,
                     "it keeps failing, and is resting",
                 ));
             } else if account.budgets[purse(policy)].is_spent(call.now) {
-                return Err(Failure::new(
+                return Err(PolicyFailure::new(
                     FailureKind::Budget,
                     "the tenant's fuel for this second is spent",
                 ));
             }
         }
-        let is_builtin = matches!(policy.spec.module, Module::Builtin(_));
+        let is_builtin = matches!(policy.config.module, Module::Builtin(_));
         let started = (!is_builtin).then(clock::now);
         let watched_from = account
             .filter(|account| !is_builtin && call.now < account.watched_until)
@@ -158,9 +167,9 @@ impl Runner {
         let key = (
             serial,
             if is_builtin || policy.owner.is_none() {
-                0
+                None
             } else {
-                call.tenant.serial
+                Some(call.tenant.serial)
             },
         );
         let (mut fuel, mut start_fuel, mut logs) = (0, 0, Vec::new());
@@ -176,11 +185,11 @@ impl Runner {
                     "query"
                 }
                 .into(),
-                policy.spec.mode == Mode::Shadow,
+                policy.config.mode == Mode::Shadow,
             );
             let (verdict, detail, records) = Default::default();
             tracing.steps.push(Step {
-                policy: policy.spec.name.to_string(),
+                policy: policy.config.name.to_string(),
                 hook,
                 shadow,
                 verdict,
@@ -193,7 +202,7 @@ impl Runner {
         }
         if result.is_err() {
             fuel = FAILURE_FUEL.max(fuel + start_fuel);
-        } else if key.1 != 0 {
+        } else if key.1.is_some() {
             // A start is part of a tenant's own cost, but not of whichever tenant happens to wake a shared instance.
             fuel += start_fuel;
         }
@@ -209,7 +218,7 @@ impl Runner {
         }
         for message in logs {
             if self.may_log(call) {
-                tracing::info!(tenant = %call.tenant.name, policy = %policy.spec.name, text = %message, "policy log");
+                tracing::info!(tenant = %call.tenant.name, policy = %policy.config.name, text = %message, "policy log");
             }
         }
         result
@@ -217,12 +226,12 @@ impl Runner {
 
     fn enter(
         &mut self,
-        key: (u64, u64),
-        call: &Call<'_>,
+        key: (u64, Option<TenantSerial>),
+        call: &PolicyCall<'_>,
         response: Option<&Answer>,
         (start_fuel, fuel): (&mut u64, &mut u64),
         logs: &mut Vec<String>,
-    ) -> Result<Verdict, Failure> {
+    ) -> Result<Verdict, PolicyFailure> {
         while self.instances.len() > self.capacity {
             self.instances.pop_lru();
         }
@@ -239,9 +248,12 @@ impl Runner {
                             StartError::Settings(why) => why,
                             StartError::Failed(failure) => failure.to_string(),
                         };
-                        Failure::new(FailureKind::Start, format!("it failed to start: {why}"))
+                        PolicyFailure::new(FailureKind::Start, format!("it failed to start: {why}"))
                     })?;
-            Ok::<_, Failure>(Running { instance, user: 0 })
+            Ok::<_, PolicyFailure>(Running {
+                instance,
+                user: call.tenant.slot,
+            })
         })?;
         *user = call.tenant.slot;
 
@@ -272,24 +284,24 @@ impl Runner {
         result
     }
 
-    fn account(&mut self, call: &Call<'_>) -> &mut Account {
+    fn account(&mut self, call: &PolicyCall<'_>) -> &mut Account {
         self.accounts
             .entry(call.tenant.serial)
             .or_insert_with(|| Account {
-                slot: call.tenant.slot,
+                slot: Some(call.tenant.slot),
                 ..Account::default()
             })
     }
 
-    fn may_log(&mut self, call: &Call<'_>) -> bool {
+    fn may_log(&mut self, call: &PolicyCall<'_>) -> bool {
         self.account(call)
             .logs
             .take(call.now, LOGS_PER_SECOND, LOGS_PER_SECOND)
     }
 
-    fn note_failure(&mut self, call: &Call<'_>, failure: &Failure) {
+    fn note_failure(&mut self, call: &PolicyCall<'_>, failure: &PolicyFailure) {
         let (policy, now) = (call.policy(), call.now);
-        policy.tallies.count_failure(failure.kind);
+        policy.stats.count_failure(failure.kind);
         if !matches!(failure.kind, FailureKind::Budget | FailureKind::BackOff) {
             let account = self.account(call);
             account
@@ -304,21 +316,25 @@ impl Runner {
         }
         if self.may_log(call) {
             let name = name::to_text(call.query.name());
-            tracing::warn!(tenant = %call.tenant.name, policy = %policy.spec.name, kind = %failure.kind, %name, error = %failure, "policy failed");
+            tracing::warn!(tenant = %call.tenant.name, policy = %policy.config.name, kind = %failure.kind, %name, error = %failure, "policy failed");
         }
     }
 }
 
 impl Policies for Runner {
-    fn on_query(&mut self, call: &Call<'_>) -> Result<Verdict, Failure> {
+    fn on_query(&mut self, call: &PolicyCall<'_>) -> Result<Verdict, PolicyFailure> {
         self.run(call, None)
     }
 
-    fn on_response(&mut self, call: &Call<'_>, response: &Answer) -> Result<Verdict, Failure> {
+    fn on_response(
+        &mut self,
+        call: &PolicyCall<'_>,
+        response: &Answer,
+    ) -> Result<Verdict, PolicyFailure> {
         self.run(call, Some(response))
     }
 
-    fn report(&mut self, call: &Call<'_>, result: Result<&Verdict, &Failure>) {
+    fn report(&mut self, call: &PolicyCall<'_>, result: Result<&Verdict, &PolicyFailure>) {
         if let Some(tracing) = &mut self.tracing {
             return tracing
                 .steps
@@ -335,14 +351,14 @@ impl Policies for Runner {
                 .breakers
                 .remove(&blueprint(policy).map_or(0, |it| it.serial));
         }
-        if policy.spec.mode == Mode::Shadow {
-            policy.tallies.count_shadow_verdict(verdict.kind());
+        if policy.config.mode == Mode::Shadow {
+            policy.stats.count_shadow_verdict(verdict.kind());
             if *verdict != Verdict::Pass && self.may_log(call) {
                 let (name, qtype) = (
                     name::to_text(call.query.name()),
                     type_text(call.query.qtype()),
                 );
-                tracing::info!(tenant = %call.tenant.name, policy = %policy.spec.name, %name, %qtype, %verdict, "shadow verdict");
+                tracing::info!(tenant = %call.tenant.name, policy = %policy.config.name, %name, %qtype, %verdict, "shadow verdict");
             }
         }
     }
@@ -350,18 +366,18 @@ impl Policies for Runner {
     fn install(&mut self, snapshot: &Arc<Snapshot>) {
         self.snapshot = Rc::new(snapshot.clone());
         self.capacity = (MAPPINGS.saturating_sub(3 * snapshot.modules) / 4 / self.workers).max(64);
-        let holds = |chain: &[Arc<PolicyPlan>], serial| {
+        let holds = |chain: &[Arc<CompiledPolicy>], serial| {
             chain
                 .iter()
                 .any(|it| blueprint(it).is_some_and(|it| it.serial == serial))
         };
-        let is_used = |(program, owner): (u64, u64), user: u32| {
+        let is_used = |(program, owner): (u64, Option<TenantSerial>), user: TenantSlot| {
             let tenant = snapshot
                 .tenants
                 .get(user)
-                .filter(|tenant| owner == 0 || tenant.serial == owner);
+                .filter(|tenant| owner.is_none_or(|owner| tenant.serial == owner));
             tenant.is_some_and(|tenant| holds(&tenant.chain, program))
-                || (owner == 0 && holds(&snapshot.platform, program))
+                || (owner.is_none() && holds(&snapshot.platform, program))
         };
         let unused = self
             .instances
@@ -371,9 +387,9 @@ impl Policies for Runner {
             self.instances.pop(&key);
         }
         self.accounts.retain(|serial, account| {
-            let tenant = snapshot
-                .tenants
-                .get(account.slot)
+            let tenant = account
+                .slot
+                .and_then(|slot| snapshot.tenants.get(slot))
                 .filter(|tenant| tenant.serial == *serial);
             tenant
                 .inspect(|tenant| {
@@ -387,7 +403,7 @@ impl Policies for Runner {
 }
 
 impl Step {
-    fn describe(&mut self, result: Result<&Verdict, &Failure>) {
+    fn describe(&mut self, result: Result<&Verdict, &PolicyFailure>) {
         self.verdict = result.map_or_else(|_| "failure".into(), Verdict::to_string);
         if self.hook == "response" {
             self.verdict = self
@@ -397,7 +413,7 @@ impl Step {
         }
         match result {
             Ok(Verdict::Refuse { reason, .. }) if !reason.is_empty() => {
-                self.detail = Some(namegate_core::config::printable(reason))
+                self.detail = Some(namegate_core::diagnostic::printable(reason))
             }
             Ok(Verdict::Answer(answer)) => {
                 self.records = answer.records.iter().map(ToString::to_string).collect()

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use namegate_core::client::Transport;
-use namegate_core::config::Number;
+use namegate_core::document::Number;
 use namegate_core::net::Prefix;
 use schemars::JsonSchema;
 

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use namegate_core::client::Transport;
-use namegate_core::config::{self, Document, Fields, Mistake, Node, Problem, Reader};
+use namegate_core::diagnostic::{Diagnostic, ParseError};
+use namegate_core::document::{self, Document, Fields, Node, Reader};
 use namegate_core::net;
 
 use super::{
@@ -32,23 +33,23 @@ const KEYS: [&str; 15] = [
 ];
 
 impl Settings {
-    pub fn load(path: &Path) -> Result<Self, Vec<Problem>> {
+    pub fn load(path: &Path) -> Result<Self, Vec<Diagnostic>> {
         let file = path.display().to_string();
         let bytes = read_limited(path, MAX_SETTINGS_BYTES).map_err(|error| {
             let fix =
                 "name the settings with --config FILE, or write starter files with `namegate init`";
-            vec![Problem::new(
+            vec![Diagnostic::new(
                 &file,
                 0,
                 format!("it cannot be read: {error}"),
                 fix,
             )]
         })?;
-        let text = config::decode(&file, &bytes).map_err(|problem| vec![problem])?;
+        let text = document::decode(&file, &bytes).map_err(|problem| vec![problem])?;
         let document = Document::parse(&file, &text).map_err(|problem| vec![problem])?;
         if document.root.get("tenants").is_some() && document.root.get("listen").is_none() {
             let fix = "name the settings, such as namegate.toml, with --config";
-            return Err(vec![Problem::new(
+            return Err(vec![Diagnostic::new(
                 &file,
                 0,
                 "this is a rule set, not settings",
@@ -60,8 +61,10 @@ impl Settings {
             base: path.parent().unwrap_or(Path::new("")),
         };
         let settings = reader.settings(&document.root);
-        let problems = reader.reader.finish();
-        settings.filter(|_| problems.is_empty()).ok_or(problems)
+        let diagnostics = reader.reader.finish();
+        settings
+            .filter(|_| diagnostics.is_empty())
+            .ok_or(diagnostics)
     }
 }
 
@@ -133,7 +136,7 @@ impl<'d> SettingsReader<'d> {
         self.reader.check(
             node,
             text,
-            path.ok_or_else(|| Mistake::new("is not a path", "write one, or remove the key")),
+            path.ok_or_else(|| ParseError::new("is not a path", "write one, or remove the key")),
         )
     }
 
@@ -191,7 +194,7 @@ impl<'d> SettingsReader<'d> {
         protocols.dedup();
         let proxy_from = fields.get("proxy_from").map(|node| {
             let mut peers = self.reader.list(node, Reader::parsed);
-            net::tidy(&mut peers);
+            net::aggregate(&mut peers);
             peers.into()
         });
         let address = self
@@ -200,7 +203,7 @@ impl<'d> SettingsReader<'d> {
             .and_then(|node| address(&mut self.reader, node))?;
         let has_doq = protocols.contains(&Transport::Doq);
         let is_empty = fields.get("protocols").is_some_and(
-            |node| matches!(&node.value, config::Value::Array(items) if items.is_empty()),
+            |node| matches!(&node.value, document::Value::Array(items) if items.is_empty()),
         );
         for (is_wrong, cause, fix) in [
             (
@@ -359,7 +362,7 @@ impl<'d> SettingsReader<'d> {
 fn address<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>) -> Option<SocketAddr> {
     let text = reader.text(node)?;
     let mistake = |_| {
-        Mistake::new(
+        ParseError::new(
             "is not an address with a port",
             "write it like \"0.0.0.0:53\" or \"[::]:53\"",
         )

@@ -148,7 +148,7 @@ impl Observer for Dnstap {
 }
 
 fn encode(event: &Event<'_>) -> Vec<u8> {
-    let (source, asked) = (event.client.source, event.client.asked);
+    let (source, asked) = (event.client.source, event.client.destination);
     let is_v4 = source.is_ipv4() && asked.is_ipv4();
     let octets = |address| match address {
         IpAddr::V4(v4) if is_v4 => v4.octets().to_vec(),
@@ -211,7 +211,7 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
 fn without_keys(event: &Event<'_>) -> Vec<u8> {
     let mut query = event.query.bytes.to_vec();
     for (_, payload) in edns::options(event.query.options())
-        .filter(|(code, _)| event.snapshot.keyed_codes.contains(code))
+        .filter(|(code, _)| event.snapshot.tenant_option_codes.contains(code))
     {
         let at = payload.as_ptr().addr() - event.query.bytes.as_ptr().addr();
         query[at..at + payload.len()].fill(0);

@@ -9,7 +9,7 @@ use namegate_core::client::Transport;
 use namegate_core::engine::Event;
 use namegate_core::name::{self, Name};
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::rules::Label;
+use namegate_core::rules::ConfigName;
 use namegate_core::wire::{rcode_text, type_text};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
@@ -27,7 +27,7 @@ const TOP_ROWS: usize = 20;
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct TailLine {
     pub at: String,
-    pub tenant: Option<Label>,
+    pub tenant: Option<ConfigName>,
     pub client: String,
     pub asked: String,
     pub transport: Transport,
@@ -39,7 +39,7 @@ pub struct TailLine {
     pub rcode: Option<String>,
     /// The policy or route that decided it.
     pub rule: Option<String>,
-    pub pool: Option<Label>,
+    pub pool: Option<ConfigName>,
     pub micros: u64,
     /// How many matching queries were left out just before this one, because the reader was too slow.
     pub missed: u64,
@@ -101,7 +101,7 @@ impl Observer for Tail {
             at: clock::timestamp(),
             tenant: event.tenant().map(|tenant| tenant.name.clone()),
             client: event.client.source.to_string(),
-            asked: event.client.asked.to_string(),
+            asked: event.client.destination.to_string(),
             transport: event.client.transport,
             name: name::to_text(event.query.name()),
             qtype: type_text(event.query.qtype()),
@@ -171,9 +171,9 @@ impl<K> Default for Busiest<K> {
 #[derive(Default)]
 struct Counts {
     queries: u64,
-    tenants: Busiest<Option<Label>>,
+    tenants: Busiest<Option<ConfigName>>,
     names: Busiest<Vec<u8>>,
-    clients: Busiest<(Option<Label>, IpAddr)>,
+    clients: Busiest<(Option<ConfigName>, IpAddr)>,
     failures: Busiest<Reason>,
 }
 
@@ -183,7 +183,7 @@ pub struct Top(Mutex<Counts>);
 impl Top {
     pub fn report(&self, seconds: f64) -> TopReport {
         let counts = std::mem::take(&mut *self.0.lock());
-        let tenant = |name: &Option<Label>| name.as_deref().unwrap_or("(none)").to_owned();
+        let tenant = |name: &Option<ConfigName>| name.as_deref().unwrap_or("(none)").to_owned();
         TopReport {
             seconds,
             queries: counts.queries,

@@ -10,12 +10,12 @@ use metrics_exporter_prometheus::formatting::{
 };
 use metrics_exporter_prometheus::{LabelSet, PrometheusBuilder, PrometheusRecorder};
 use namegate_core::client::Transport;
-use namegate_core::config::Keyword;
+use namegate_core::keyword::Keyword;
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::plan::{Liveness, Snapshot};
-use namegate_core::policy::{FailureKind, VerdictKind};
+use namegate_core::snapshot::{Liveness, Snapshot};
 use namegate_core::state::ApplyOutcome;
 use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, Retry};
+use namegate_core::verdict::{FailureKind, VerdictKind};
 
 use crate::health::PoolState;
 use crate::node::Shared;
@@ -341,9 +341,9 @@ impl Scrape<'_> {
             |it| &it.stats.closed,
         );
         let down = snapshot
-            .servers
+            .backends
             .iter()
-            .filter(|plan| plan.server.liveness().is_down())
+            .filter(|plan| plan.backend.liveness().is_down())
             .count();
         self.gauge(
             "namegate_backends_down",
@@ -351,27 +351,27 @@ impl Scrape<'_> {
             &[],
             down as f64,
         );
-        for server in snapshot
-            .servers
+        for backend in snapshot
+            .backends
             .iter()
             .take(MAX_BACKENDS)
-            .map(|plan| &plan.server)
+            .map(|plan| &plan.backend)
         {
             let labels: Labels<'_> = &[
-                ("backend", &server.key.address),
-                ("transport", &server.key.transport),
+                ("backend", &backend.key.address),
+                ("transport", &backend.key.transport),
             ];
             self.gauge(
                 "namegate_backend_up",
                 "Whether a backend passes its health check.",
                 labels,
-                (server.liveness() == Liveness::Alive).into(),
+                (backend.liveness() == Liveness::Alive).into(),
             );
             self.gauge(
                 "namegate_backend_connections",
                 "Connections open to a backend.",
                 labels,
-                server.open_connections().into(),
+                backend.open_connections().into(),
             );
         }
         for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
@@ -415,7 +415,7 @@ impl Scrape<'_> {
         for tenant in snapshot
             .tenants
             .iter()
-            .filter(|tenant| tenant.spec.metrics)
+            .filter(|tenant| tenant.config.metrics)
             .take(MAX_TENANTS)
         {
             for (outcome, count) in Outcome::ALL.iter().zip(&tenant.state.queries) {
@@ -452,14 +452,14 @@ impl Scrape<'_> {
                         help,
                         &[
                             ("tenant", &policy.owner.as_deref().unwrap_or("")),
-                            ("policy", &policy.spec.name),
+                            ("policy", &policy.config.name),
                             (label, value),
                         ],
                         count,
                     );
                 }
             };
-            for (kind, count) in FailureKind::ALL.iter().zip(&policy.tallies.failures) {
+            for (kind, count) in FailureKind::ALL.iter().zip(&policy.stats.failures) {
                 series(
                     "namegate_policy_failures_total",
                     "Calls of a policy that failed or were withheld.",
@@ -468,7 +468,7 @@ impl Scrape<'_> {
                     count.load(Relaxed),
                 );
             }
-            for (verdict, count) in VerdictKind::ALL.iter().zip(&policy.tallies.shadow_verdicts) {
+            for (verdict, count) in VerdictKind::ALL.iter().zip(&policy.stats.shadow_verdicts) {
                 series(
                     "namegate_policy_shadow_verdicts_total",
                     "What a policy in shadow mode would have done.",
@@ -477,7 +477,7 @@ impl Scrape<'_> {
                     count.load(Relaxed),
                 );
             }
-            for (event, count) in policy.tallies.own() {
+            for (event, count) in policy.stats.own() {
                 series(
                     "namegate_policy_events_total",
                     "What a policy counts for itself.",

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::net::{Prefix, tidy_contains};
+use namegate_core::net::{Prefix, aggregate_contains};
 use namegate_core::wire::proxy::{self, Origin};
 use rustls::ServerConfig;
 use socket2::Socket;
@@ -72,7 +72,7 @@ impl Door {
     fn trusts(&self, peer: &Client) -> bool {
         self.proxy_from
             .as_ref()
-            .is_some_and(|peers| tidy_contains(peers, peer.source.ip()))
+            .is_some_and(|peers| aggregate_contains(peers, peer.source.ip()))
     }
 
     /// The client that a PROXY header speaks for. This host may send LOCAL without being trusted, but only to probe.

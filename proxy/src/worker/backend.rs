@@ -1,7 +1,7 @@
 //! The task behind one backend connection. It moves bytes; the engine decides all else.
 
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::UdpSocket;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use namegate_core::engine::{Dial, LinkId};
+use namegate_core::engine::{CloseMode, ConnectParams, ConnectionId};
 use namegate_core::wire::frames;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -30,7 +30,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Link {
     worker: Rc<Worker>,
-    id: LinkId,
+    id: ConnectionId,
     signal: Rc<LinkSignal>,
 }
 
@@ -50,16 +50,21 @@ impl Wire for TlsStream<TcpStream> {
     }
 }
 
-pub(super) async fn run(worker: Rc<Worker>, id: LinkId, dial: Dial, signal: Rc<LinkSignal>) {
+pub(super) async fn run(
+    worker: Rc<Worker>,
+    id: ConnectionId,
+    dial: ConnectParams,
+    signal: Rc<LinkSignal>,
+) {
     let link = Link { worker, id, signal };
-    let result = match &dial.server.key.tls {
+    let result = match &dial.backend.key.tls {
         _ if dial.datagram => link.exchange_datagrams(&dial).await,
         // Boxed, so that plain connections do not pay for the size of a TLS session.
         Some((name, _)) => Box::pin(link.exchange_over_tls(&dial, name)).await,
         None => link.exchange_over_tcp(&dial).await,
     };
     if let (Err(error), None) = (result, link.signal.closed.get()) {
-        tracing::debug!(backend = %dial.server.key.address, %error, "backend connection ended");
+        tracing::debug!(backend = %dial.backend.key.address, %error, "backend connection ended");
         link.worker.feed(|engine, now| engine.on_closed(id, now));
     }
 }
@@ -79,27 +84,27 @@ impl Link {
         .await
     }
 
-    async fn connect(&self, dial: &Dial) -> io::Result<TcpStream> {
+    async fn connect(&self, dial: &ConnectParams) -> io::Result<TcpStream> {
         let stream = self
             .unless_closed(async {
-                timeout(CONNECT_TIMEOUT, TcpStream::connect(dial.server.key.address)).await?
+                timeout(
+                    CONNECT_TIMEOUT,
+                    TcpStream::connect(dial.backend.key.address),
+                )
+                .await?
             })
             .await?;
         stream.set_nodelay(true).map(|()| stream)
     }
 
-    async fn exchange_over_tcp(&self, dial: &Dial) -> io::Result<()> {
+    async fn exchange_over_tcp(&self, dial: &ConnectParams) -> io::Result<()> {
         let stream = self.connect(dial).await?;
-        // The header leaves in one write with the first queries.
-        if let Some(output) = self.worker.engine.borrow_mut().output(self.id) {
-            output.splice(..0, dial.header.iter().copied());
-        }
-        self.exchange(stream).await
+        self.exchange(stream, &dial.header).await
     }
 
-    async fn exchange_over_tls(&self, dial: &Dial, name: &str) -> io::Result<()> {
+    async fn exchange_over_tls(&self, dial: &ConnectParams, name: &str) -> io::Result<()> {
         let config = dial
-            .server
+            .backend
             .trust
             .clone()
             .and_then(|trust| trust.downcast::<ClientConfig>().ok());
@@ -111,34 +116,47 @@ impl Link {
             stream.write_all(&dial.header).await?;
             timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await?
         };
-        self.exchange(self.unless_closed(handshake).await?).await
+        self.exchange(self.unless_closed(handshake).await?, &[])
+            .await
     }
 
-    async fn exchange(&self, mut stream: impl Wire) -> io::Result<()> {
+    /// `header` leaves in one write with the first queries.
+    async fn exchange(&self, mut stream: impl Wire, mut header: &[u8]) -> io::Result<()> {
         self.worker.engine.borrow_mut().on_connected(self.id);
         let exchange = poll_fn(|context| {
-            self.write(&mut stream, context);
+            self.write(&mut stream, &mut header, context);
             self.poll_read(&mut stream, context)
         });
         let result = self.unless_closed(exchange).await;
-        if self.signal.closed.get() == Some(true) {
+        if self.signal.closed.get() == Some(CloseMode::Reset) {
             SockRef::from(&stream.socket()).set_linger(Some(Duration::ZERO))?;
         }
         result
     }
 
-    fn write(&self, stream: &mut impl Wire, context: &mut Context<'_>) {
+    fn write(&self, stream: &mut impl Wire, header: &mut &[u8], context: &mut Context<'_>) {
         let mut engine = self.worker.engine.borrow_mut();
-        let Some(output) = engine.output(self.id) else {
-            return;
-        };
-        while !output.is_empty() {
-            match Pin::new(&mut *stream).poll_write(context, output) {
-                Poll::Ready(Ok(written @ 1..)) => _ = output.drain(..written),
-                // Replies may still be waiting to be read. Reading will find the failure after them.
-                Poll::Ready(_) => output.clear(),
-                Poll::Pending => return,
+        loop {
+            let output = engine.output(self.id);
+            let unwritten = header.len() + output.len();
+            if unwritten == 0 {
+                break;
             }
+            let result = if header.is_empty() {
+                Pin::new(&mut *stream).poll_write(context, output)
+            } else {
+                Pin::new(&mut *stream)
+                    .poll_write_vectored(context, &[IoSlice::new(header), IoSlice::new(output)])
+            };
+            let written = match result {
+                Poll::Ready(Ok(written @ 1..)) => written,
+                // Replies may still be waiting to be read. Reading will find the failure after them.
+                Poll::Ready(_) => unwritten,
+                Poll::Pending => return,
+            };
+            let of_header = written.min(header.len());
+            *header = &header[of_header..];
+            engine.consume_output(self.id, written - of_header);
         }
         let _ = Pin::new(stream).poll_flush(context);
     }
@@ -160,10 +178,10 @@ impl Link {
         }
     }
 
-    async fn exchange_datagrams(&self, dial: &Dial) -> io::Result<()> {
+    async fn exchange_datagrams(&self, dial: &ConnectParams) -> io::Result<()> {
         // The kernel picks a random port, and a connected socket hears only from the backend.
-        let socket = UdpSocket::bind(unbound_address(dial.server.key.address))?;
-        socket.connect(dial.server.key.address)?;
+        let socket = UdpSocket::bind(unbound_address(dial.backend.key.address))?;
+        socket.connect(dial.backend.key.address)?;
         socket.set_nonblocking(true)?;
         let socket = sys::register(socket, Interest::READABLE | Interest::ERROR)?;
         let exchange = poll_fn(|context| {
@@ -192,9 +210,7 @@ impl Link {
     fn send_datagrams(&self, socket: &UdpSocket) -> io::Result<()> {
         thread_local!(static WAITING: std::cell::RefCell<Datagrams> = Datagrams::with_trains().into());
         let mut engine = self.worker.engine.borrow_mut();
-        let Some(output) = engine.output(self.id) else {
-            return Ok(());
-        };
+        let output = engine.output(self.id);
         let mut result = Ok(());
         WAITING.with_borrow_mut(|waiting| {
             frames(output).for_each(|query| waiting.push(&[query], None, None));
@@ -206,7 +222,8 @@ impl Link {
                 None
             });
         });
-        output.clear();
+        let count = output.len();
+        engine.consume_output(self.id, count);
         result
     }
 }

@@ -17,7 +17,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use namegate_core::client::Client;
-use namegate_core::wire::{HEADER, MAX_QUERY, View, flag, get_u16, get_u32, rcode, rtype};
+use namegate_core::wire::{HEADER, MAX_QUERY, MessageRef, flag, get_u16, get_u32, rcode, rtype};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -197,7 +197,7 @@ impl Session {
 
 /// RFC 8484 §5.1: no longer than any record lives, nor than the SOA allows an empty answer to.
 fn lifetime(reply: &[u8]) -> u32 {
-    let Some(view) = View::parse(reply)
+    let Some(view) = MessageRef::parse(reply)
         .ok()
         .filter(|view| rcode::is_answer(view.rcode()))
     else {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use namegate_core::client::{Client, Transport};
-use namegate_core::wire::{HEADER, MAX_QUERY, View, edns, flag, get_u16, write_frame};
+use namegate_core::wire::{HEADER, MAX_QUERY, MessageRef, edns, flag, get_u16, write_frame};
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Connection, Endpoint, RecvStream, SendStream, VarInt};
 use tokio::task::spawn_local;
@@ -326,7 +326,7 @@ fn check(frame: &[u8]) -> Result<&[u8], &'static str> {
         Err("not a query")
     } else if get_u16(query, 0) != 0 {
         Err("the ID is not 0")
-    } else if View::parse(query)
+    } else if MessageRef::parse(query)
         .is_ok_and(|view| edns::find(view.options(), edns::KEEPALIVE).is_some())
     {
         Err("the keepalive option")

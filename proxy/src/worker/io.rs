@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::Waker;
 
-use namegate_core::engine::{Dial, Event, Io, LinkId};
+use namegate_core::engine::{CloseMode, ConnectParams, ConnectionId, Event, Io};
 use slotmap::SecondaryMap;
 use tokio::sync::oneshot;
 
@@ -49,8 +49,8 @@ impl Bell {
 #[derive(Default)]
 pub(super) struct LinkSignal {
     pub bell: Bell,
-    /// Set once the engine has closed the link: whether abruptly.
-    pub closed: Cell<Option<bool>>,
+    /// Set once the engine has closed the connection.
+    pub closed: Cell<Option<CloseMode>>,
 }
 
 pub(super) struct WorkerIo {
@@ -59,7 +59,7 @@ pub(super) struct WorkerIo {
     edge: Arc<EdgeStats>,
     /// One for each UDP socket.
     pub datagrams: Vec<Replies>,
-    links: SecondaryMap<LinkId, Rc<LinkSignal>>,
+    links: SecondaryMap<ConnectionId, Rc<LinkSignal>>,
 }
 
 impl WorkerIo {
@@ -79,7 +79,7 @@ impl WorkerIo {
 }
 
 impl Io for WorkerIo {
-    type Token = Token;
+    type ReplyTarget = Token;
 
     fn reply(&mut self, to: Token, message: Option<&[u8]>) -> bool {
         match (to, message) {
@@ -101,20 +101,20 @@ impl Io for WorkerIo {
         }
     }
 
-    fn open(&mut self, link: LinkId, dial: Dial) {
+    fn open(&mut self, link: ConnectionId, dial: ConnectParams) {
         let signal = Rc::new(LinkSignal::default());
         self.links.insert(link, signal.clone());
         let worker = self.worker.upgrade().expect("the worker owns its engine");
         tokio::task::spawn_local(backend::run(worker, link, dial, signal));
     }
 
-    fn wake(&mut self, link: LinkId) {
+    fn wake(&mut self, link: ConnectionId) {
         self.links[link].bell.ring();
     }
 
-    fn close(&mut self, link: LinkId, abruptly: bool) {
+    fn close(&mut self, link: ConnectionId, mode: CloseMode) {
         if let Some(signal) = self.links.remove(link) {
-            signal.closed.set(Some(abruptly));
+            signal.closed.set(Some(mode));
             signal.bell.ring();
         }
     }

@@ -15,9 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::config::Keyword;
-use namegate_core::engine::{Engine, Seat};
-use namegate_core::rules::Label;
+use namegate_core::engine::{Engine, WorkerIndex};
+use namegate_core::keyword::Keyword;
+use namegate_core::rules::ConfigName;
 use namegate_core::stats::{Counter, Stats};
 use namegate_core::time::Time;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -37,8 +37,8 @@ pub enum Command {
     Install(std::sync::mpsc::Sender<()>),
     Ping(oneshot::Sender<()>),
     Probe {
-        tenant: Label,
-        pool: Label,
+        tenant: ConfigName,
+        pool: ConfigName,
         query: Vec<u8>,
         reply: oneshot::Sender<Option<Vec<u8>>>,
     },
@@ -95,7 +95,7 @@ impl Worker {
     fn feed<T>(&self, input: impl FnOnce(&mut Engine<WorkerIo, Runner>, Time) -> T) -> T {
         let (mut engine, now) = (self.engine.borrow_mut(), clock::now());
         let result = input(&mut engine, now);
-        engine.settle(now);
+        engine.process_pending(now);
         if engine.next_deadline() < self.alarm.get() {
             self.alarm.set(engine.next_deadline());
             self.alarm_moved.notify_one();
@@ -140,7 +140,7 @@ impl Worker {
         let finished = async {
             self.draining.closed().await;
             while self.engine.borrow().in_flight() > 0
-                || self.engine.borrow().io.has_unsent_datagrams()
+                || self.engine.borrow().io().has_unsent_datagrams()
             {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
@@ -204,7 +204,7 @@ async fn run(
     started: std::sync::mpsc::Sender<std::io::Result<()>>,
 ) {
     let (handle, workers) = (&shared.workers[index], shared.workers.len());
-    let seat = Seat {
+    let seat = WorkerIndex {
         index: index as u32,
         workers: workers as u32,
     };
@@ -247,7 +247,7 @@ async fn run(
                 worker
                     .edge
                     .policy_instances
-                    .set(worker.engine.borrow().policies.instances() as u64);
+                    .set(worker.engine.borrow().policies().instances() as u64);
                 let _ = done.send(());
             }
             Command::Probe {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use namegate_core::client::Client;
-use namegate_core::net::tidy_contains;
-use namegate_core::plan::Snapshot;
+use namegate_core::ids::TenantSerial;
+use namegate_core::net::aggregate_contains;
+use namegate_core::snapshot::Snapshot;
 use parking_lot::Mutex;
 
 use crate::settings::Limits;
@@ -14,10 +15,10 @@ use crate::settings::Limits;
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 enum Holder {
     Everyone,
-    /// By serial. All who would be refused count as tenant 0, so they cannot use up a real tenant's connections.
-    Tenant(u64),
+    /// All who would be refused count as `None`, so they cannot use up a real tenant's connections.
+    Tenant(Option<TenantSerial>),
     /// Tenants' client addresses overlap, so a client is known by both.
-    Client(u64, IpAddr),
+    Client(Option<TenantSerial>, IpAddr),
 }
 
 pub struct Permits {
@@ -68,9 +69,9 @@ impl Permit {
     pub(super) fn assign(mut self, snapshot: &Snapshot, client: &Client) -> Option<Self> {
         let source = client.source.ip();
         let tenant = snapshot
-            .tenant_at(client.asked.ip())
-            .filter(|tenant| tidy_contains(&tenant.spec.clients, source));
-        let serial = tenant.map_or(0, |tenant| tenant.serial);
+            .tenant_at(client.destination.ip())
+            .filter(|tenant| aggregate_contains(&tenant.config.clients, source));
+        let serial = tenant.map(|tenant| tenant.serial);
         (self.add(Holder::Tenant(serial)) && self.add(Holder::Client(serial, source)))
             .then_some(self)
     }

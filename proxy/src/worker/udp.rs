@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Poll, ready};
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::wire::{Asker, View, edns, flag, proxy, set_u16};
+use namegate_core::wire::{MessageRef, ResponseBuilder, edns, flag, proxy, set_u16};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{spawn_local, yield_now};
@@ -27,7 +27,8 @@ pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Re
         waiting: Datagrams::with_trains(),
         bell: Bell::default(),
     };
-    let all = &mut worker.engine.borrow_mut().io.datagrams;
+    let mut engine = worker.engine.borrow_mut();
+    let all = &mut engine.io_mut().datagrams;
     all.push(replies);
     spawn_local(send(worker.clone(), all.len() - 1));
     spawn_local(receive(
@@ -94,7 +95,8 @@ fn identify<'a>(door: &Door, datagram: &Incoming<'a>) -> Option<(&'a [u8], Clien
 /// Runs after the tasks that were ready with it, so that their replies leave together.
 async fn send(worker: Rc<Worker>, index: usize) {
     poll_fn(|context| {
-        let replies = &mut worker.engine.borrow_mut().io.datagrams[index];
+        let mut engine = worker.engine.borrow_mut();
+        let replies = &mut engine.io_mut().datagrams[index];
         replies.bell.listen(context.waker());
         replies.flush(&worker.edge);
         Poll::Pending
@@ -145,11 +147,11 @@ impl Replies {
 
 /// For a reply that the interface cannot carry whole.
 fn truncated(reply: &[u8]) -> Option<Vec<u8>> {
-    let reply = View::parse(reply)
+    let reply = MessageRef::parse(reply)
         .ok()
         .filter(|it| it.flags() & flag::TC == 0)?;
     let (asker, mut short, mut cookie) = (
-        Asker {
+        ResponseBuilder {
             query: reply,
             transport: Transport::Udp,
         },
@@ -160,7 +162,7 @@ fn truncated(reply: &[u8]) -> Option<Vec<u8>> {
     set_u16(&mut short, 2, reply.flags() | flag::TC);
     edns::find(reply.options(), edns::COOKIE)
         .inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
-    asker.seal(&mut short, reply.rcode(), &cookie, None);
+    asker.finish(&mut short, reply.rcode(), &cookie, None);
     Some(short)
 }
 

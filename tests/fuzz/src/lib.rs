@@ -4,14 +4,16 @@ use hickory_proto::op::Message;
 use namegate_core::cache::Stored;
 use namegate_core::client::Transport;
 use namegate_core::pipeline::{Invalid, validate};
-use namegate_core::rules::{Draft, NoFiles};
-use namegate_core::state::{Ledger, seal, unseal};
+use namegate_core::rules::{NoFiles, ParsedRules};
+use namegate_core::state::{GateTable, add_header, check_header};
 use namegate_core::time::Time;
-use namegate_core::wire::{Answer, Asker, Deframer, Ede, Outbound, View, frames, proxy, rtype};
+use namegate_core::wire::{
+    Answer, Deframer, Ede, MessageRef, Outbound, ResponseBuilder, frames, proxy, rtype,
+};
 
 pub fn message(bytes: &[u8]) {
     proxy::parse(bytes);
-    if let Ok(view) = View::parse(bytes) {
+    if let Ok(view) = MessageRef::parse(bytes) {
         agrees_with_hickory(view);
         as_reply(view);
     }
@@ -21,14 +23,14 @@ pub fn message(bytes: &[u8]) {
         Err(Invalid::NotAQuery) => return,
     };
     let (asker, mut reply) = (
-        Asker {
+        ResponseBuilder {
             query,
             transport: Transport::Udp,
         },
         Vec::new(),
     );
     asker.start(&mut reply, 0);
-    asker.seal(
+    asker.finish(
         &mut reply,
         2,
         &[],
@@ -38,31 +40,31 @@ pub fn message(bytes: &[u8]) {
         }),
     );
     assert_eq!(
-        View::parse(&reply)
+        MessageRef::parse(&reply)
             .expect("the proxy's own reply is sound")
             .question(),
         query.question()
     );
 
     if is_sound && query.opcode() == 0 {
-        let keyed = Some((65431, &b"key"[..], [10, 0, 0, 1].into()));
+        let tenant_option = Some((65431, &b"key"[..], [10, 0, 0, 1].into()));
         let mut frame = Vec::new();
         Outbound {
             query,
-            keyed_codes: &[65431],
-            keyed,
+            tenant_option_codes: &[65431],
+            tenant_option,
             subnet: None,
             relays_subnet: false,
             shared: false,
         }
         .write_frame(&mut frame, 7);
-        let relayed = View::parse(&frame[2..]).expect("what a backend gets is sound");
+        let relayed = MessageRef::parse(&frame[2..]).expect("what a backend gets is sound");
         assert_eq!((relayed.id(), relayed.question()), (7, query.question()));
     }
 }
 
 /// hickory also reads each record's data, so it may refuse more. It may never read something else.
-fn agrees_with_hickory(view: View<'_>) {
+fn agrees_with_hickory(view: MessageRef<'_>) {
     let Ok(message) = Message::from_vec(view.bytes) else {
         return;
     };
@@ -108,16 +110,16 @@ fn agrees_with_hickory(view: View<'_>) {
     }
 }
 
-fn as_reply(view: View<'_>) {
+fn as_reply(view: MessageRef<'_>) {
     Answer::read(&view);
     let mut bare = Vec::new();
-    if view.write_bare(&mut bare).is_some() {
+    if view.write_without_opt(&mut bare).is_some() {
         Stored::new(&bare, 0, Time(0));
-        let asker = Asker {
+        let asker = ResponseBuilder {
             query: view,
             transport: Transport::Udp,
         };
-        asker.seal(&mut bare, view.rcode(), view.options(), None);
+        asker.finish(&mut bare, view.rcode(), view.options(), None);
         assert!(bare.len() <= asker.size_limit());
     }
 }
@@ -150,19 +152,22 @@ pub fn framing(bytes: &[u8]) {
 /// The bytes are tried as a whole file and as each kind of payload, since no fuzzer gets past a checksum.
 pub fn retained(bytes: &[u8]) {
     assert!(
-        unseal("rules", bytes)
+        check_header("rules", bytes)
             .ok()
-            .is_none_or(|payload| seal("rules", payload) == bytes)
+            .is_none_or(|payload| add_header("rules", payload) == bytes)
     );
-    assert_eq!(unseal("rules", &seal("rules", bytes)), Ok(bytes));
+    assert_eq!(
+        check_header("rules", &add_header("rules", bytes)),
+        Ok(bytes)
+    );
 
-    let (ledger, _) = Ledger::from_lines(bytes);
-    assert_eq!(Ledger::from_lines(&ledger.to_lines()), (ledger, true));
+    let (ledger, _) = GateTable::from_lines(bytes);
+    assert_eq!(GateTable::from_lines(&ledger.to_lines()), (ledger, true));
 
     let read = |text: &[u8]| {
-        Draft::read("rules", str::from_utf8(text).ok()?, &mut NoFiles)
+        ParsedRules::read("rules", str::from_utf8(text).ok()?, &mut NoFiles)
             .ok()
-            .filter(|it| it.problems.is_empty())
+            .filter(|it| it.diagnostics.is_empty())
     };
     if let Some(json) = read(bytes).map(|draft| draft.rules.canonical_json()) {
         assert_eq!(

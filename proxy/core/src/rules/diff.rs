@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::model::{Label, Policy, Route, RuleSet, Tenant};
-use super::read::{Doubts, TenantDoubts};
+use super::model::{ConfigName, Policy, Route, RuleSet, Tenant};
+use super::read::{Unparsed, UnparsedFields};
 use crate::name::Name;
 use crate::net::Prefix;
 
@@ -21,7 +21,7 @@ pub enum Access {
     Address(Prefix),
     Clients(Prefix),
     /// The right of its policies to choose this pool.
-    Pool(Label),
+    Pool(ConfigName),
     /// The names that this zone's route decides.
     Zone(Name),
 }
@@ -53,16 +53,16 @@ impl fmt::Display for Access {
 
 #[derive(Clone, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Withdrawal {
-    pub tenant: Label,
-    pub id: Option<Label>,
+    pub tenant: ConfigName,
+    pub id: Option<ConfigName>,
     pub access: Access,
 }
 
-pub fn withdrawals(old: &RuleSet, new: &RuleSet, doubts: &Doubts) -> Vec<Withdrawal> {
+pub fn withdrawals(old: &RuleSet, new: &RuleSet, unparsed: &Unparsed) -> Vec<Withdrawal> {
     let mut all = Vec::new();
     for (name, before, after) in differing(&old.tenants, &new.tenants) {
         let Some(before) = before else { continue };
-        let lost = lost_access(name, before, after, doubts);
+        let lost = lost_access(name, before, after, unparsed);
         all.extend(lost.into_iter().map(|access| Withdrawal {
             tenant: name.clone(),
             id: before.id.clone(),
@@ -76,17 +76,17 @@ fn lost_access(
     name: &str,
     before: &Tenant,
     after: Option<&Tenant>,
-    doubts: &Doubts,
+    unparsed: &Unparsed,
 ) -> Vec<Access> {
-    let mut unsure = doubts.tenants.get(name).cloned().unwrap_or_default();
+    let mut unsure = unparsed.tenants.get(name).cloned().unwrap_or_default();
     let Some(after) = after else {
-        return if doubts.absent.contains(name) {
+        return if unparsed.absent.contains(name) {
             Vec::new()
         } else {
             vec![Access::Tenant]
         };
     };
-    if doubts.absent.contains(name) {
+    if unparsed.absent.contains(name) {
         // Some of this tenant's tables are under a misspelt header, which most often holds its routes.
         unsure.routes = true;
     }
@@ -115,11 +115,11 @@ fn lost_access(
     lost
 }
 
-fn lost_routes(before: &Tenant, after: &Tenant, unsure: &TenantDoubts) -> BTreeSet<Access> {
+fn lost_routes(before: &Tenant, after: &Tenant, unsure: &UnparsedFields) -> BTreeSet<Access> {
     let mut lost = BTreeSet::new();
     // A pool that only a re-pointed route led to is not withdrawn: it is never put in `taken`.
-    let mut taken: BTreeSet<&Label> = before.pools.iter().collect();
-    let mut kept: BTreeSet<&Label> = after.granted_pools().collect();
+    let mut taken: BTreeSet<&ConfigName> = before.pools.iter().collect();
+    let mut kept: BTreeSet<&ConfigName> = after.granted_pools().collect();
     for (zone, pool) in before
         .routes
         .iter()
@@ -272,7 +272,7 @@ fn changed_fields<T: Serialize>(before: &T, after: &T, skipped: &[&str]) -> Vec<
         if value.is_null() {
             "default".into()
         } else {
-            crate::config::printable(&value.to_string())
+            crate::diagnostic::printable(&value.to_string())
         }
     };
     let changed = keys
@@ -285,9 +285,9 @@ fn changed_fields<T: Serialize>(before: &T, after: &T, skipped: &[&str]) -> Vec<
 
 /// The entries that were added, removed or changed, in one pass over both maps.
 fn differing<'a, T: PartialEq>(
-    old: &'a BTreeMap<Label, Arc<T>>,
-    new: &'a BTreeMap<Label, Arc<T>>,
-) -> impl Iterator<Item = (&'a Label, Option<&'a T>, Option<&'a T>)> {
+    old: &'a BTreeMap<ConfigName, Arc<T>>,
+    new: &'a BTreeMap<ConfigName, Arc<T>>,
+) -> impl Iterator<Item = (&'a ConfigName, Option<&'a T>, Option<&'a T>)> {
     use itertools::{EitherOrBoth, Itertools};
     old.iter()
         .merge_join_by(new, |a, b| a.0.cmp(b.0))

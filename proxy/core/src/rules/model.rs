@@ -10,23 +10,24 @@ use std::sync::{Arc, LazyLock};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::config::{Mistake, Number};
+use crate::diagnostic::ParseError;
 use crate::digest::Digest;
+use crate::document::Number;
 use crate::name::Name;
 use crate::net::Prefix;
 
 /// The name of a tenant, pool or policy.
-pub type Label = Arc<str>;
+pub type ConfigName = Arc<str>;
 
 /// Tenants, the pools that they are routed to, and the platform's policies.
 #[derive(Clone, Debug, Default, JsonSchema, PartialEq, Serialize)]
 pub struct RuleSet {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub pools: BTreeMap<Label, Arc<Pool>>,
+    pub pools: BTreeMap<ConfigName, Arc<Pool>>,
     /// Platform policies. They run first, in this order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub policies: Vec<Arc<Policy>>,
-    pub tenants: BTreeMap<Label, Arc<Tenant>>,
+    pub tenants: BTreeMap<ConfigName, Arc<Tenant>>,
 }
 
 /// Backends that give the same answers, and how to talk to them.
@@ -34,7 +35,7 @@ pub struct RuleSet {
 #[serde(deny_unknown_fields)]
 pub struct Pool {
     /// Their order matters only to `balance = "failover"`.
-    pub backends: Vec<Backend>,
+    pub backends: Vec<BackendConfig>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub transport: BackendTransport,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -58,7 +59,7 @@ pub struct Pool {
     #[serde(default, skip_serializing_if = "is_default")]
     pub ecs: Ecs,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub edns: Option<KeyedOption>,
+    pub edns: Option<TenantOption>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub tls: BackendTls,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -69,12 +70,13 @@ pub struct Pool {
 
 #[derive(Clone, Debug, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(untagged, deny_unknown_fields)]
-pub enum Backend {
+#[schemars(rename = "Backend")]
+pub enum BackendConfig {
     Plain(Endpoint),
     Weighted { address: Endpoint, weight: u32 },
 }
 
-impl Backend {
+impl BackendConfig {
     pub fn endpoint(&self) -> &Endpoint {
         let (Self::Plain(address) | Self::Weighted { address, .. }) = self;
         address
@@ -96,9 +98,9 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    pub fn parse(text: &str, default_port: u16) -> Result<Self, Mistake> {
+    pub fn parse(text: &str, default_port: u16) -> Result<Self, ParseError> {
         let bad = || {
-            Mistake::new(
+            ParseError::new(
                 "is not a backend",
                 "write it like 192.0.2.1:53, [fd00::1]:53 or dns.example:53",
             )
@@ -135,9 +137,9 @@ impl Endpoint {
 }
 
 impl FromStr for Endpoint {
-    type Err = Mistake;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, Mistake> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         Self::parse(text, 53)
     }
 }
@@ -198,10 +200,11 @@ crate::keywords! {
 /// The option that `identity = "edns"` adds.
 #[derive(Clone, Debug, JsonSchema, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct KeyedOption {
+#[schemars(rename = "KeyedOption")]
+pub struct TenantOption {
     pub code: u16,
     /// A name from the settings' `[keys]`.
-    pub key: Label,
+    pub key: ConfigName,
 }
 
 #[derive(Clone, Debug, Default, Eq, Hash, JsonSchema, PartialEq, Serialize)]
@@ -224,7 +227,7 @@ pub struct Health {
     pub name: Option<Name>,
     /// Who asks. Default: a tenant that was granted the pool.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tenant: Option<Label>,
+    pub tenant: Option<ConfigName>,
     /// Successes in a row that bring a backend back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rise: Number<2>,
@@ -238,7 +241,7 @@ pub struct Health {
 pub struct Tenant {
     /// The same name with another id is another tenant.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub id: Option<Label>,
+    pub id: Option<ConfigName>,
     /// Whoever asks one of these, and is in `clients`, is this tenant.
     pub addresses: Vec<Prefix>,
     /// Default: loopback, link-local and private ranges.
@@ -256,7 +259,7 @@ pub struct Tenant {
     pub labels: Labels,
     /// Pools granted to its policies, beside those in its routes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub pools: Vec<Label>,
+    pub pools: Vec<ConfigName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub limits: Limits,
     /// Whether it gets series of its own in `/metrics`.
@@ -289,7 +292,7 @@ impl Tenant {
     }
 
     /// Every pool that its queries may reach; some may repeat.
-    pub fn granted_pools(&self) -> impl Iterator<Item = &Label> {
+    pub fn granted_pools(&self) -> impl Iterator<Item = &ConfigName> {
         self.pools
             .iter()
             .chain(self.routes.iter().filter_map(|(_, route)| route.pool()))
@@ -317,12 +320,12 @@ pub struct Limits {
 #[derive(Clone, Debug, JsonSchema, PartialEq, Serialize)]
 #[serde(untagged, deny_unknown_fields)]
 pub enum Route {
-    Pool(Label),
+    Pool(ConfigName),
     Action { action: Action },
 }
 
 impl Route {
-    pub fn pool(&self) -> Option<&Label> {
+    pub fn pool(&self) -> Option<&ConfigName> {
         if let Self::Pool(pool) = self {
             Some(pool)
         } else {
@@ -347,7 +350,7 @@ crate::keywords! {
 #[derive(Clone, Debug, JsonSchema, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
-    pub name: Label,
+    pub name: ConfigName,
     /// `builtin:NAME`, the path of a `.wasm` component, or `sha256:HEX`.
     #[schemars(with = "String")]
     pub module: Module,
@@ -366,7 +369,7 @@ pub struct Policy {
     /// Name and address lists that the policy may look in, each by path or digest.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(with = "BTreeMap<String, String>")]
-    pub lists: BTreeMap<Label, Digest>,
+    pub lists: BTreeMap<ConfigName, Digest>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_failure: OnFailure,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 
-use super::model::{Label, Labels, RuleSet};
-use crate::config::{Document, Fields, Mistake, Node, Problem, Reader, Value};
+use super::model::{ConfigName, Labels, RuleSet};
+use crate::diagnostic::{Diagnostic, ParseError};
 use crate::digest::Digest;
+use crate::document::{Document, Fields, Node, Reader, Value};
 use crate::name::Name;
 use crate::net::Prefix;
 
@@ -18,7 +19,7 @@ const MAX_VERSION: u64 = (1 << 53) - 1;
 
 /// Finds the modules, lists and certificates that a rule set names by path.
 pub trait Files {
-    fn digest(&mut self, path: &str) -> Result<Digest, Mistake>;
+    fn digest(&mut self, path: &str) -> Result<Digest, ParseError>;
 
     /// Whether a file that is missing now may be found at another try.
     fn may_change(&self) -> bool {
@@ -30,9 +31,9 @@ pub trait Files {
 pub struct NoFiles;
 
 impl Files for NoFiles {
-    fn digest(&mut self, _: &str) -> Result<Digest, Mistake> {
+    fn digest(&mut self, _: &str) -> Result<Digest, ParseError> {
         let fix = "upload the file with PUT /v1/modules/SHA256 and write \"sha256:HEX\", or use `namegate apply`";
-        Err(Mistake::new(
+        Err(ParseError::new(
             "is a path, and the proxy opens no path that is sent to it",
             fix,
         ))
@@ -41,26 +42,26 @@ impl Files for NoFiles {
 
 /// A rule set as far as it could be understood. It may be served only if `problems` is empty.
 #[derive(Clone, Debug, Default)]
-pub struct Draft {
+pub struct ParsedRules {
     pub file: String,
     pub version: Option<u64>,
     pub rules: RuleSet,
-    pub doubts: Doubts,
-    pub problems: Vec<Problem>,
+    pub unparsed: Unparsed,
+    pub diagnostics: Vec<Diagnostic>,
     /// How many of `problems` are files that could not be read, and so may pass.
     pub missing_files: usize,
 }
 
 /// The parts of a draft that were not understood. They count as unchanged, so a misspelling withdraws nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Doubts {
+pub struct Unparsed {
     /// Tenants that may have been meant, though the draft lacks them.
-    pub absent: BTreeSet<Label>,
-    pub tenants: BTreeMap<Label, TenantDoubts>,
+    pub absent: BTreeSet<ConfigName>,
+    pub tenants: BTreeMap<ConfigName, UnparsedFields>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct TenantDoubts {
+pub struct UnparsedFields {
     pub id: bool,
     pub addresses: bool,
     pub clients: bool,
@@ -70,13 +71,13 @@ pub struct TenantDoubts {
     pub zones: BTreeSet<Name>,
 }
 
-impl Draft {
+impl ParsedRules {
     /// Fails only if the text is unreadable: it does not parse, or lacks `tenants` or `[end]`.
-    pub fn read(file: &str, text: &str, files: &mut dyn Files) -> Result<Self, Vec<Problem>> {
+    pub fn read(file: &str, text: &str, files: &mut dyn Files) -> Result<Self, Vec<Diagnostic>> {
         let document = parse(file, text)?;
         if document.root.get("listen").is_some() && document.root.get("tenants").is_none() {
             let fix = "name the rule file here, and the settings with --config";
-            return Err(vec![Problem::new(
+            return Err(vec![Diagnostic::new(
                 file,
                 0,
                 "these are settings, not a rule set",
@@ -95,17 +96,20 @@ impl Draft {
         let tenants = reader.required(&top, "tenants", "{}, or a [tenants.NAME] table");
         let tenants = tenants.and_then(|node| reader.entries(node));
 
-        let mut draft = Draft {
+        let mut draft = ParsedRules {
             version: top
                 .get("version")
                 .and_then(|n| reader.integer(n, 0..=MAX_VERSION)),
-            ..Draft::default()
+            ..ParsedRules::default()
         };
         let pools = top
             .get("pools")
             .and_then(|node| reader.entries(node))
             .unwrap_or_default();
-        reader.pools = pools.iter().map(|node| Label::from(&*node.key)).collect();
+        reader.pools = pools
+            .iter()
+            .map(|node| ConfigName::from(&*node.key))
+            .collect();
         for node in pools {
             draft
                 .rules
@@ -132,16 +136,16 @@ impl Draft {
                 .chain([stray])
                 .filter(|node| matches!(node.value, Value::Table(_)));
             draft
-                .doubts
+                .unparsed
                 .absent
-                .extend(named.map(|node| Label::from(&*node.key)));
+                .extend(named.map(|node| ConfigName::from(&*node.key)));
         }
         reader.check_health_tenants(&draft.rules);
         let draft = reader.finish(draft);
         if is_whole && tenants.is_some() {
             Ok(draft)
         } else {
-            Err(draft.problems)
+            Err(draft.diagnostics)
         }
     }
 
@@ -150,15 +154,15 @@ impl Draft {
         base: &RuleSet,
         name: &str,
         text: Option<&str>,
-    ) -> Result<Self, Vec<Problem>> {
+    ) -> Result<Self, Vec<Diagnostic>> {
         let file = format!("tenant {name}");
         let document = parse(&file, text.unwrap_or_default())?;
         let mut files = NoFiles;
         let mut reader = RulesReader::new(&document, &mut files);
         reader.pools = base.pools.keys().cloned().collect();
-        let mut draft = Draft {
+        let mut draft = ParsedRules {
             rules: base.clone(),
-            ..Draft::default()
+            ..ParsedRules::default()
         };
         draft.rules.tenants.remove(name);
         if text.is_some() {
@@ -180,14 +184,14 @@ impl Draft {
         if is_readable {
             Ok(draft)
         } else {
-            Err(draft.problems)
+            Err(draft.diagnostics)
         }
     }
 }
 
-fn parse<'a>(file: &'a str, text: &'a str) -> Result<Document<'a>, Vec<Problem>> {
+fn parse<'a>(file: &'a str, text: &'a str) -> Result<Document<'a>, Vec<Diagnostic>> {
     if text.len() > MAX_RULES_BYTES {
-        return Err(vec![Problem::new(
+        return Err(vec![Diagnostic::new(
             file,
             0,
             "the rule set is over 64 MiB",
@@ -202,7 +206,7 @@ pub(super) struct RulesReader<'d, 'f> {
     files: &'f mut dyn Files,
     missing_files: usize,
     /// Every pool that is defined, even with mistakes.
-    pub pools: HashSet<Label>,
+    pub pools: HashSet<ConfigName>,
 }
 
 impl<'d> Deref for RulesReader<'d, '_> {
@@ -229,13 +233,13 @@ impl<'d, 'f> RulesReader<'d, 'f> {
         }
     }
 
-    fn finish(mut self, draft: Draft) -> Draft {
+    fn finish(mut self, draft: ParsedRules) -> ParsedRules {
         self.check_overlaps(&draft.rules);
         let (file, missing_files) = (self.document.file.into(), self.missing_files);
-        Draft {
+        ParsedRules {
             file,
             missing_files,
-            problems: self.reader.finish(),
+            diagnostics: self.reader.finish(),
             ..draft
         }
     }
@@ -271,7 +275,7 @@ impl<'d, 'f> RulesReader<'d, 'f> {
             .tenants
             .iter()
             .flat_map(|(name, tenant)| tenant.addresses.iter().map(move |at| (at, name)));
-        let mut owned: Vec<(&Prefix, &Label)> = owned.collect();
+        let mut owned: Vec<(&Prefix, &ConfigName)> = owned.collect();
         owned.sort_unstable();
         owned.dedup_by(|inner, outer| {
             let overlaps = outer.0.covers(inner.0);
@@ -321,11 +325,11 @@ impl<'d, 'f> RulesReader<'d, 'f> {
     }
 
     /// A node's key, as the name of a tenant, pool or list.
-    pub fn key(&mut self, node: &Node<'_>) -> Option<Label> {
+    pub fn key(&mut self, node: &Node<'_>) -> Option<ConfigName> {
         self.check(node, &node.key, parse_label(&node.key))
     }
 
-    pub fn label(&mut self, node: &'d Node<'d>) -> Option<Label> {
+    pub fn label(&mut self, node: &'d Node<'d>) -> Option<ConfigName> {
         let text = self.text(node)?;
         self.check(node, text, parse_label(text))
     }
@@ -341,7 +345,7 @@ impl<'d, 'f> RulesReader<'d, 'f> {
         labels
     }
 
-    pub fn pool_name(&mut self, node: &'d Node<'d>) -> Option<Label> {
+    pub fn pool_name(&mut self, node: &'d Node<'d>) -> Option<ConfigName> {
         let name = self.text(node)?;
         let found = self.pools.get(name).cloned();
         if found.is_none() {
@@ -373,7 +377,7 @@ impl<'d, 'f> RulesReader<'d, 'f> {
     }
 }
 
-pub(super) fn parse_label(text: &str) -> Result<Label, Mistake> {
+pub(super) fn parse_label(text: &str) -> Result<ConfigName, ParseError> {
     let is_valid = (1..=128).contains(&text.len())
         && text
             .bytes()
@@ -383,6 +387,6 @@ pub(super) fn parse_label(text: &str) -> Result<Label, Mistake> {
     if is_valid {
         Ok(text.into())
     } else {
-        Err(Mistake::new("cannot be a name", fix))
+        Err(ParseError::new("cannot be a name", fix))
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::model::{Builtin, Line, Module, Policy, Settings};
 use super::read::RulesReader;
 use super::router;
-use crate::config::{Fields, Node};
 use crate::digest::Digest;
+use crate::document::{Fields, Node};
 
 const KEYS: [&str; 8] = [
     "name",

@@ -1,11 +1,11 @@
 //! Reads one pool.
 
 use super::model::{
-    Backend, BackendTls, BackendTransport, Balance, Endpoint, Health, Identity, KeyedOption, Line,
-    Pool,
+    BackendConfig, BackendTls, BackendTransport, Balance, Endpoint, Health, Identity, Line, Pool,
+    TenantOption,
 };
 use super::read::RulesReader;
-use crate::config::{Fields, Node, Value};
+use crate::document::{Fields, Node, Value};
 
 const KEYS: [&str; 13] = [
     "backends",
@@ -48,7 +48,7 @@ impl<'d> RulesReader<'d, '_> {
                 .and_then(|node| self.boolean(node))
                 .unwrap_or(true),
             ecs: self.choice(&fields, "ecs"),
-            edns: fields.get("edns").and_then(|node| self.keyed_option(node)),
+            edns: fields.get("edns").and_then(|node| self.tenant_option(node)),
             tls: fields
                 .get("tls")
                 .and_then(|node| self.backend_tls(node))
@@ -105,7 +105,7 @@ impl<'d> RulesReader<'d, '_> {
         node: &'d Node<'d>,
         transport: BackendTransport,
         balance: Balance,
-    ) -> Vec<Backend> {
+    ) -> Vec<BackendConfig> {
         let default_port = if transport == BackendTransport::Tls {
             853
         } else {
@@ -122,7 +122,7 @@ impl<'d> RulesReader<'d, '_> {
             );
             return Vec::new();
         }
-        let mut backends: Vec<Backend> = Vec::new();
+        let mut backends: Vec<BackendConfig> = Vec::new();
         for item in items {
             let Some(backend) = self.backend(item, default_port) else {
                 continue;
@@ -146,7 +146,7 @@ impl<'d> RulesReader<'d, '_> {
         backends
     }
 
-    fn backend(&mut self, node: &'d Node<'d>, default_port: u16) -> Option<Backend> {
+    fn backend(&mut self, node: &'d Node<'d>, default_port: u16) -> Option<BackendConfig> {
         let (mut address, mut weight) = (node, 1);
         if matches!(node.value, Value::Table(_)) {
             let fields = self.table(node, "a backend", &["address", "weight"])?;
@@ -156,13 +156,13 @@ impl<'d> RulesReader<'d, '_> {
         let text = self.text(address)?;
         let address = self.check(address, text, Endpoint::parse(text.trim(), default_port))?;
         Some(if weight == 1 {
-            Backend::Plain(address)
+            BackendConfig::Plain(address)
         } else {
-            Backend::Weighted { address, weight }
+            BackendConfig::Weighted { address, weight }
         })
     }
 
-    fn keyed_option(&mut self, node: &'d Node<'d>) -> Option<KeyedOption> {
+    fn tenant_option(&mut self, node: &'d Node<'d>) -> Option<TenantOption> {
         let fields = self.table(node, "edns", &["code", "key"])?;
         // Low codes belong to standard options, which the proxy edits itself.
         let code = self
@@ -171,7 +171,7 @@ impl<'d> RulesReader<'d, '_> {
         let key = self
             .required(&fields, "key", "\"backends\"")
             .and_then(|node| self.label(node));
-        Some(KeyedOption {
+        Some(TenantOption {
             code: code?,
             key: key?,
         })

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::model::{Label, Limits, Line, Route, Tenant, default_clients};
-use super::read::{Draft, RulesReader, TenantDoubts, parse_label};
-use crate::config::{Fields, Mistake, Node, Value};
+use super::model::{ConfigName, Limits, Line, Route, Tenant, default_clients};
+use super::read::{ParsedRules, RulesReader, UnparsedFields, parse_label};
+use crate::diagnostic::ParseError;
+use crate::document::{Fields, Node, Value};
 use crate::name::Name;
 use crate::net::{self, Prefix};
 
@@ -21,45 +22,45 @@ const KEYS: [&str; 9] = [
 ];
 
 impl<'d> RulesReader<'d, '_> {
-    pub(super) fn add_tenant(&mut self, draft: &mut Draft, name: &str, node: &'d Node<'d>) {
+    pub(super) fn add_tenant(&mut self, draft: &mut ParsedRules, name: &str, node: &'d Node<'d>) {
         // A name that is refused may be a known one with a stray space.
         let label = self.check(node, name, parse_label(name));
         let Some((label, fields)) = label.zip(self.table(node, "a tenant", &KEYS)) else {
-            draft.doubts.absent.insert(name.trim().into());
+            draft.unparsed.absent.insert(name.trim().into());
             return;
         };
-        let mut doubts = TenantDoubts::default();
-        let tenant = self.tenant(&fields, &mut doubts);
-        if doubts != TenantDoubts::default() {
-            draft.doubts.tenants.insert(label.clone(), doubts);
+        let mut unparsed = UnparsedFields::default();
+        let tenant = self.tenant(&fields, &mut unparsed);
+        if unparsed != UnparsedFields::default() {
+            draft.unparsed.tenants.insert(label.clone(), unparsed);
         }
         draft.rules.tenants.insert(label, Arc::new(tenant));
     }
 
-    fn tenant(&mut self, fields: &Fields<'d>, doubts: &mut TenantDoubts) -> Tenant {
+    fn tenant(&mut self, fields: &Fields<'d>, unparsed: &mut UnparsedFields) -> Tenant {
         let addresses_node = self.required(fields, "addresses", "[\"192.0.2.1\"]");
-        let addresses = self.doubted(fields, "addresses", &mut doubts.addresses, Self::prefixes);
-        doubts.addresses |= addresses_node.is_none();
+        let addresses = self.doubted(fields, "addresses", &mut unparsed.addresses, Self::prefixes);
+        unparsed.addresses |= addresses_node.is_none();
         let routes = fields
             .get("routes")
-            .map(|node| self.routes(node, doubts))
+            .map(|node| self.routes(node, unparsed))
             .unwrap_or_default();
-        doubts.routes |= fields.has_unknown_key && fields.get("routes").is_none();
-        let pools = self.doubted(fields, "pools", &mut doubts.pools, |reader, node| {
+        unparsed.routes |= fields.has_unknown_key && fields.get("routes").is_none();
+        let pools = self.doubted(fields, "pools", &mut unparsed.pools, |reader, node| {
             reader.list(node, |_, n| Some(n))
         });
         let written = pools.unwrap_or_default();
-        let mut pools: Vec<Label> = written
+        let mut pools: Vec<ConfigName> = written
             .iter()
             .filter_map(|node| self.pool_name(node))
             .collect();
-        doubts.pools |= pools.len() < written.len();
+        unparsed.pools |= pools.len() < written.len();
         pools.sort_unstable();
         pools.dedup();
-        let clients = self.doubted(fields, "clients", &mut doubts.clients, Self::prefixes);
+        let clients = self.doubted(fields, "clients", &mut unparsed.clients, Self::prefixes);
         Tenant {
             id: self
-                .doubted(fields, "id", &mut doubts.id, Self::id)
+                .doubted(fields, "id", &mut unparsed.id, Self::id)
                 .flatten(),
             addresses: addresses.unwrap_or_default(),
             clients: clients.map_or_else(default_clients, Arc::from),
@@ -96,20 +97,20 @@ impl<'d> RulesReader<'d, '_> {
         value
     }
 
-    fn id(&mut self, node: &'d Node<'d>) -> Option<Label> {
+    fn id(&mut self, node: &'d Node<'d>) -> Option<ConfigName> {
         let text = self.text(node)?;
         let is_valid = (1..=256).contains(&text.len()) && !text.contains(char::is_control);
         let id = is_valid.then(|| text.into());
         self.check(
             node,
             text,
-            id.ok_or_else(|| Mistake::new("cannot be an id", "use 1 to 256 printable bytes")),
+            id.ok_or_else(|| ParseError::new("cannot be an id", "use 1 to 256 printable bytes")),
         )
     }
 
     fn prefixes(&mut self, node: &'d Node<'d>) -> Vec<Prefix> {
         let mut prefixes = self.list(node, |reader, item| reader.parsed(item));
-        net::tidy(&mut prefixes);
+        net::aggregate(&mut prefixes);
         prefixes
     }
 
@@ -128,9 +129,9 @@ impl<'d> RulesReader<'d, '_> {
         })
     }
 
-    fn routes(&mut self, node: &'d Node<'d>, doubts: &mut TenantDoubts) -> Vec<(Name, Route)> {
+    fn routes(&mut self, node: &'d Node<'d>, unparsed: &mut UnparsedFields) -> Vec<(Name, Route)> {
         let entries = self.entries(node);
-        doubts.routes = entries.is_none();
+        unparsed.routes = entries.is_none();
         let mut routes = Vec::new();
         for entry in entries.unwrap_or_default() {
             if let Some(dotted) = unquoted_zone(entry) {
@@ -140,14 +141,14 @@ impl<'d> RulesReader<'d, '_> {
                     format!("{dotted} reads as nested tables, not as a zone"),
                     fix,
                 );
-                doubts.routes = true;
+                unparsed.routes = true;
                 continue;
             }
             let zone = self.check(entry, &entry.key, parse_zone(&entry.key));
             match (zone, self.route(entry)) {
                 (Some(zone), Some(route)) => routes.push((zone, route, entry)),
-                (Some(zone), None) => doubts.zones.extend([zone]),
-                (None, _) => doubts.routes = true,
+                (Some(zone), None) => unparsed.zones.extend([zone]),
+                (None, _) => unparsed.routes = true,
             }
         }
         routes.sort_by(|a, b| a.0.cmp(&b.0));
@@ -158,7 +159,7 @@ impl<'d> RulesReader<'d, '_> {
                     earlier.2.key, later.2.key
                 );
                 self.problem(later.2, cause, "keep one of them");
-                doubts.zones.insert(later.0.clone());
+                unparsed.zones.insert(later.0.clone());
             }
             later.0 == earlier.0
         });
@@ -182,11 +183,11 @@ impl<'d> RulesReader<'d, '_> {
     }
 }
 
-fn parse_zone(text: &str) -> Result<Name, Mistake> {
+fn parse_zone(text: &str) -> Result<Name, ParseError> {
     let name: Name = text.trim().parse()?;
     if let Some(parent) = name.wire().strip_prefix(b"\x01*") {
         let zone = crate::name::to_text(parent);
-        return Err(Mistake::new(
+        return Err(ParseError::new(
             "is a wildcard",
             format!("write {zone:?}: a zone covers every name below it"),
         ));

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::gates::{Fingerprint, Gate, Ledger};
+use super::gates::{Fingerprint, Gate, GateTable};
 use super::report::{ApplyOutcome, Report};
-use super::store::{Damage, Disk, Store, Versions};
-use crate::config::Problem;
+use super::store::{CorruptState, Disk, Store, Versions};
+use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::plan::{Resources, Snapshot};
-use crate::rules::{self, Access, Draft, MAX_RULES_BYTES, RuleSet, Withdrawal};
+use crate::rules::{self, Access, MAX_RULES_BYTES, ParsedRules, RuleSet, Withdrawal};
+use crate::snapshot::{Resources, Snapshot};
 
 const MAX_LISTED_CHANGES: usize = 1000;
 
@@ -23,16 +23,16 @@ pub trait Runtime {
         file: &str,
         rules: &RuleSet,
         files: FileSource<'_>,
-        effort: Effort,
-    ) -> Result<Prepared, Unfinished>;
+        deadline: CompileDeadline,
+    ) -> Result<Prepared, Interrupted>;
 
     /// Returns once every worker serves `snapshot`.
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String>;
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Effort {
-    /// A withdrawal is waiting: give up with [`Unfinished`] unless it is quick.
+pub enum CompileDeadline {
+    /// A withdrawal is waiting: give up with [`Interrupted`] unless it is quick.
     Brief,
     Full,
     /// These rules are in service, so nothing may interrupt it.
@@ -40,13 +40,13 @@ pub enum Effort {
 }
 
 #[derive(Debug)]
-pub struct Unfinished;
+pub struct Interrupted;
 
 /// Whatever could be gathered, and why the rest could not.
 #[derive(Default)]
 pub struct Prepared {
     pub resources: Resources,
-    pub problems: Vec<Problem>,
+    pub diagnostics: Vec<Diagnostic>,
     /// How many of the problems may pass by themselves.
     pub passing: usize,
     pub warnings: Vec<String>,
@@ -79,20 +79,20 @@ pub struct Controller<D, R> {
     cache_bytes: usize,
     snapshot: Arc<Snapshot>,
     versions: Versions,
-    ledger: Ledger,
+    ledger: GateTable,
     gates_unsaved: bool,
     /// A failed apply could not be taken off the disk again.
     rules_unsaved: bool,
 }
 
 struct Failure {
-    problems: Vec<Problem>,
+    diagnostics: Vec<Diagnostic>,
     may_pass: bool,
 }
 
 impl<D: Disk, R: Runtime> Controller<D, R> {
     /// Reads the state directory and writes nothing. [`Controller::refresh`] then serves what it held.
-    pub fn restore(disk: D, runtime: R, cache_bytes: usize) -> Result<Self, Damage> {
+    pub fn restore(disk: D, runtime: R, cache_bytes: usize) -> Result<Self, CorruptState> {
         let mut store = Store::new(disk);
         let (retained, mut ledger) = store.load()?;
         let (as_written, mut snapshot, mut versions) =
@@ -123,7 +123,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         &self.snapshot
     }
 
-    pub fn ledger(&self) -> &Ledger {
+    pub fn ledger(&self) -> &GateTable {
         &self.ledger
     }
 
@@ -133,13 +133,13 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     }
 
     /// Takes over the gates of the process that this one replaces, which may not all be on disk.
-    pub fn inherit(&mut self, ledger: Ledger) {
+    pub fn inherit(&mut self, ledger: GateTable) {
         self.gates_unsaved |= ledger != self.ledger;
         self.ledger = ledger;
     }
 
     /// Serves the active rules with keys and addresses as they are now. Gives what is still missing.
-    pub fn refresh(&mut self) -> Vec<Problem> {
+    pub fn refresh(&mut self) -> Vec<Diagnostic> {
         let (Some(digest), rules) = (self.snapshot.digest, self.snapshot.rules.clone()) else {
             return Vec::new();
         };
@@ -147,11 +147,11 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             super::RULES,
             &rules,
             &|digest| self.store.file(digest),
-            Effort::Restore,
+            CompileDeadline::Restore,
         );
         let Prepared {
             resources,
-            mut problems,
+            mut diagnostics,
             ..
         } = prepared.unwrap_or_default();
         let next = self.snapshot.next(
@@ -163,45 +163,45 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         );
         self.snapshot = gated(next, &self.ledger);
         let unserved = self.runtime.publish(self.snapshot.clone()).err();
-        problems.extend(unserved.map(|why| {
-            Problem::new(
+        diagnostics.extend(unserved.map(|why| {
+            Diagnostic::new(
                 super::RULES,
                 0,
                 why,
                 "see whether the process is starved of CPU",
             )
         }));
-        problems
+        diagnostics
     }
 
     /// The first row of the outcome table that fits decides. `draft` is an error if the text was unreadable.
     pub fn apply(
         &mut self,
-        draft: Result<Draft, Vec<Problem>>,
+        draft: Result<ParsedRules, Vec<Diagnostic>>,
         files: FileSource<'_>,
         options: Options,
     ) -> Report {
         let mut draft = match draft {
             Ok(draft) => draft,
-            Err(problems) => return self.report(ApplyOutcome::Rejected, problems, options),
+            Err(diagnostics) => return self.report(ApplyOutcome::Rejected, diagnostics, options),
         };
         let json = draft
-            .problems
+            .diagnostics
             .is_empty()
             .then(|| draft.rules.canonical_json());
         let digest = json.as_deref().map(Digest::of);
         if let Err((outcome, problem)) = self.check_order(&draft, digest, options) {
-            draft.problems.insert(0, problem);
-            return self.report(outcome, draft.problems, options);
+            draft.diagnostics.insert(0, problem);
+            return self.report(outcome, draft.diagnostics, options);
         }
 
-        let withdrawals = rules::withdrawals(&self.snapshot.rules, &draft.rules, &draft.doubts);
-        draft.problems.extend(dropped_ids(&draft, &withdrawals));
+        let withdrawals = rules::withdrawals(&self.snapshot.rules, &draft.rules, &draft.unparsed);
+        draft.diagnostics.extend(dropped_ids(&draft, &withdrawals));
         let mut changes = rules::changes(
             &self.snapshot.rules,
             &draft.rules,
             &withdrawals,
-            draft.problems.is_empty(),
+            draft.diagnostics.is_empty(),
         );
         let more_changes = changes.len().saturating_sub(MAX_LISTED_CHANGES);
         changes.truncate(MAX_LISTED_CHANGES);
@@ -239,12 +239,12 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     fn check_order(
         &self,
-        draft: &Draft,
+        draft: &ParsedRules,
         digest: Option<Digest>,
         options: Options,
-    ) -> Result<(), (ApplyOutcome, Problem)> {
+    ) -> Result<(), (ApplyOutcome, Diagnostic)> {
         let refuse = |outcome, cause: String, fix: &str| {
-            Err((outcome, Problem::new(&draft.file, 0, cause, fix)))
+            Err((outcome, Diagnostic::new(&draft.file, 0, cause, fix)))
         };
         let (active, gated) = (
             self.versions.version,
@@ -314,61 +314,61 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     fn prepare(
         &mut self,
-        draft: &Draft,
+        draft: &ParsedRules,
         withdrawals: &[Withdrawal],
-        if_failed: &Ledger,
+        if_failed: &GateTable,
         files: FileSource<'_>,
         options: Options,
     ) -> Result<Prepared, Failure> {
         let files = |digest: &Digest| files(digest).or_else(|| self.store.file(digest));
         let is_urgent = !withdrawals.is_empty() && !options.dry_run && !options.is_retry;
-        let effort = if is_urgent {
-            Effort::Brief
+        let deadline = if is_urgent {
+            CompileDeadline::Brief
         } else {
-            Effort::Full
+            CompileDeadline::Full
         };
         let mut prepared = self
             .runtime
-            .prepare(&draft.file, &draft.rules, &files, effort);
-        if prepared.is_err() && is_urgent && draft.problems.is_empty() {
+            .prepare(&draft.file, &draft.rules, &files, deadline);
+        if prepared.is_err() && is_urgent && draft.diagnostics.is_empty() {
             // Compiling is slow, and the withdrawal does not wait for it. Success or failure replaces this snapshot.
             let mut meanwhile = (*self.snapshot).clone();
             meanwhile.is_provisional = true;
             let _ = self.runtime.publish(gated(meanwhile, if_failed));
-            prepared = self
-                .runtime
-                .prepare(&draft.file, &draft.rules, &files, Effort::Full);
+            prepared =
+                self.runtime
+                    .prepare(&draft.file, &draft.rules, &files, CompileDeadline::Full);
         }
-        let mut prepared = prepared.unwrap_or_else(|Unfinished| {
-            let problem = Problem::new(
+        let mut prepared = prepared.unwrap_or_else(|Interrupted| {
+            let problem = Diagnostic::new(
                 &draft.file,
                 0,
                 "compiling was slow, and made way for a later change",
                 "apply it again",
             );
-            let problems = Vec::from_iter(draft.problems.is_empty().then_some(problem));
+            let diagnostics = Vec::from_iter(draft.diagnostics.is_empty().then_some(problem));
             Prepared {
-                passing: problems.len(),
-                problems,
+                passing: diagnostics.len(),
+                diagnostics,
                 ..Prepared::default()
             }
         });
-        prepared.problems.extend_from_slice(&draft.problems);
+        prepared.diagnostics.extend_from_slice(&draft.diagnostics);
         prepared
-            .problems
+            .diagnostics
             .sort_by_key(|problem| (problem.file != draft.file, problem.line));
-        match prepared.problems.len() {
+        match prepared.diagnostics.len() {
             0 => Ok(prepared),
             count => Err(Failure {
                 may_pass: count == prepared.passing + draft.missing_files,
-                problems: prepared.problems,
+                diagnostics: prepared.diagnostics,
             }),
         }
     }
 
     fn commit(
         &mut self,
-        draft: Draft,
+        draft: ParsedRules,
         json: &[u8],
         digest: Digest,
         resources: &Resources,
@@ -376,7 +376,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         options: Options,
     ) -> Result<Report, Failure> {
         let failure = |cause: String, fix: &str, may_pass| Failure {
-            problems: vec![Problem::new(&draft.file, 0, cause, fix)],
+            diagnostics: vec![Diagnostic::new(&draft.file, 0, cause, fix)],
             may_pass,
         };
         if json.len() > MAX_RULES_BYTES {
@@ -452,7 +452,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         Ok(self.report(outcome, Vec::new(), options))
     }
 
-    fn next_versions(&self, draft: &Draft, is_unchanged: bool, options: Options) -> Versions {
+    fn next_versions(&self, draft: &ParsedRules, is_unchanged: bool, options: Options) -> Versions {
         let Versions {
             version: active,
             granted,
@@ -519,7 +519,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         &mut self,
         failure: Failure,
         withdraws: bool,
-        if_failed: Ledger,
+        if_failed: GateTable,
         options: Options,
     ) -> Report {
         let outcome = if withdraws {
@@ -531,13 +531,13 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         if options.dry_run {
             return Report {
                 gated: next.gated_names(),
-                ..self.report(outcome, failure.problems, options)
+                ..self.report(outcome, failure.diagnostics, options)
             };
         }
-        let mut problems = failure.problems;
+        let mut diagnostics = failure.diagnostics;
         let unserved = self.adopt(if_failed).err();
-        problems.extend(unserved.map(|why| {
-            Problem::new(
+        diagnostics.extend(unserved.map(|why| {
+            Diagnostic::new(
                 "workers",
                 0,
                 why,
@@ -549,12 +549,12 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
         Report {
             retrying: failure.may_pass,
-            ..self.report(outcome, problems, options)
+            ..self.report(outcome, diagnostics, options)
         }
     }
 
     /// Serves these gates first, and saves them second.
-    fn adopt(&mut self, ledger: Ledger) -> Result<(), String> {
+    fn adopt(&mut self, ledger: GateTable) -> Result<(), String> {
         self.gates_unsaved |= ledger != self.ledger;
         self.snapshot = gated((*self.snapshot).clone(), &ledger);
         self.ledger = ledger;
@@ -589,7 +589,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             .named(name)
             .ok_or(GateError::UnknownTenant)?;
         let mut ledger = self.ledger.clone();
-        ledger.gate_by_hand(tenant.name.clone(), tenant.spec.id.clone());
+        ledger.gate_by_hand(tenant.name.clone(), tenant.config.id.clone());
         self.adopt(ledger).map_err(GateError::Failed)
     }
 
@@ -620,7 +620,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         self.save();
     }
 
-    fn report(&self, outcome: ApplyOutcome, errors: Vec<Problem>, options: Options) -> Report {
+    fn report(&self, outcome: ApplyOutcome, errors: Vec<Diagnostic>, options: Options) -> Report {
         Report {
             outcome,
             dry_run: options.dry_run,
@@ -638,7 +638,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 }
 
 /// A tenant that had an id is never attached by its name alone.
-fn dropped_ids(draft: &Draft, withdrawals: &[Withdrawal]) -> Vec<Problem> {
+fn dropped_ids(draft: &ParsedRules, withdrawals: &[Withdrawal]) -> Vec<Diagnostic> {
     let dropped = withdrawals
         .iter()
         .filter(|it| it.access == Access::Tenant)
@@ -654,7 +654,7 @@ fn dropped_ids(draft: &Draft, withdrawals: &[Withdrawal]) -> Vec<Problem> {
                 "add id = {:?}, or another id if this is a new tenant",
                 id.as_ref()?
             );
-            Some(Problem::new(
+            Some(Diagnostic::new(
                 &draft.file,
                 line,
                 format!("tenant {tenant:?} had an id, and now has none"),
@@ -664,7 +664,7 @@ fn dropped_ids(draft: &Draft, withdrawals: &[Withdrawal]) -> Vec<Problem> {
     dropped.take(MAX_LISTED_CHANGES).collect()
 }
 
-fn gated(mut snapshot: Snapshot, ledger: &Ledger) -> Arc<Snapshot> {
+fn gated(mut snapshot: Snapshot, ledger: &GateTable) -> Arc<Snapshot> {
     snapshot.gates = ledger.for_snapshot(&snapshot);
     Arc::new(snapshot)
 }

@@ -7,8 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
-use crate::plan::{Gated, Snapshot};
-use crate::rules::{Access, Label, RuleSet, Tenant, Withdrawal};
+use crate::ids::TenantSlot;
+use crate::rules::{Access, ConfigName, RuleSet, Tenant, Withdrawal};
+use crate::snapshot::{Gated, Snapshot};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Gate {
@@ -20,7 +21,7 @@ pub struct Gate {
 
 /// What must be written even when the disk is full.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ledger {
+pub struct GateTable {
     withdrawn: BTreeMap<Withdrawal, u64>,
     by_hand: BTreeSet<Withdrawal>,
     /// The fingerprint of the `rules` file when it was last tried, so that a restart does not undo a later push.
@@ -48,7 +49,7 @@ impl Withdrawal {
     }
 }
 
-impl Ledger {
+impl GateTable {
     pub fn add(
         &mut self,
         Gate {
@@ -133,7 +134,7 @@ impl Ledger {
             .retain(|withdrawal| &*withdrawal.tenant != tenant);
     }
 
-    pub fn gate_by_hand(&mut self, tenant: Label, id: Option<Label>) {
+    pub fn gate_by_hand(&mut self, tenant: ConfigName, id: Option<ConfigName>) {
         self.by_hand.insert(Withdrawal {
             tenant,
             id,
@@ -142,8 +143,8 @@ impl Ledger {
     }
 
     /// The gates of each of a snapshot's tenants, by slot.
-    pub fn for_snapshot(&self, snapshot: &Snapshot) -> HashMap<u32, Gated> {
-        let mut all: HashMap<u32, Gated> = HashMap::new();
+    pub fn for_snapshot(&self, snapshot: &Snapshot) -> HashMap<TenantSlot, Gated> {
+        let mut all: HashMap<TenantSlot, Gated> = HashMap::new();
         for Gate {
             withdrawal,
             version,
@@ -152,7 +153,7 @@ impl Ledger {
             let Some(tenant) = snapshot
                 .tenants
                 .named(&withdrawal.tenant)
-                .filter(|it| withdrawal.concerns(&it.spec))
+                .filter(|it| withdrawal.concerns(&it.config))
             else {
                 continue;
             };

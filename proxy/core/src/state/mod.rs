@@ -1,15 +1,15 @@
 //! Applies rule sets and keeps them: the outcome table, gates, and the state directory.
 
 mod controller;
-mod envelope;
+mod file_header;
 mod gates;
 mod report;
 mod store;
 
 pub use controller::{
-    Controller, Effort, FileSource, GateError, Options, Prepared, Runtime, Unfinished,
+    CompileDeadline, Controller, FileSource, GateError, Interrupted, Options, Prepared, Runtime,
 };
-pub use envelope::{FORMAT, seal, unseal};
-pub use gates::{Fingerprint, Gate, Ledger};
+pub use file_header::{FORMAT, add_header, check_header};
+pub use gates::{Fingerprint, Gate, GateTable};
 pub use report::{ApplyOutcome, Report};
-pub use store::{Damage, Disk, GATES, MODULES, RULES, Store};
+pub use store::{CorruptState, Disk, GATES, MODULES, RULES, Store};

@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::config::Problem;
+use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::rules::{Change, Label};
+use crate::rules::{Change, ConfigName};
 
 crate::keywords! {
     pub enum ApplyOutcome {
@@ -34,12 +34,12 @@ pub struct Report {
     /// The digest that serves afterwards.
     pub digest: Option<Digest>,
     /// The tenants that are gated afterwards.
-    pub gated: Vec<Label>,
+    pub gated: Vec<ConfigName>,
     /// False if the disk refused a gate. It holds in memory, and writing it is retried.
     pub durable: bool,
     /// The failure may pass, so the proxy keeps trying until a later apply replaces this one.
     pub retrying: bool,
-    pub errors: Vec<Problem>,
+    pub errors: Vec<Diagnostic>,
     pub warnings: Vec<String>,
     /// Withdrawals come first.
     pub changes: Vec<Change>,

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::envelope::{seal, unseal};
-use super::gates::Ledger;
+use super::file_header::{add_header, check_header};
+use super::gates::GateTable;
 use crate::digest::Digest;
-use crate::rules::{Draft, NoFiles, RuleSet};
+use crate::rules::{NoFiles, ParsedRules, RuleSet};
 
 pub const RULES: &str = "rules.retained";
 pub const GATES: &str = "gates";
@@ -38,7 +38,7 @@ pub trait Disk {
 /// A state file that cannot be trusted.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{file} {cause}")]
-pub struct Damage {
+pub struct CorruptState {
     pub file: String,
     pub cause: String,
 }
@@ -69,8 +69,8 @@ fn module_name(digest: &Digest) -> String {
     format!("{MODULES}/{}", digest.hex())
 }
 
-fn damage(file: &str, cause: impl Into<String>) -> Damage {
-    Damage {
+fn damage(file: &str, cause: impl Into<String>) -> CorruptState {
+    CorruptState {
         file: file.into(),
         cause: cause.into(),
     }
@@ -85,23 +85,23 @@ impl<D: Disk> Store<D> {
         }
     }
 
-    fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Damage> {
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>, CorruptState> {
         self.disk
             .read(name)
             .map_err(|error| damage(name, format!("cannot be read: {error}")))
     }
 
     /// Reads and checks everything, and writes nothing.
-    pub(super) fn load(&mut self) -> Result<(Option<Retained>, Ledger), Damage> {
+    pub(super) fn load(&mut self) -> Result<(Option<Retained>, GateTable), CorruptState> {
         let retained = self.load_rules()?;
         Ok((retained, self.load_gates()?))
     }
 
-    fn load_rules(&mut self) -> Result<Option<Retained>, Damage> {
+    fn load_rules(&mut self) -> Result<Option<Retained>, CorruptState> {
         let Some(file) = self.read(RULES)? else {
             return Ok(None);
         };
-        let payload = unseal("rules", &file).map_err(|cause| damage(RULES, cause))?;
+        let payload = check_header("rules", &file).map_err(|cause| damage(RULES, cause))?;
         let unusable = |why: &str| {
             damage(
                 RULES,
@@ -114,9 +114,9 @@ impl<D: Disk> Store<D> {
             .ok_or_else(|| unusable("no text"))?;
         let versions =
             serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
-        let draft = Draft::read(RULES, json, &mut NoFiles)
-            .map_err(|problems| unusable(&problems[0].cause))?;
-        if let Some(problem) = draft.problems.first() {
+        let draft = ParsedRules::read(RULES, json, &mut NoFiles)
+            .map_err(|diagnostics| unusable(&diagnostics[0].cause))?;
+        if let Some(problem) = draft.diagnostics.first() {
             return Err(unusable(&problem.cause));
         }
         for digest in draft.rules.files() {
@@ -134,16 +134,16 @@ impl<D: Disk> Store<D> {
         }))
     }
 
-    fn load_gates(&mut self) -> Result<Ledger, Damage> {
+    fn load_gates(&mut self) -> Result<GateTable, CorruptState> {
         let Some(file) = self.read(GATES)? else {
             // The gates are written before the first rules are, so rules without them have lost something.
             return if self.read(RULES)?.is_some() {
                 Err(damage(GATES, "is missing"))
             } else {
-                Ok(Ledger::default())
+                Ok(GateTable::default())
             };
         };
-        let payload = unseal("gates", &file).map_err(|cause| damage(GATES, cause))?;
+        let payload = check_header("gates", &file).map_err(|cause| damage(GATES, cause))?;
         let spare = self
             .disk
             .read(SPARE_GATES)
@@ -155,7 +155,7 @@ impl<D: Disk> Store<D> {
         } else {
             0
         };
-        match Ledger::from_lines(payload) {
+        match GateTable::from_lines(payload) {
             (ledger, true) => Ok(ledger),
             (_, false) => Err(damage(GATES, "holds gates that this namegate cannot read")),
         }
@@ -191,7 +191,7 @@ impl<D: Disk> Store<D> {
         written.inspect_err(|_| drop(self.disk.remove(name)))
     }
 
-    pub(super) fn save_gates(&mut self, ledger: &Ledger) -> io::Result<()> {
+    pub(super) fn save_gates(&mut self, ledger: &GateTable) -> io::Result<()> {
         let written = self.write_gates(ledger, self.gate_space);
         if written.is_err() && ledger.to_lines().len() > self.gate_space {
             // Narrowing a prefix can take dozens of gates. Until they fit, a crash gates too much, not too little.
@@ -200,12 +200,13 @@ impl<D: Disk> Store<D> {
         written
     }
 
-    fn write_gates(&mut self, ledger: &Ledger, space: usize) -> io::Result<()> {
+    fn write_gates(&mut self, ledger: &GateTable, space: usize) -> io::Result<()> {
         let mut payload = ledger.to_lines();
         payload.resize(payload.len().max(space), b' ');
         // Until the last change of places is durable, the spare may be the gates.
         self.disk.sync_names()?;
-        self.disk.write(SPARE_GATES, &seal("gates", &payload))?;
+        self.disk
+            .write(SPARE_GATES, &add_header("gates", &payload))?;
         self.disk.sync(SPARE_GATES)?;
         self.disk.swap(SPARE_GATES, GATES)?;
         self.disk.sync_names()
@@ -214,7 +215,7 @@ impl<D: Disk> Store<D> {
     /// Sets aside the space to gate all of `rules`, beside the gates that there are.
     pub(super) fn reserve_gate_space(
         &mut self,
-        ledger: &Ledger,
+        ledger: &GateTable,
         rules: &RuleSet,
     ) -> io::Result<()> {
         let needed = rules.tenants.iter().map(|(name, tenant)| {
@@ -234,7 +235,7 @@ impl<D: Disk> Store<D> {
     /// Writes the next rules beside the retained ones. A restart does not see them yet.
     pub(super) fn stage_rules(&mut self, versions: Versions, json: &[u8]) -> io::Result<()> {
         let payload = [&serde_json::to_vec(&versions)?, &b"\n"[..], json].concat();
-        self.write_new(NEXT_RULES, &seal("rules", &payload))?;
+        self.write_new(NEXT_RULES, &add_header("rules", &payload))?;
         // The modules that they use must be durable before they are.
         self.disk.sync_names()
     }
@@ -270,13 +271,13 @@ impl<D: Disk> Store<D> {
     /// Moves damaged files aside, as `NAME.damaged-SUFFIX`, and keeps the gates that can be read. Gives the new names.
     ///
     /// Damaged gates take the rules with them: those rules may grant what a lost gate had stopped.
-    pub fn reset(&mut self, suffix: &str) -> io::Result<(Vec<String>, Ledger)> {
+    pub fn reset(&mut self, suffix: &str) -> io::Result<(Vec<String>, GateTable)> {
         let (gates, rules) = (self.load_gates(), self.load_rules());
         let mut ledger = match &gates {
             Ok(ledger) if rules.is_ok() => return Ok((Vec::new(), ledger.clone())),
             Ok(ledger) => ledger.clone(),
             Err(_) => {
-                Ledger::from_lines(&self.disk.read(GATES).ok().flatten().unwrap_or_default()).0
+                GateTable::from_lines(&self.disk.read(GATES).ok().flatten().unwrap_or_default()).0
             }
         };
         ledger.tried = None;

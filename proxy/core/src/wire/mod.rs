@@ -1,19 +1,19 @@
-//! DNS and PROXY v2 on the wire. Messages are relayed as bytes: a [`View`] checks one and finds its parts, and edits
+//! DNS and PROXY v2 on the wire. Messages are relayed as bytes: a [`MessageRef`] checks one and finds its parts, and edits
 //! touch only the ID and the OPT record.
 
 pub mod edns;
 mod frames;
+mod message;
 mod outbound;
 pub mod proxy;
 mod records;
-mod reply;
-mod view;
+mod response;
 
 pub use frames::{Deframer, frames, write_frame};
+pub use message::{Layout, Malformed, MessageRef, RawRecord, Section};
 pub use outbound::{Outbound, build_query};
-pub use records::{Answer, Record, Section, parse_rcode, parse_type, rcode_text, type_text};
-pub use reply::{Asker, Ede};
-pub use view::{Layout, Malformed, RawRecord, View};
+pub use records::{Answer, Record, parse_rcode, parse_type, rcode_text, type_text};
+pub use response::{Ede, ResponseBuilder};
 
 pub const HEADER: usize = 12;
 pub const MAX_MESSAGE: usize = 65_535;
@@ -32,6 +32,12 @@ pub mod flag {
     pub const AD: u16 = 0x0020;
     pub const CD: u16 = 0x0010;
     pub const RCODE: u16 = 0x000f;
+}
+
+pub mod opcode {
+    pub const QUERY: u16 = 0;
+    pub const NOTIFY: u16 = 4;
+    pub const UPDATE: u16 = 5;
 }
 
 pub mod rcode {
@@ -57,11 +63,17 @@ pub mod rtype {
     pub const TSIG: u16 = 250;
     pub const IXFR: u16 = 251;
     pub const AXFR: u16 = 252;
+    pub const ANY: u16 = 255;
 }
 
 pub mod class {
     pub const IN: u16 = 1;
     pub const CH: u16 = 3;
+}
+
+/// Whether `bytes` has a header, and is no response. Anything else gets no reply at all.
+pub fn is_query(bytes: &[u8]) -> bool {
+    bytes.len() >= HEADER && get_u16(bytes, 2) & flag::QR == 0
 }
 
 pub fn get_u16(bytes: &[u8], at: usize) -> u16 {

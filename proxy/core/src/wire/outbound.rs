@@ -4,15 +4,15 @@ use std::io::Write as _;
 use std::net::IpAddr;
 
 use super::edns::{self, Subnet};
-use super::{HEADER, UDP_LIMIT, View, get_u16, set_u16};
+use super::{HEADER, MessageRef, UDP_LIMIT, get_u16, set_u16};
 
 /// The edits that one pool makes to one query, and their undoing in the reply.
 pub struct Outbound<'a> {
-    pub query: View<'a>,
+    pub query: MessageRef<'a>,
     /// Option codes that carry a key somewhere in the rule set. No client may send or see one.
-    pub keyed_codes: &'a [u16],
+    pub tenant_option_codes: &'a [u16],
     /// The keyed option to add: its code, the key and the address asked.
-    pub keyed: Option<(u16, &'a [u8], IpAddr)>,
+    pub tenant_option: Option<(u16, &'a [u8], IpAddr)>,
     /// The client subnet that the backend is told.
     pub subnet: Option<Subnet>,
     /// The subnet is the client's own option, so its reply carries it too.
@@ -26,7 +26,7 @@ impl Outbound<'_> {
         match code {
             edns::SUBNET | edns::KEEPALIVE | edns::PADDING => false,
             edns::COOKIE | edns::NSID => !self.shared,
-            _ => !self.keyed_codes.contains(&code),
+            _ => !self.tenant_option_codes.contains(&code),
         }
     }
 
@@ -38,10 +38,10 @@ impl Outbound<'_> {
     /// Whether passing the query unchanged, as a signed one must be, would misstate who is asking.
     pub fn needs_edit(&self) -> bool {
         let options = self.query.options();
-        self.keyed.is_some()
+        self.tenant_option.is_some()
             || (!self.relays_subnet
                 && (self.subnet.is_some() || edns::find(options, edns::SUBNET).is_some()))
-            || edns::options(options).any(|(code, _)| self.keyed_codes.contains(&code))
+            || edns::options(options).any(|(code, _)| self.tenant_option_codes.contains(&code))
     }
 
     /// Appends the query for the backend, with its length before it.
@@ -52,9 +52,9 @@ impl Outbound<'_> {
             out.extend_from_slice(self.query.bytes);
         } else {
             self.query
-                .write_bare(out)
+                .write_without_opt(out)
                 .expect("validation wrote this query out once already");
-            if self.query.has_opt() || self.keyed.is_some() || self.subnet.is_some() {
+            if self.query.has_opt() || self.tenant_option.is_some() || self.subnet.is_some() {
                 let additional = get_u16(out, start + 10) + 1;
                 set_u16(out, start + 10, additional);
                 edns::write_opt(out, UDP_LIMIT, 0, self.query.edns_flags(), |out| {
@@ -76,17 +76,17 @@ impl Outbound<'_> {
         if let Some(subnet) = self.subnet {
             subnet.write(out, 0);
         }
-        if let Some((code, key, asked)) = self.keyed {
+        if let Some((code, key, destination)) = self.tenant_option {
             let mut text = [0; 48];
             let mut unwritten = &mut text[..];
-            write!(unwritten, "{asked}").expect("an address is at most 45 characters");
+            write!(unwritten, "{destination}").expect("an address is at most 45 characters");
             let length = 48 - unwritten.len();
             edns::write_option(out, code, &[key, &text[..length]]);
         }
     }
 
     /// Whether `reply` is about the subnet that was sent (RFC 7871 §7.3).
-    pub fn accepts(&self, reply: &View<'_>) -> bool {
+    pub fn accepts(&self, reply: &MessageRef<'_>) -> bool {
         self.subnet.is_none()
             || edns::find(reply.options(), edns::SUBNET)
                 .is_none_or(|payload| Subnet::parse(payload) == self.subnet)

@@ -9,8 +9,8 @@ use hickory_proto::serialize::binary::{
     BinDecodable, BinDecoder, BinEncodable, BinEncoder, NameEncoding,
 };
 
-use super::{Asker, View, class, flag, get_u16, get_u32, rtype, set_u16};
-use crate::config::Mistake;
+use super::{MessageRef, ResponseBuilder, Section, class, flag, get_u16, rtype, set_u16};
+use crate::diagnostic::ParseError;
 use crate::name::{self, Name};
 
 const RCODES: [&str; 6] = [
@@ -25,13 +25,6 @@ const MORE_TYPES: [(&str, u16); 6] = [
     ("IXFR", 251),
     ("URI", 256),
 ];
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Section {
-    Answer,
-    Authority,
-    Additional,
-}
 
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Record {
@@ -53,45 +46,36 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn read(view: &View<'_>) -> Option<Self> {
-        let sections = [Section::Answer, Section::Authority, Section::Additional]
-            .into_iter()
-            .zip(view.counts());
-        let sections =
-            sections.flat_map(|(section, count)| std::iter::repeat_n(section, count.into()));
+    pub fn read(message: &MessageRef<'_>) -> Option<Self> {
         let mut records = Vec::new();
-        for (raw, section) in view
-            .records()
-            .zip(sections)
-            .filter(|(raw, _)| !is_hop_by_hop(raw.rtype))
-        {
-            let (mut owner, mut data) = (Vec::new(), Vec::new());
-            view.write_name(raw.start, &mut owner)?;
-            view.write_data(&raw, &mut data)?;
-            let (class, ttl) = (
-                get_u16(view.bytes, raw.fields + 2),
-                get_u32(view.bytes, raw.fields + 4),
-            );
+        for (section, raw) in message.records_by_section() {
+            if is_hop_by_hop(raw.rtype) {
+                continue;
+            }
+            let mut owner = Vec::new();
+            message.write_name(raw.start, &mut owner)?;
+            let mut data = Vec::new();
+            message.write_data(&raw, &mut data)?;
             records.push(Record {
                 section,
                 name: name::to_text(&owner),
                 rtype: raw.rtype,
-                class,
-                ttl,
+                class: get_u16(message.bytes, raw.fields + 2),
+                ttl: message.ttl(&raw),
                 data,
             });
         }
         Some(Self {
-            rcode: view.rcode(),
+            rcode: message.rcode(),
             records,
         })
     }
 
-    /// The reply to `asker`, ready for [`Asker::seal`]. Fails unless every record is well-formed.
-    pub fn encode(&self, asker: &Asker<'_>) -> Result<Vec<u8>, String> {
+    /// The reply to `builder`'s query, ready for [`ResponseBuilder::finish`]. Fails unless every record is well-formed.
+    pub fn encode(&self, builder: &ResponseBuilder<'_>) -> Result<Vec<u8>, String> {
         let mut message = Message::response(0, OpCode::Query);
         message.add_query(
-            Query::from_bytes(asker.query.question()).map_err(|error| error.to_string())?,
+            Query::from_bytes(builder.query.question()).map_err(|error| error.to_string())?,
         );
         for record in &self.records {
             let section = match record.section {
@@ -102,7 +86,7 @@ impl Answer {
             section.push(record.decode()?);
         }
         let mut bytes = message.to_vec().map_err(|error| error.to_string())?;
-        let flags = get_u16(&bytes, 2) | flag::RA | asker.query.flags() & (flag::RD | flag::CD);
+        let flags = get_u16(&bytes, 2) | flag::RA | builder.query.flags() & (flag::RD | flag::CD);
         set_u16(&mut bytes, 2, flags);
         Ok(bytes)
     }
@@ -145,11 +129,11 @@ impl Record {
 
 /// One line of a zone file: `NAME [TTL] [IN] TYPE DATA`. Names are absolute, and the TTL defaults to 60.
 impl FromStr for Record {
-    type Err = Mistake;
+    type Err = ParseError;
 
-    fn from_str(line: &str) -> Result<Self, Mistake> {
+    fn from_str(line: &str) -> Result<Self, ParseError> {
         let bad = |why: &dyn fmt::Display| {
-            Mistake::new(
+            ParseError::new(
                 format!("is not a record: {why}"),
                 "write it like \"www.example 60 A 192.0.2.1\"",
             )
@@ -162,7 +146,7 @@ impl FromStr for Record {
         };
         let owner: Name = next_word()
             .parse()
-            .map_err(|mistake: Mistake| bad(&format!("its name {}", mistake.cause)))?;
+            .map_err(|mistake: ParseError| bad(&format!("its name {}", mistake.cause)))?;
         let (mut word, mut ttl) = (next_word(), 60);
         while word.eq_ignore_ascii_case("IN") || word.parse().map(|seconds| ttl = seconds).is_ok() {
             word = next_word();
@@ -189,7 +173,7 @@ impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} {} ", self.name, self.ttl, type_text(self.rtype))?;
         match self.decode() {
-            Ok(record) => f.write_str(&crate::config::printable(&record.data.to_string())),
+            Ok(record) => f.write_str(&crate::diagnostic::printable(&record.data.to_string())),
             Err(_) => write!(f, "\\# {} {}", self.data.len(), hex::encode(&self.data)),
         }
     }

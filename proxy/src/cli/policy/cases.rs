@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use namegate_core::client::Transport;
-use namegate_core::config::{Document, Fields, Mistake, Node, Reader, Value};
+use namegate_core::diagnostic::ParseError;
+use namegate_core::document::{Document, Fields, Node, Reader, Value};
 use namegate_core::name::Name;
 use namegate_core::wire::{Answer, Record, parse_rcode};
 use serde_json::json;
@@ -59,10 +60,10 @@ impl Cases {
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let (file, text) = (
             path.display().to_string(),
-            read_text(path).map_err(Failure::Problems)?,
+            read_text(path).map_err(Failure::Diagnostics)?,
         );
         let document =
-            Document::parse(&file, &text).map_err(|problem| Failure::Problems(vec![problem]))?;
+            Document::parse(&file, &text).map_err(|problem| Failure::Diagnostics(vec![problem]))?;
         let mut reader = Reader::new(&document);
         let cases = reader
             .table(
@@ -93,10 +94,10 @@ impl Cases {
                     cases: cases.unwrap_or_default(),
                 }
             });
-        let problems = reader.finish();
+        let diagnostics = reader.finish();
         cases
-            .filter(|_| problems.is_empty())
-            .ok_or(Failure::Problems(problems))
+            .filter(|_| diagnostics.is_empty())
+            .ok_or(Failure::Diagnostics(diagnostics))
     }
 }
 
@@ -156,11 +157,11 @@ fn read_case<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>, shared: &Scene) ->
     let (reply, expected_records) = (records("reply"), records("records"));
     let rcode = read_with(reader, &fields, "reply_rcode", |text| {
         parse_rcode(text)
-            .ok_or_else(|| Mistake::new("is not a response code", "write it like NXDOMAIN"))
+            .ok_or_else(|| ParseError::new("is not a response code", "write it like NXDOMAIN"))
     });
     let client = read_with(reader, &fields, "client", |text| {
         text.parse()
-            .map_err(|_| Mistake::new("is not an address", "write it like 10.0.0.1"))
+            .map_err(|_| ParseError::new("is not an address", "write it like 10.0.0.1"))
     });
     let has_reply = reply.is_some() || rcode.is_some();
     if expect_reply.is_none() {
@@ -211,7 +212,7 @@ fn read_with<'d, T>(
     reader: &mut Reader<'d>,
     fields: &Fields<'d>,
     key: &str,
-    parse: impl FnOnce(&str) -> Result<T, Mistake>,
+    parse: impl FnOnce(&str) -> Result<T, ParseError>,
 ) -> Option<T> {
     let node = fields.get(key)?;
     let text = reader.text(node)?;
@@ -332,7 +333,7 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
                 ),
             });
             lines
-                .map(|line| namegate_core::config::printable(&line))
+                .map(|line| namegate_core::diagnostic::printable(&line))
                 .chain([format!(
                     "{} passed, {failed} failed",
                     results.len() - failed

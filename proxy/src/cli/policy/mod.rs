@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
 use namegate_core::digest::Digest;
-use namegate_core::pipeline::{Pipeline, Trail};
+use namegate_core::pipeline::{MatchResult, Pipeline, RateLimits};
 use namegate_core::policy::{Budget, Policies};
-use namegate_core::wire::{Answer, Record, View, parse_rcode};
+use namegate_core::wire::{Answer, MessageRef, Record, parse_rcode};
 use serde_json::json;
 
 use self::cases::Cases;
@@ -201,7 +201,7 @@ fn bench(trial: Trial, output: Output) -> Outcome {
     let (snapshot, bytes, mut runner) =
         (&rig.explainer.snapshot, question.to_wire(), Runner::new(1));
     runner.install(snapshot);
-    let query = View::parse(&bytes)
+    let query = MessageRef::parse(&bytes)
         .ok()
         .ok_or_else(|| anyhow::anyhow!("the query is not valid"))?;
     let (started, mut now, mut rounds) = (Instant::now(), clock::now(), Vec::new());
@@ -216,7 +216,7 @@ fn bench(trial: Trial, output: Output) -> Outcome {
                 client: &question.client,
                 now,
             }
-            .decide(&mut runner, false, &mut Trail::default());
+            .decide(&mut runner, RateLimits::Skip, &mut MatchResult::default());
         }
         rounds.push(round.elapsed().as_nanos() as f64 / f64::from(CALLS));
     }

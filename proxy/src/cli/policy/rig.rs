@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use namegate_core::client::Transport;
-use namegate_core::config::{Document, Problem};
+use namegate_core::diagnostic::Diagnostic;
+use namegate_core::document::Document;
 use namegate_core::name::Name;
 use namegate_core::wire::Answer;
 use serde_json::{Value, json};
@@ -84,14 +85,14 @@ impl Rig {
             file,
             json!({ "pools": defined, "tenants": { tenant: table } }).to_string(),
         );
-        let checked = loader.load(source).map_err(|problems| {
+        let checked = loader.load(source).map_err(|diagnostics| {
             // The rule set is the kit's own invention, so errors point at what the author wrote instead.
             let place = if *line == 0 {
                 module.clone()
             } else {
                 file.display().to_string()
             };
-            let reword = |Problem { cause, fix, .. }| {
+            let reword = |Diagnostic { cause, fix, .. }| {
                 let cause = cause
                     .strip_prefix("policy \"under-test\"")
                     .and_then(|rest| rest.split_once(": "))
@@ -105,9 +106,9 @@ impl Rig {
                     }
                     () => &fix,
                 };
-                Problem::new(&place, *line, cause, fix)
+                Diagnostic::new(&place, *line, cause, fix)
             };
-            Failure::Problems(problems.into_iter().map(reword).collect())
+            Failure::Diagnostics(diagnostics.into_iter().map(reword).collect())
         })?;
         Ok(Self {
             explainer: Explainer::new(checked.snapshot, false),
@@ -171,13 +172,13 @@ pub fn parse_settings(text: &str) -> Result<Value, Failure> {
                 Err(problem)
             }
         })
-        .map_err(|problem| Failure::Problems(vec![problem]))
+        .map_err(|problem| Failure::Diagnostics(vec![problem]))
 }
 
 pub fn module_bytes(module: &str) -> Result<Vec<u8>, Failure> {
     match module.strip_prefix("builtin:") {
         Some(name) => name.parse().map(|name| builtin_bytes(name).into()).map_err(
-            |mistake: namegate_core::config::Mistake| {
+            |mistake: namegate_core::diagnostic::ParseError| {
                 Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
             },
         ),

@@ -3,14 +3,15 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use super::{Document, Mistake, Node, Number, Problem, Value};
+use super::{Document, Node, Number, Value};
+use crate::diagnostic::{Diagnostic, ParseError, is_near, suggest};
 
 /// Beyond this, mistakes are counted but not described.
 const MAX_PROBLEMS: usize = 200;
 
 pub struct Reader<'d> {
     pub document: &'d Document<'d>,
-    problems: Vec<Problem>,
+    diagnostics: Vec<Diagnostic>,
     mistakes: usize,
 }
 
@@ -30,7 +31,7 @@ impl<'d> Reader<'d> {
     pub fn new(document: &'d Document<'d>) -> Self {
         Self {
             document,
-            problems: Vec::new(),
+            diagnostics: Vec::new(),
             mistakes: 0,
         }
     }
@@ -40,21 +41,21 @@ impl<'d> Reader<'d> {
         self.mistakes
     }
 
-    pub fn finish(mut self) -> Vec<Problem> {
-        self.problems.sort_by_key(|problem| problem.line);
-        if self.mistakes > self.problems.len() {
+    pub fn finish(mut self) -> Vec<Diagnostic> {
+        self.diagnostics.sort_by_key(|problem| problem.line);
+        if self.mistakes > self.diagnostics.len() {
             let cause = format!(
                 "{} more mistakes are not shown",
-                self.mistakes - self.problems.len()
+                self.mistakes - self.diagnostics.len()
             );
-            self.problems.push(Problem::new(
+            self.diagnostics.push(Diagnostic::new(
                 self.document.file,
                 0,
                 cause,
                 "fix those above, then check again",
             ));
         }
-        self.problems
+        self.diagnostics
     }
 
     pub fn line(&self, node: &Node<'_>) -> u32 {
@@ -63,9 +64,9 @@ impl<'d> Reader<'d> {
 
     pub fn problem_at(&mut self, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) {
         self.mistakes += 1;
-        if self.problems.len() < MAX_PROBLEMS {
-            self.problems
-                .push(Problem::new(self.document.file, line, cause, fix));
+        if self.diagnostics.len() < MAX_PROBLEMS {
+            self.diagnostics
+                .push(Diagnostic::new(self.document.file, line, cause, fix));
         }
     }
 
@@ -75,7 +76,7 @@ impl<'d> Reader<'d> {
 
     /// A fix that names the nearest of `known`. Searching is skipped once problems are no longer described.
     pub fn suggest<'k>(&self, written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-        if self.problems.len() < MAX_PROBLEMS {
+        if self.diagnostics.len() < MAX_PROBLEMS {
             suggest(written, known)
         } else {
             String::new()
@@ -223,7 +224,7 @@ impl<'d> Reader<'d> {
     }
 
     /// A string that spells a `T`.
-    pub fn parsed<T: FromStr<Err = Mistake>>(&mut self, node: &'d Node<'d>) -> Option<T> {
+    pub fn parsed<T: FromStr<Err = ParseError>>(&mut self, node: &'d Node<'d>) -> Option<T> {
         let text = self.text(node)?;
         self.check(node, text, text.trim().parse())
     }
@@ -250,7 +251,7 @@ impl<'d> Reader<'d> {
     }
 
     /// The value of an optional key, or its default.
-    pub fn choice<T: FromStr<Err = Mistake> + Default>(
+    pub fn choice<T: FromStr<Err = ParseError> + Default>(
         &mut self,
         fields: &Fields<'d>,
         key: &str,
@@ -266,34 +267,12 @@ impl<'d> Reader<'d> {
         &mut self,
         node: &Node<'_>,
         text: &str,
-        result: Result<T, Mistake>,
+        result: Result<T, ParseError>,
     ) -> Option<T> {
         result
             .map_err(|mistake| {
                 self.problem(node, format!("{text:?} {}", mistake.cause), mistake.fix)
             })
             .ok()
-    }
-}
-
-fn distance(written: &str, known: &str) -> usize {
-    if written.len() > 128 {
-        usize::MAX
-    } else {
-        strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase())
-    }
-}
-
-fn is_near(written: &str, known: &str) -> bool {
-    distance(written, known) <= known.len().div_ceil(3)
-}
-
-/// A fix for a word that is none of `known`.
-pub fn suggest<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-    let known: Vec<&str> = known.into_iter().collect();
-    match known.iter().min_by_key(|word| distance(written, word)) {
-        Some(nearest) if is_near(written, nearest) => format!("did you mean {nearest:?}?"),
-        Some(_) => format!("use one of: {}", known[..known.len().min(20)].join(", ")),
-        None => "remove it".into(),
     }
 }

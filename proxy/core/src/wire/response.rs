@@ -1,7 +1,7 @@
 //! The last step of every reply, whoever made it: the asker's ID and spelling, an OPT, the size limit and padding.
 
 use super::edns::{self, DNSSEC_OK, OPT_SIZE};
-use super::{HEADER, MAX_MESSAGE, UDP_LIMIT, View, flag, get_u16, rcode, set_u16};
+use super::{HEADER, MAX_MESSAGE, MessageRef, UDP_LIMIT, flag, get_u16, rcode, set_u16};
 use crate::client::Transport;
 
 /// RFC 8467 §4.1.
@@ -16,12 +16,12 @@ pub struct Ede<'a> {
 
 /// A query, as the thing that a reply must fit.
 #[derive(Clone, Copy)]
-pub struct Asker<'a> {
-    pub query: View<'a>,
+pub struct ResponseBuilder<'a> {
+    pub query: MessageRef<'a>,
     pub transport: Transport,
 }
 
-impl Asker<'_> {
+impl ResponseBuilder<'_> {
     pub fn size_limit(&self) -> usize {
         match self.transport {
             Transport::Udp => self
@@ -46,7 +46,7 @@ impl Asker<'_> {
     }
 
     /// Finishes `out`, a message with this query's question and no OPT.
-    pub fn seal(&self, out: &mut Vec<u8>, code: u16, options: &[u8], ede: Option<Ede<'_>>) {
+    pub fn finish(&self, out: &mut Vec<u8>, code: u16, options: &[u8], ede: Option<Ede<'_>>) {
         let question = self.query.question();
         let code = if code > flag::RCODE && !self.query.has_opt() {
             rcode::SERVFAIL

@@ -14,12 +14,12 @@ fn header(kind: &str, payload: &[u8]) -> String {
     )
 }
 
-pub fn seal(kind: &str, payload: &[u8]) -> Vec<u8> {
+pub fn add_header(kind: &str, payload: &[u8]) -> Vec<u8> {
     [header(kind, payload).as_bytes(), payload].concat()
 }
 
 /// Fails with what is wrong, in words that follow the file's name.
-pub fn unseal<'a>(kind: &str, file: &'a [u8]) -> Result<&'a [u8], String> {
+pub fn check_header<'a>(kind: &str, file: &'a [u8]) -> Result<&'a [u8], String> {
     if file.is_empty() {
         return Err("is empty".into());
     }

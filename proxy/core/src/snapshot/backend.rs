@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 
-use super::Handle;
-use crate::config::Keyword;
+use super::Opaque;
 use crate::digest::Digest;
+use crate::ids::BackendSerial;
+use crate::keyword::Keyword;
 use crate::rules::BackendTransport;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct ServerKey {
+pub struct BackendKey {
     pub address: SocketAddr,
     pub transport: BackendTransport,
     pub expects_header: bool,
@@ -36,10 +37,10 @@ impl Liveness {
     }
 }
 
-pub struct Server {
-    pub key: ServerKey,
-    pub serial: u64,
-    pub trust: Option<Handle>,
+pub struct Backend {
+    pub key: BackendKey,
+    pub serial: BackendSerial,
+    pub trust: Option<Opaque>,
     liveness: AtomicU8,
     /// On a cache line of its own, since queries read the fields above while other workers open connections.
     connections: Connections,
@@ -52,17 +53,17 @@ struct Connections {
     wanted: AtomicBool,
 }
 
-/// A server and its settings. Where pools share a server and disagree, the lowest value holds.
+/// A backend and its settings. Where pools share one and disagree, the lowest value holds.
 #[derive(Clone)]
-pub struct ServerPlan {
-    pub server: Arc<Server>,
+pub struct CompiledBackend {
+    pub backend: Arc<Backend>,
     pub max_connections: u32,
     pub rise: u32,
     pub fall: u32,
 }
 
-impl Server {
-    pub(super) fn new(key: ServerKey, serial: u64, trust: Option<Handle>) -> Self {
+impl Backend {
+    pub(super) fn new(key: BackendKey, serial: BackendSerial, trust: Option<Opaque>) -> Self {
         Self {
             key,
             serial,

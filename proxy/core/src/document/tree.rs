@@ -8,7 +8,7 @@ use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::Problem;
+use crate::diagnostic::Diagnostic;
 
 pub const MAX_NESTING: usize = 32;
 
@@ -38,9 +38,9 @@ pub enum Value<'a> {
 }
 
 /// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one; any kind of line end.
-pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
+pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diagnostic> {
     let not_text = |line| {
-        Problem::new(
+        Diagnostic::new(
             file,
             line,
             "this is not UTF-8 text",
@@ -74,7 +74,7 @@ pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> 
 
 impl<'a> Document<'a> {
     /// Text that starts with `{`, or whose file ends in `.json`, is JSON. All else is TOML.
-    pub fn parse(file: &'a str, text: &'a str) -> Result<Self, Problem> {
+    pub fn parse(file: &'a str, text: &'a str) -> Result<Self, Diagnostic> {
         let is_toml =
             !text.trim_start().starts_with('{') && !file.to_ascii_lowercase().ends_with(".json");
         let line_starts = text
@@ -108,7 +108,7 @@ impl<'a> Document<'a> {
         self.line_starts.len().max(1) as u32
     }
 
-    fn parse_toml(&self, text: &'a str) -> Result<Node<'a>, Problem> {
+    fn parse_toml(&self, text: &'a str) -> Result<Node<'a>, Diagnostic> {
         let table = DeTable::parse(text).map_err(|error| {
             let line = error.span().map_or(0, |span| self.line(span.start as u32));
             let near = text
@@ -121,7 +121,7 @@ impl<'a> Document<'a> {
                 _ if near.contains('\u{a0}') => "replace the no-break space with a plain one",
                 _ => "look on this line for a missing quote, bracket, comma or equals sign",
             };
-            Problem::new(
+            Diagnostic::new(
                 self.file,
                 line,
                 format!("this is not valid TOML: {}", error.message()),
@@ -140,9 +140,9 @@ impl<'a> Document<'a> {
         key: Cow<'a, str>,
         value: Spanned<DeValue<'a>>,
         depth: usize,
-    ) -> Result<Node<'a>, Problem> {
+    ) -> Result<Node<'a>, Diagnostic> {
         let at = value.span().start as u32;
-        let problem = |cause: &str, fix| Problem::new(self.file, self.line(at), cause, fix);
+        let problem = |cause: &str, fix| Diagnostic::new(self.file, self.line(at), cause, fix);
         if depth > MAX_NESTING {
             return Err(problem(
                 &format!("values nest more than {MAX_NESTING} deep"),
@@ -184,7 +184,7 @@ impl<'a> Document<'a> {
         Ok(Node { key, at, value })
     }
 
-    fn parse_json(&self, text: &'a str) -> Result<Node<'a>, Problem> {
+    fn parse_json(&self, text: &'a str) -> Result<Node<'a>, Diagnostic> {
         let mut json = serde_json::Deserializer::from_str(text);
         let root = JsonSeed {
             text,
@@ -199,7 +199,7 @@ impl<'a> Document<'a> {
                 serde_json::error::Category::Data => "remove what is repeated or too deep",
                 _ => "look on this line for a missing or stray quote, bracket or comma; JSON has no comments",
             };
-            Problem::new(self.file, error.line() as u32, format!("this is not valid JSON: {error}"), fix)
+            Diagnostic::new(self.file, error.line() as u32, format!("this is not valid JSON: {error}"), fix)
         })
     }
 }

@@ -1,26 +1,19 @@
-//! Reading the files that people write: one tree for TOML and JSON, and errors that say where and how to fix them.
-
-mod document;
-mod macros;
-mod reader;
+//! Errors in what people write: what is wrong, where it stands, and how to fix it.
 
 use std::fmt;
 
-pub use document::{Document, MAX_NESTING, Node, Value, decode};
-pub use macros::Keyword;
-pub use reader::{Fields, Reader, suggest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// What is wrong with a piece of text, wherever it stands. `cause` reads on from the text: "is not a name".
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("{cause}; {fix}")]
-pub struct Mistake {
+pub struct ParseError {
     pub cause: String,
     pub fix: String,
 }
 
-impl Mistake {
+impl ParseError {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             cause: cause.into(),
@@ -31,7 +24,8 @@ impl Mistake {
 
 /// A mistake and its place.
 #[derive(Clone, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
-pub struct Problem {
+#[schemars(rename = "Problem")]
+pub struct Diagnostic {
     pub file: String,
     /// From 1; 0 when the problem is with the file as a whole.
     pub line: u32,
@@ -39,7 +33,7 @@ pub struct Problem {
     pub fix: String,
 }
 
-impl Problem {
+impl Diagnostic {
     pub fn new(file: &str, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) -> Self {
         Self {
             file: printable(file),
@@ -50,7 +44,7 @@ impl Problem {
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = if self.line == 0 {
             String::new()
@@ -79,13 +73,24 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// A number and its default.
-#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
-#[schemars(inline, description = "", extend("default" = DEFAULT))]
-pub struct Number<const DEFAULT: u32>(pub u32);
+fn distance(written: &str, known: &str) -> usize {
+    if written.len() > 128 {
+        usize::MAX
+    } else {
+        strsim::osa_distance(&written.to_lowercase(), &known.to_lowercase())
+    }
+}
 
-impl<const DEFAULT: u32> Default for Number<DEFAULT> {
-    fn default() -> Self {
-        Self(DEFAULT)
+pub(crate) fn is_near(written: &str, known: &str) -> bool {
+    distance(written, known) <= known.len().div_ceil(3)
+}
+
+/// A fix for a word that is none of `known`.
+pub fn suggest<'k>(written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
+    let known: Vec<&str> = known.into_iter().collect();
+    match known.iter().min_by_key(|word| distance(written, word)) {
+        Some(nearest) if is_near(written, nearest) => format!("did you mean {nearest:?}?"),
+        Some(_) => format!("use one of: {}", known[..known.len().min(20)].join(", ")),
+        None => "remove it".into(),
     }
 }

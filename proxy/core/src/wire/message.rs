@@ -1,12 +1,12 @@
 //! A checked, borrowed view of a DNS message.
 
 use super::edns::{self, OPT_SIZE};
-use super::{HEADER, MAX_MESSAGE, flag, get_u16, rtype, set_u16};
+use super::{HEADER, MAX_MESSAGE, flag, get_u16, get_u32, rtype, set_u16};
 use crate::name::MAX_NAME;
 
 /// A message whose structure is sound: names, counts, lengths, OPT and TSIG placement.
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct MessageRef<'a> {
     pub bytes: &'a [u8],
     pub layout: Layout,
 }
@@ -27,6 +27,13 @@ pub struct Layout {
 #[derive(Clone, Copy, Debug)]
 pub struct Malformed(Layout);
 
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Section {
+    Answer,
+    Authority,
+    Additional,
+}
+
 /// Offsets of one record.
 #[derive(Clone, Copy)]
 pub struct RawRecord {
@@ -37,7 +44,17 @@ pub struct RawRecord {
     pub rtype: u16,
 }
 
-impl<'a> View<'a> {
+impl RawRecord {
+    pub fn ttl_at(&self) -> usize {
+        self.fields + 4
+    }
+
+    pub fn data_at(&self) -> usize {
+        self.fields + 10
+    }
+}
+
+impl<'a> MessageRef<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let mut layout = Layout {
             question_end: HEADER as u16,
@@ -109,7 +126,7 @@ impl<'a> View<'a> {
             .map_or(0, |tail| get_u16(tail, 2))
     }
 
-    pub fn same_question(&self, other: &View<'_>) -> bool {
+    pub fn same_question(&self, other: &MessageRef<'_>) -> bool {
         self.question() == other.question()
             || (self.name().eq_ignore_ascii_case(other.name())
                 && self.question().last_chunk::<4>() == other.question().last_chunk::<4>())
@@ -154,8 +171,34 @@ impl<'a> View<'a> {
         )
     }
 
+    pub fn records_by_section(&self) -> impl Iterator<Item = (Section, RawRecord)> + use<'a> {
+        let [answers, authorities, _] = self.counts().map(usize::from);
+        self.records().enumerate().map(move |(index, record)| {
+            let section = if index < answers {
+                Section::Answer
+            } else if index < answers + authorities {
+                Section::Authority
+            } else {
+                Section::Additional
+            };
+            (section, record)
+        })
+    }
+
+    pub fn ttl(&self, record: &RawRecord) -> u32 {
+        get_u32(self.bytes, record.ttl_at())
+    }
+
+    /// If `record` is an SOA, how long a negative answer that carries it lives (RFC 2308 §5).
+    pub fn negative_ttl(&self, record: &RawRecord) -> Option<u32> {
+        /// Two names and five numbers, the last of which is MINIMUM.
+        const SHORTEST_SOA: usize = 22;
+        let is_soa = record.rtype == rtype::SOA && record.end - record.data_at() >= SHORTEST_SOA;
+        is_soa.then(|| self.ttl(record).min(get_u32(self.bytes, record.end - 4)))
+    }
+
     /// Appends the message without its OPT. Records after the OPT move, so their names are written out in full.
-    pub fn write_bare(&self, out: &mut Vec<u8>) -> Option<()> {
+    pub fn write_without_opt(&self, out: &mut Vec<u8>) -> Option<()> {
         if !self.has_opt() {
             out.extend_from_slice(self.bytes);
             return Some(());
@@ -214,8 +257,8 @@ impl<'a> View<'a> {
 
 impl Malformed {
     /// Only the header, question and OPT fields of this view may be read. `bytes` must hold a header.
-    pub(crate) fn salvage(self, bytes: &[u8]) -> View<'_> {
-        View {
+    pub(crate) fn partial(self, bytes: &[u8]) -> MessageRef<'_> {
+        MessageRef {
             bytes,
             layout: Layout {
                 opt_start: 0,

@@ -16,7 +16,7 @@ macro_rules! keywords {
         #[derive(::serde::Deserialize, ::serde::Serialize, ::schemars::JsonSchema)]
         $vis enum $name { $($(#[$each])* #[serde(rename = $word)] $variant),+ }
 
-        impl $crate::config::Keyword for $name {
+        impl $crate::keyword::Keyword for $name {
             const ALL: &'static [Self] = &[$(Self::$variant),+];
 
             fn as_str(self) -> &'static str {
@@ -26,16 +26,16 @@ macro_rules! keywords {
 
         impl ::std::fmt::Display for $name {
             fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
-                f.pad($crate::config::Keyword::as_str(*self))
+                f.pad($crate::keyword::Keyword::as_str(*self))
             }
         }
 
         impl ::std::str::FromStr for $name {
-            type Err = $crate::config::Mistake;
+            type Err = $crate::diagnostic::ParseError;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
                 $(if text.eq_ignore_ascii_case($word) { return Ok(Self::$variant); })+
-                Err($crate::config::Mistake::new("is not a known value", $crate::config::suggest(text, [$($word),+])))
+                Err($crate::diagnostic::ParseError::new("is not a known value", $crate::diagnostic::suggest(text, [$($word),+])))
             }
         }
     };

@@ -1,0 +1,222 @@
+//! Which of a pool's backends gets a query, and how many retries the pool can bear.
+
+use std::net::SocketAddr;
+
+use smallvec::SmallVec;
+
+use super::connections::{BackendId, ConnectionPool};
+use crate::ids::{PoolSlot, Slot};
+use crate::limits::Bucket;
+use crate::net::address_bits;
+use crate::rules::{Balance, MAX_BACKENDS};
+use crate::snapshot::CompiledPool;
+use crate::time::Time;
+
+/// The retry budget: this many a second, one more for every five queries, and up to a burst saved up.
+const RETRIES_PER_SECOND: u64 = 10;
+const QUERIES_PER_RETRY: u64 = 5;
+const RETRY_BURST: u64 = 100;
+
+/// Some of one pool's backends, by their positions in it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct BackendSet(u64);
+
+const _: () = assert!(MAX_BACKENDS <= u64::BITS as usize);
+
+impl BackendSet {
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    fn contains(self, position: usize) -> bool {
+        self.0 >> position & 1 != 0
+    }
+}
+
+/// What the choice of a backend depends on.
+pub(super) struct Selection<'a> {
+    pub pool: &'a CompiledPool,
+    /// In wire form, in any letter case.
+    pub name: &'a [u8],
+    /// These are never chosen.
+    pub excluded: BackendSet,
+    /// This one is chosen only if no other is up.
+    pub avoid: Option<BackendId>,
+}
+
+/// One worker's view of every pool.
+#[derive(Default)]
+pub(super) struct Balancer {
+    /// By pool slot.
+    pools: Vec<PoolState>,
+}
+
+#[derive(Default)]
+struct PoolState {
+    /// In the order of the compiled pool's backends.
+    backends: Vec<BackendId>,
+    /// Smooth weighted round robin: each pick adds its weight to every candidate, and takes the
+    /// sum from the one with the most.
+    credits: Vec<i64>,
+    /// Where `least-outstanding` starts looking, so that equally busy backends alternate.
+    rotation: usize,
+    retry_budget: Bucket,
+}
+
+/// Lower is better, and the earlier fields count first.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+struct Rank {
+    is_down: bool,
+    is_avoided: bool,
+    has_just_failed: bool,
+}
+
+impl Balancer {
+    /// Makes room for pools in slots below `span`, and forgets the rest.
+    pub fn resize(&mut self, span: usize) {
+        self.pools.resize_with(span, PoolState::default);
+    }
+
+    pub fn set_backends(&mut self, pool: PoolSlot, backends: Vec<BackendId>) {
+        let state = &mut self.pools[pool.index()];
+        state.credits = vec![0; backends.len()];
+        state.backends = backends;
+    }
+
+    /// Where `backend` stands in `pool`. Two host names may give it two places.
+    pub fn positions_of(&self, pool: PoolSlot, backend: BackendId) -> BackendSet {
+        let mut set = BackendSet::default();
+        for (position, id) in self.pools[pool.index()].backends.iter().enumerate() {
+            if *id == backend {
+                set.0 |= 1 << position;
+            }
+        }
+        set
+    }
+
+    /// Called for each query that is sent to `pool` for the first time.
+    pub fn earn_retry(&mut self, pool: PoolSlot) {
+        let budget = &mut self.pools[pool.index()].retry_budget;
+        budget.earn(1_000_000_000 / RETRIES_PER_SECOND / QUERIES_PER_RETRY);
+    }
+
+    pub fn take_retry(&mut self, pool: PoolSlot, now: Time) -> bool {
+        let budget = &mut self.pools[pool.index()].retry_budget;
+        budget.take(now, RETRIES_PER_SECOND, RETRY_BURST)
+    }
+
+    /// Balances among the backends of the best rank. Gives nothing if all are excluded.
+    #[inline]
+    pub fn pick(
+        &mut self,
+        selection: &Selection<'_>,
+        connections: &ConnectionPool,
+        now: Time,
+    ) -> Option<BackendId> {
+        let state = &mut self.pools[selection.pool.slot.index()];
+        if let [only] = state.backends[..] {
+            return (!selection.excluded.contains(0)).then_some(only);
+        }
+        let candidates = state.best_ranked(selection, connections, now);
+        if candidates.is_empty() {
+            return None;
+        }
+        let pool = selection.pool;
+        let position = match pool.config.balance {
+            Balance::Failover => candidates[0],
+            Balance::LeastOutstanding => state.least_outstanding(&candidates, pool, connections)?,
+            Balance::RoundRobin => state.round_robin(&candidates, pool)?,
+            Balance::Hash => by_hash(&candidates, pool, selection.name)?,
+        };
+        Some(state.backends[position])
+    }
+}
+
+impl PoolState {
+    fn best_ranked(
+        &self,
+        selection: &Selection<'_>,
+        connections: &ConnectionPool,
+        now: Time,
+    ) -> SmallVec<[usize; 8]> {
+        let mut best = SmallVec::new();
+        let mut best_rank = None;
+        for (position, &id) in self.backends.iter().enumerate() {
+            if selection.excluded.contains(position) {
+                continue;
+            }
+            let backend = connections.backend(id);
+            let rank = Rank {
+                is_down: backend.liveness().is_down(),
+                is_avoided: Some(id) == selection.avoid,
+                has_just_failed: backend.has_just_failed(now),
+            };
+            if best_rank.is_none_or(|best| rank < best) {
+                best.clear();
+                best_rank = Some(rank);
+            }
+            if best_rank == Some(rank) {
+                best.push(position);
+            }
+        }
+        best
+    }
+
+    fn least_outstanding(
+        &mut self,
+        candidates: &[usize],
+        pool: &CompiledPool,
+        connections: &ConnectionPool,
+    ) -> Option<usize> {
+        self.rotation = self.rotation.wrapping_add(1);
+        let (before, after) = candidates.split_at(self.rotation % candidates.len());
+        after.iter().chain(before).copied().min_by_key(|&position| {
+            let outstanding = connections.backend(self.backends[position]).outstanding();
+            (u64::from(outstanding) << 16) / u64::from(pool.backends[position].weight)
+        })
+    }
+
+    fn round_robin(&mut self, candidates: &[usize], pool: &CompiledPool) -> Option<usize> {
+        let mut total = 0;
+        for &position in candidates {
+            let weight = i64::from(pool.backends[position].weight);
+            self.credits[position] += weight;
+            total += weight;
+        }
+        let chosen = *candidates
+            .iter()
+            .max_by_key(|position| self.credits[**position])?;
+        self.credits[chosen] -= total;
+        Some(chosen)
+    }
+}
+
+/// Rendezvous hashing: a backend that comes or goes moves only its own names. It is unseeded, so
+/// that every worker and every node agrees.
+fn by_hash(candidates: &[usize], pool: &CompiledPool, name: &[u8]) -> Option<usize> {
+    let name = name
+        .iter()
+        .map(|byte| u64::from(byte.to_ascii_lowercase()))
+        .fold(0, mix);
+    let score = |position: usize| {
+        let weighted = &pool.backends[position];
+        rendezvous_score(name, weighted.backend.key.address, weighted.weight)
+    };
+    candidates
+        .iter()
+        .copied()
+        .max_by(|a, b| score(*a).total_cmp(&score(*b)))
+}
+
+fn rendezvous_score(name: u64, address: SocketAddr, weight: u32) -> f64 {
+    let bits = address_bits(address.ip());
+    let words = [bits as u64, (bits >> 64) as u64, address.port().into()];
+    let hash = words.into_iter().fold(name, mix);
+    let between_0_and_1 = ((hash >> 11) + 1) as f64 / ((1u64 << 53) + 2) as f64;
+    -f64::from(weight) / between_0_and_1.ln()
+}
+
+fn mix(state: u64, word: u64) -> u64 {
+    let product = u128::from(state ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    product as u64 ^ (product >> 64) as u64
+}

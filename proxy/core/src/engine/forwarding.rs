@@ -1,0 +1,368 @@
+//! The steps of a query that needs a backend: it is sent, sent again if that goes wrong, and answered.
+//!
+//! Moving a query from a backend that failed to one that is answering is free: it is the load that
+//! failover would bring anyway. Every other retry draws on the pool's budget, so that retries
+//! cannot swamp a sick pool.
+
+use super::Engine;
+use super::balancer::Selection;
+use super::connections::{Arrival, BackendId, Displaced, Encode, GroupKey, Isolation, Lost};
+use super::in_flight::{CacheRole, InFlight, InFlightQuery, Timeout};
+use super::io::{ConnectionId, Io};
+use super::query::{QueryContext, QueryId, ReplyTo};
+use crate::outcome::Reason;
+use crate::policy::Policies;
+use crate::rules::BackendTransport;
+use crate::snapshot::Snapshot;
+use crate::stats::Retry;
+use crate::time::Time;
+use crate::wire::{MessageRef, Outbound, flag, rcode};
+
+/// Whether a retry draws on the pool's budget.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum RetryCost {
+    Free,
+    Budgeted,
+}
+
+pub(super) struct Encoder<'a, T> {
+    pub in_flight: &'a InFlight<T>,
+    pub snapshot: &'a Snapshot,
+}
+
+impl<T> Encode for Encoder<'_, T> {
+    #[inline]
+    fn write_frame(&self, query: QueryId, id: u16, out: &mut Vec<u8>) {
+        self.in_flight[query]
+            .outbound(self.snapshot)
+            .write_frame(out, id);
+    }
+}
+
+impl<I: Io, P: Policies> Engine<I, P> {
+    /// Takes bytes from a stream. Gives whether more replies are expected on it.
+    pub fn on_data(&mut self, connection: ConnectionId, bytes: &[u8], now: Time) -> bool {
+        let Some((group, mut input)) = self.connections.begin_read(connection) else {
+            return false;
+        };
+        input.feed(bytes, |message| {
+            self.on_reply(connection, message, now);
+            true
+        });
+        let encoder = Encoder {
+            in_flight: &self.in_flight,
+            snapshot: &self.snapshot,
+        };
+        self.connections
+            .after_replies(group, &mut self.io, &encoder, now);
+        self.connections.end_read(connection, input)
+    }
+
+    /// Takes one whole message from a backend.
+    pub fn on_reply(&mut self, connection: ConnectionId, message: &[u8], now: Time) {
+        let Some(arrival) = self.connections.find_send(connection, message) else {
+            return;
+        };
+        let Some(id) = arrival.query else {
+            return self.connections.accept(&arrival, now);
+        };
+        let query = &self.in_flight[id];
+        let edits = query.outbound(&self.snapshot);
+        let reply = match MessageRef::parse(message) {
+            Ok(reply) => reply,
+            // A truncated datagram may stop anywhere, so only its question is checked.
+            Err(malformed) if arrival.is_truncated => malformed.partial(message),
+            Err(_) => return self.stats.discarded_replies.add(1),
+        };
+        if !is_reply_to(&reply, &edits) {
+            return self.stats.discarded_replies.add(1);
+        }
+        if arrival.is_truncated {
+            self.connections.accept(&arrival, now);
+            return self.retry_over_stream(id, &arrival, now);
+        }
+        let mut response = self.writer.blank();
+        if response
+            .read(&reply, query.context().response_builder(), &edits)
+            .is_none()
+        {
+            return self.stats.discarded_replies.add(1);
+        }
+        self.connections.accept(&arrival, now);
+
+        let mut query = self.remove(id);
+        let reply_to = query.take_reply_to();
+        let context = query.context();
+        if let CacheRole::Fetch(lock) = query.cache_role()
+            && let Some((hit, cached)) = self.complete_fetch(&context, lock, &reply, &response, now)
+        {
+            return self.relay(&context, reply_to, cached, hit.reason(), None, now);
+        }
+        let signed = context.query.layout.signed.then_some(message);
+        self.relay(&context, reply_to, response, Reason::Backend, signed, now);
+    }
+
+    /// The connection failed, or the backend closed it.
+    pub fn on_closed(&mut self, connection: ConnectionId, now: Time) {
+        let Some(lost) = self.connections.on_closed(connection, &mut self.io, now) else {
+            return;
+        };
+        for &id in &lost.queries {
+            if lost.was_reached {
+                self.retry_after_close(id, lost.backend, now);
+            } else {
+                self.retry_unreachable(id, &lost);
+            }
+        }
+    }
+
+    /// Sends a query whose tenant and pool are known.
+    #[inline]
+    pub(super) fn forward(
+        &mut self,
+        context: &QueryContext<'_>,
+        reply_to: ReplyTo<I::ReplyTarget>,
+        cache_role: CacheRole,
+        now: Time,
+    ) {
+        if let Some(id) = self.start(context, reply_to, cache_role, now) {
+            self.balancer.earn_retry(self.in_flight[id].pool());
+            self.dispatch(id, Isolation::Pipelined, now);
+        }
+    }
+
+    /// Puts a query in flight, or ends it if its tenant has too many.
+    #[inline]
+    pub(super) fn start(
+        &mut self,
+        context: &QueryContext<'_>,
+        reply_to: ReplyTo<I::ReplyTarget>,
+        cache_role: CacheRole,
+        now: Time,
+    ) -> Option<QueryId> {
+        let tenant = &self.snapshot.tenants[context.matched.tenant.expect("its tenant was found")];
+        // One tenant's flood must not make a pool look unverified.
+        if !self.in_flight.has_room(tenant) && !matches!(reply_to, ReplyTo::Probe(_)) {
+            self.abandon_fetch(context, cache_role, now);
+            self.respond_locally(context, reply_to, Reason::InFlightLimit.into(), now);
+            return None;
+        }
+        let pool = &self.snapshot.pools[context.pool.expect("its pool was chosen")];
+        let query = InFlightQuery::new(
+            context,
+            reply_to,
+            cache_role,
+            context.started + pool.timeout(),
+        );
+        let id = self.in_flight.insert(query, now);
+        self.connections.add_query(id);
+        Some(id)
+    }
+
+    /// Takes a query out of flight. Replies that still come for it are discarded.
+    #[inline]
+    pub(super) fn remove(&mut self, id: QueryId) -> InFlightQuery<I::ReplyTarget> {
+        self.connections.remove_query(id, &mut self.io);
+        self.in_flight.remove(id)
+    }
+
+    /// Finds a query a backend and a connection, or fails it if no backend is left.
+    pub(super) fn dispatch(&mut self, id: QueryId, isolation: Isolation, now: Time) {
+        let Some(backend) = self.pick(id, None, now) else {
+            if !self.connections.sends(id).is_outstanding() {
+                self.fail(id, Reason::NoBackend, now);
+            }
+            return;
+        };
+        // A pool that is all down is still tried, but its clients are not kept waiting for long.
+        if self.connections.backend(backend).is_surely_dead(now) {
+            let timeout = self.snapshot.pools[self.in_flight[id].pool()].timeout();
+            self.in_flight.shorten_deadline(id, now + timeout / 4, now);
+        }
+        self.send(id, backend, isolation, now);
+    }
+
+    pub(super) fn handle_timeouts(&mut self, now: Time) {
+        for id in self.in_flight.due(now) {
+            let Some(timeout) = self.in_flight.take_timeout(id, now) else {
+                continue;
+            };
+            let is_coalesced = self.in_flight[id].cache_role() == CacheRole::Coalesced;
+            match timeout {
+                Timeout::Deadline => {
+                    let reason = if is_coalesced || self.connections.sends(id).was_sent() {
+                        Reason::Timeout
+                    } else {
+                        Reason::NoBackend
+                    };
+                    self.mark_silent(id, now);
+                    self.fail(id, reason, now);
+                }
+                Timeout::Stale => self.serve_stale(id, now),
+                Timeout::HeadOfLine | Timeout::Hedge if is_coalesced => {}
+                Timeout::HeadOfLine => self.retry_head_of_line(id, now),
+                Timeout::Hedge => self.hedge(id, now),
+            }
+        }
+        self.in_flight.end_scan(now);
+    }
+
+    #[inline]
+    fn pick(&mut self, id: QueryId, avoid: Option<BackendId>, now: Time) -> Option<BackendId> {
+        let query = &self.in_flight[id];
+        let selection = Selection {
+            pool: &self.snapshot.pools[query.pool()],
+            name: query.message().name(),
+            excluded: query.unreachable(),
+            avoid,
+        };
+        self.balancer.pick(&selection, &self.connections, now)
+    }
+
+    fn send(&mut self, id: QueryId, backend: BackendId, isolation: Isolation, now: Time) {
+        let query = &self.in_flight[id];
+        let pool = &self.snapshot.pools[query.pool()].config;
+        let transport = match pool.transport {
+            BackendTransport::Udp if query.needs_stream() => BackendTransport::Tcp,
+            own => own,
+        };
+        let tenant = &self.snapshot.tenants[query.tenant()];
+        let key = GroupKey::new(backend, pool, transport, tenant, query.client());
+        let encoder = Encoder {
+            in_flight: &self.in_flight,
+            snapshot: &self.snapshot,
+        };
+        self.connections
+            .submit(id, key, isolation, &mut self.io, &encoder, now);
+    }
+
+    /// Ends a query that no backend answered.
+    fn fail(&mut self, id: QueryId, reason: Reason, now: Time) {
+        let mut query = self.remove(id);
+        let reply_to = query.take_reply_to();
+        let context = query.context();
+        match self.fail_fetch(&context, query.cache_role(), reason, now) {
+            Some((hit, cached)) => self.relay(&context, reply_to, cached, hit.reason(), None, now),
+            None => self.respond_locally(&context, reply_to, reason.into(), now),
+        }
+    }
+
+    fn retry_over_stream(&mut self, id: QueryId, truncated: &Arrival, now: Time) {
+        let backend = self.connections.end_send(truncated, &mut self.io);
+        let query = &mut self.in_flight[id];
+        // An earlier send of it may have been truncated too.
+        if !query.needs_stream() {
+            query.require_stream();
+            self.connections.restart_send_count(id);
+            self.stats.count_retry(Retry::Truncated);
+            self.send(id, backend, Isolation::Pipelined, now);
+        }
+    }
+
+    fn retry_unreachable(&mut self, id: QueryId, lost: &Lost) {
+        let query = &mut self.in_flight[id];
+        query.mark_unreachable(self.balancer.positions_of(query.pool(), lost.backend));
+        if self.connections.sends(id).is_stranded() {
+            self.stats.count_retry(Retry::Unreachable);
+            self.displaced.push_back(Displaced {
+                query: id,
+                isolation: lost.isolation,
+            });
+        }
+    }
+
+    /// Any query of a closed connection may be what closed it. Their second send is apart from
+    /// fresh queries, and their last is alone, where only the guilty one can fail.
+    fn retry_after_close(&mut self, id: QueryId, closed_by: BackendId, now: Time) {
+        let sends = self.connections.sends(id);
+        if !sends.is_stranded() {
+            return;
+        }
+        let isolation = match sends.left() {
+            0 => return self.fail(id, Reason::NoBackend, now),
+            1 => Isolation::Dedicated,
+            _ => Isolation::RetryOnly,
+        };
+        if let Some(backend) = self.pick(id, Some(closed_by), now)
+            && self.may_retry(id, Retry::Closed, self.failover_cost(backend, now), now)
+        {
+            self.send(id, backend, isolation, now);
+        } else {
+            self.fail(id, Reason::NoBackend, now);
+        }
+    }
+
+    fn retry_head_of_line(&mut self, id: QueryId, now: Time) {
+        if let Some(backend) = self.connections.blocked_head_of_line(id)
+            && self.connections.backend(backend).is_answering(now)
+            && self.may_retry(id, Retry::Queued, RetryCost::Budgeted, now)
+        {
+            self.send(id, backend, Isolation::Dedicated, now);
+        }
+    }
+
+    fn hedge(&mut self, id: QueryId, now: Time) {
+        let is_connection_silent = self.mark_silent(id, now);
+        let sends = self.connections.sends(id);
+        if sends.left() == 0 {
+            return;
+        }
+        let is_outstanding = sends.is_outstanding();
+        let (last_backend, last_isolation) = self.connections.last_backend(id).unzip();
+        let Some(backend) = self.pick(id, last_backend, now) else {
+            return;
+        };
+        let cost = if !is_outstanding {
+            // It still waits for a connection, and gains nothing by joining the same queue again.
+            if Some(backend) == last_backend {
+                return;
+            }
+            RetryCost::Free
+        } else if is_connection_silent {
+            self.failover_cost(backend, now)
+        } else {
+            RetryCost::Budgeted
+        };
+        // A query that may be making backends close stays away from fresh ones.
+        let isolation = match last_isolation {
+            Some(Isolation::RetryOnly) => Isolation::Dedicated,
+            _ => Isolation::Pipelined,
+        };
+        if self.may_retry(id, Retry::Silent, cost, now) {
+            self.send(id, backend, isolation, now);
+        }
+    }
+
+    fn mark_silent(&mut self, id: QueryId, now: Time) -> bool {
+        self.connections
+            .mark_silent(id, self.in_flight[id].time_allowed(), now)
+    }
+
+    /// What it costs to move a query to `backend` from one that failed.
+    fn failover_cost(&self, backend: BackendId, now: Time) -> RetryCost {
+        if self.connections.backend(backend).is_answering(now) {
+            RetryCost::Free
+        } else {
+            RetryCost::Budgeted
+        }
+    }
+
+    fn may_retry(&mut self, id: QueryId, why: Retry, cost: RetryCost, now: Time) -> bool {
+        let is_allowed =
+            cost == RetryCost::Free || self.balancer.take_retry(self.in_flight[id].pool(), now);
+        self.stats
+            .count_retry(if is_allowed { why } else { Retry::OverBudget });
+        is_allowed
+    }
+}
+
+/// Whether `reply` is to the query that was sent. Some servers leave the question out of an error.
+#[inline]
+fn is_reply_to(reply: &MessageRef<'_>, sent: &Outbound<'_>) -> bool {
+    let query = &sent.query;
+    let is_error = !rcode::is_answer(reply.rcode()) || reply.flags() & flag::TC != 0;
+    (reply.same_question(query) || (reply.question().is_empty() && is_error))
+        && reply.opcode() == query.opcode()
+        && (query.layout.signed || !reply.layout.signed)
+        && sent.accepts(reply)
+}

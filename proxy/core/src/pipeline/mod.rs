@@ -1,0 +1,193 @@
+//! Decides a query: validate, find the tenant, admit, route, ask the policies. Every transport
+//! comes through here, and so does `namegate explain`.
+
+mod policies;
+mod validate;
+
+pub use self::policies::HookResult;
+pub use self::validate::{Invalid, validate};
+use crate::client::Client;
+use crate::ids::{PoolSlot, TenantSlot};
+use crate::name::MAX_NAME;
+use crate::outcome::Reason;
+use crate::policy::Policies;
+use crate::rules::Action;
+use crate::snapshot::{CompiledTenant, Gated, RouteTarget, Snapshot};
+use crate::time::Time;
+use crate::wire::{MessageRef, opcode, rcode, rtype};
+
+/// A reply that the proxy makes itself, or its choice to make none.
+#[derive(Debug)]
+pub struct LocalResponse {
+    pub reason: Reason,
+    pub rcode: u16,
+    /// Replaces the reason's own text in the Extended DNS Error.
+    pub text: Option<String>,
+    /// A message with records, lacking only its OPT.
+    pub message: Option<Vec<u8>>,
+}
+
+impl From<Reason> for LocalResponse {
+    fn from(reason: Reason) -> Self {
+        Self {
+            reason,
+            rcode: reason.rcode(),
+            text: None,
+            message: None,
+        }
+    }
+}
+
+impl From<Action> for LocalResponse {
+    fn from(action: Action) -> Self {
+        let rcode = match action {
+            Action::Refuse => rcode::REFUSED,
+            Action::Nxdomain => rcode::NXDOMAIN,
+            Action::Servfail => rcode::SERVFAIL,
+        };
+        Self {
+            rcode,
+            ..Reason::RouteAction.into()
+        }
+    }
+}
+
+pub enum Decision {
+    Forward(PoolSlot),
+    Respond(LocalResponse),
+}
+
+/// What decided a query. Its positions hold only under the snapshot that decided it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MatchResult {
+    pub tenant: Option<TenantSlot>,
+    /// A position in the tenant's routes.
+    pub route: Option<u32>,
+    /// The position in the tenant's chain of the last policy that did more than pass.
+    pub policy: Option<u16>,
+}
+
+/// Whether a query is charged to its tenant's and its client's rate limits.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum RateLimits {
+    Apply,
+    /// It was admitted before, or is only explained.
+    Skip,
+}
+
+/// One query, under one snapshot.
+#[derive(Clone, Copy)]
+pub struct Pipeline<'a> {
+    pub snapshot: &'a Snapshot,
+    pub query: MessageRef<'a>,
+    pub client: &'a Client,
+    pub now: Time,
+}
+
+impl<'a> Pipeline<'a> {
+    /// Notes in `matched` all that it finds on the way.
+    pub fn decide(
+        &self,
+        policies: &mut impl Policies,
+        rate_limits: RateLimits,
+        matched: &mut MatchResult,
+    ) -> Decision {
+        match self.choose_pool(policies, rate_limits, matched) {
+            Ok(pool) => Decision::Forward(pool),
+            Err(local) => Decision::Respond(local),
+        }
+    }
+
+    #[inline]
+    fn choose_pool(
+        &self,
+        policies: &mut impl Policies,
+        rate_limits: RateLimits,
+        matched: &mut MatchResult,
+    ) -> Result<PoolSlot, LocalResponse> {
+        let tenant = self
+            .snapshot
+            .tenant_at(self.client.destination.ip())
+            .ok_or(Reason::UnknownTenant)?;
+        matched.tenant = Some(tenant.slot);
+        let gated = self.snapshot.gates.get(&tenant.slot);
+        self.admit(tenant, gated, rate_limits)?;
+        let routed = self.route(tenant, gated, matched)?;
+
+        let slot = self
+            .run_query_hooks(policies, tenant, routed, matched)?
+            .ok_or(Reason::NoRoute)?;
+        let pool = &self.snapshot.pools[slot];
+        // A pool that a route leads to is gated by that route's zone.
+        if routed != Some(slot) && gated.is_some_and(|gated| gated.stops_pool(&pool.name)) {
+            return Err(Reason::Gated.into());
+        }
+        if pool.waiting_for.is_some() {
+            return Err(Reason::PoolNotReady.into());
+        }
+        Ok(slot)
+    }
+
+    /// The checks that do not depend on the name.
+    #[inline]
+    fn admit(
+        &self,
+        tenant: &CompiledTenant,
+        gated: Option<&Gated>,
+        rate_limits: RateLimits,
+    ) -> Result<(), Reason> {
+        let Self {
+            query, client, now, ..
+        } = *self;
+        let source = client.source.ip();
+        if client.probe_only || !tenant.admits(source) {
+            return Err(Reason::ClientDenied);
+        }
+        if gated.is_some_and(|gated| gated.stops_client(client)) {
+            return Err(Reason::Gated);
+        }
+        if rate_limits == RateLimits::Apply
+            && !tenant
+                .state
+                .limiter
+                .admits(&tenant.config.limits, source, now)
+        {
+            return Err(Reason::RateLimit);
+        }
+        if query.opcode() != opcode::QUERY || [rtype::AXFR, rtype::IXFR].contains(&query.qtype()) {
+            return Err(Reason::Transfer);
+        }
+        if query.question().is_empty() {
+            return Err(Reason::NoRoute);
+        }
+        Ok(())
+    }
+
+    /// The pool of the name's route, if it has one.
+    #[inline]
+    fn route(
+        &self,
+        tenant: &CompiledTenant,
+        gated: Option<&Gated>,
+        matched: &mut MatchResult,
+    ) -> Result<Option<PoolSlot>, LocalResponse> {
+        let mut buffer = [0; MAX_NAME];
+        let name = &mut buffer[..self.query.name().len()];
+        name.copy_from_slice(self.query.name());
+        name.make_ascii_lowercase();
+        let Some(route) = tenant.route(name) else {
+            return Ok(None);
+        };
+        matched.route = Some(route.index);
+        let pool = match route.target {
+            RouteTarget::Pool(pool) => pool,
+            RouteTarget::Action(action) => return Err(action.into()),
+        };
+        if gated
+            .is_some_and(|gated| gated.stops_zone(&tenant.config.routes[route.index as usize].0))
+        {
+            return Err(Reason::Gated.into());
+        }
+        Ok(Some(pool))
+    }
+}

@@ -1,0 +1,236 @@
+//! A rule set, compiled for look-ups whose cost does not grow with it.
+//!
+//! A [`Snapshot`]'s rules never change. It also leads to state that all workers share and write:
+//! each tenant's [`TenantState`], each policy's counters, and each [`Backend`]'s liveness and
+//! connections.
+//!
+//! Tenants and pools sit in numbered slots that last across applies. What an apply does not change
+//! keeps its `Arc`, so a worker sees what changed by comparing pointers, and holds no reference
+//! count for each query.
+
+mod backend;
+mod build;
+mod slots;
+
+use std::any::Any;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+pub use backend::{Backend, BackendKey, CompiledBackend, Liveness};
+use hashbrown::HashMap;
+pub use slots::Slots;
+
+use crate::cache::Cache;
+use crate::client::Client;
+use crate::digest::Digest;
+use crate::ids::{CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
+use crate::keyword::Keyword;
+use crate::limits::{Counters, RateLimiter};
+use crate::name::{self, Name};
+use crate::net::{AddressMap, aggregate_contains};
+use crate::outcome::Outcome;
+use crate::rules::{Access, Action, ConfigName, Policy, Pool, RuleSet, Tenant};
+use crate::stats::PolicyStats;
+use crate::verdict::Interests;
+
+/// Something that the world outside the core made and will need again, such as compiled code.
+pub type Opaque = Arc<dyn Any + Send + Sync>;
+
+/// All that a rule set needs from outside itself. What is absent makes its users fail closed.
+#[derive(Clone, Default)]
+pub struct Resources {
+    /// By [`Policy::fingerprint`].
+    pub programs: HashMap<Digest, Program>,
+    pub keys: HashMap<ConfigName, Arc<[u8]>>,
+    pub hosts: HashMap<String, Vec<IpAddr>>,
+    /// TLS client settings, by the roots that they trust; `None` is the system's.
+    pub trust: HashMap<Option<Digest>, Opaque>,
+}
+
+/// A policy that compiled and accepted its settings.
+#[derive(Clone)]
+pub struct Program {
+    pub handle: Opaque,
+    /// The responses that its hook wants to see; `None` if it has no hook or wants none.
+    pub interests: Option<Arc<Interests>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub version: u64,
+    /// `None` until a rule set is installed.
+    pub digest: Option<Digest>,
+    pub rules: Arc<RuleSet>,
+    pub tenants: Slots<TenantSlot, CompiledTenant>,
+    pub pools: Slots<PoolSlot, CompiledPool>,
+    pub platform: Vec<Arc<CompiledPolicy>>,
+    /// Sorted by serial.
+    pub backends: Vec<CompiledBackend>,
+    pub gates: HashMap<TenantSlot, Gated>,
+    /// Its newest gates are for an apply that is still compiling, and has not failed.
+    pub is_provisional: bool,
+    /// The option codes of all `edns` pools.
+    pub tenant_option_codes: Vec<u16>,
+    /// Each caching tenant's equal share of the cache, in bytes.
+    pub cache_quota: usize,
+    /// How many distinct modules its policies use.
+    pub modules: usize,
+    addresses: Arc<AddressMap<TenantSlot>>,
+}
+
+impl Snapshot {
+    pub fn tenant_at(&self, destination: IpAddr) -> Option<&CompiledTenant> {
+        self.tenants
+            .get(self.addresses.get(destination)?)
+            .map(|tenant| &**tenant)
+    }
+
+    pub fn gated_names(&self) -> Vec<ConfigName> {
+        let mut names: Vec<ConfigName> = self
+            .gates
+            .keys()
+            .map(|slot| self.tenants[*slot].name.clone())
+            .collect();
+        names.sort_unstable();
+        names
+    }
+}
+
+/// What one tenant may not use for now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Gated {
+    pub by_hand: bool,
+    /// What failed applies withdrew. Sorted.
+    pub withdrawn: Vec<Access>,
+}
+
+impl Gated {
+    /// Whether the gates stop this client, whatever it asks.
+    pub fn stops_client(&self, client: &Client) -> bool {
+        for access in &self.withdrawn {
+            let is_stopped = match access {
+                Access::Tenant => true,
+                Access::Address(prefix) => prefix.contains(client.destination.ip()),
+                Access::Clients(prefix) => prefix.contains(client.source.ip()),
+                // These sort last.
+                Access::Pool(_) | Access::Zone(_) => break,
+            };
+            if is_stopped {
+                return true;
+            }
+        }
+        self.by_hand
+    }
+
+    pub fn stops_zone(&self, zone: &Name) -> bool {
+        self.withdrawn
+            .binary_search(&Access::Zone(zone.clone()))
+            .is_ok()
+    }
+
+    pub fn stops_pool(&self, pool: &ConfigName) -> bool {
+        self.withdrawn
+            .binary_search(&Access::Pool(pool.clone()))
+            .is_ok()
+    }
+}
+
+pub struct CompiledTenant {
+    pub name: ConfigName,
+    pub slot: TenantSlot,
+    pub serial: TenantSerial,
+    pub config: Arc<Tenant>,
+    /// The platform policies that select it, then its own.
+    pub chain: Box<[Arc<CompiledPolicy>]>,
+    pub has_response_hook: bool,
+    /// The pools that it was granted. Sorted.
+    pub grants: Box<[PoolSlot]>,
+    pub state: Arc<TenantState>,
+    routes: HashMap<Name, CompiledRoute>,
+    /// Bit `n % 64` is set if some zone is `n` bytes long, which spares most look-ups.
+    zone_lengths: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct CompiledRoute {
+    /// Its place in the tenant's `routes`.
+    pub index: u32,
+    pub target: RouteTarget,
+}
+
+#[derive(Clone, Copy)]
+pub enum RouteTarget {
+    Pool(PoolSlot),
+    Action(Action),
+}
+
+impl CompiledTenant {
+    /// Whether `source` is among its clients.
+    pub fn admits(&self, source: IpAddr) -> bool {
+        aggregate_contains(&self.config.clients, source)
+    }
+
+    /// The route of the longest zone that holds `name`, which is in lower-cased wire form.
+    pub fn route(&self, name: &[u8]) -> Option<CompiledRoute> {
+        let mut candidates =
+            name::suffixes(name).filter(|suffix| self.zone_lengths >> (suffix.len() % 64) & 1 != 0);
+        candidates.find_map(|suffix| self.routes.get(suffix).copied())
+    }
+}
+
+/// What a tenant gathers while it serves. It goes when the tenant does.
+#[derive(Default)]
+pub struct TenantState {
+    pub limiter: RateLimiter,
+    /// The platform policies', then its own: its own cannot crowd the others out.
+    pub counters: [Counters; 2],
+    pub cache: Cache,
+    /// Counted only for tenants that ask for metrics, since all workers write here.
+    pub queries: [AtomicU64; Outcome::ALL.len()],
+}
+
+pub struct CompiledPolicy {
+    pub config: Arc<Policy>,
+    /// `None` for a platform policy.
+    pub owner: Option<ConfigName>,
+    /// `None` if a retained module no longer loads; the policy then fails on every query.
+    pub program: Option<Program>,
+    pub stats: PolicyStats,
+}
+
+impl CompiledPolicy {
+    pub fn interests(&self) -> Option<&Interests> {
+        self.program.as_ref()?.interests.as_deref()
+    }
+}
+
+pub struct CompiledPool {
+    pub name: ConfigName,
+    pub slot: PoolSlot,
+    pub epoch: CacheEpoch,
+    pub config: Arc<Pool>,
+    pub backends: Vec<WeightedBackend>,
+    pub key: Option<Arc<[u8]>>,
+    /// What it still lacks, such as a key or a backend's address. Its queries get SERVFAIL meanwhile.
+    pub waiting_for: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct WeightedBackend {
+    pub backend: Arc<Backend>,
+    pub weight: u32,
+}
+
+impl CompiledPool {
+    pub fn timeout(&self) -> Duration {
+        Duration::from_millis(self.config.timeout_ms.0.into())
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.backends
+            .iter()
+            .all(|weighted| weighted.backend.liveness().is_down())
+    }
+}

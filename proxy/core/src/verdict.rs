@@ -1,0 +1,98 @@
+//! What a policy may say, and how it may fail.
+
+use std::fmt;
+
+use crate::diagnostic::printable;
+use crate::wire::{Answer, rcode_text};
+
+/// Which responses a hook wants. Others are relayed without being decoded.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Interests {
+    pub always: bool,
+    pub rtypes: Vec<u16>,
+    pub rcodes: Vec<u16>,
+}
+
+impl Interests {
+    pub fn matches(&self, rcode: u16, mut rtypes: impl Iterator<Item = u16>) -> bool {
+        self.always
+            || self.rcodes.contains(&rcode)
+            || rtypes.any(|rtype| self.rtypes.contains(&rtype))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Pass,
+    Pool(String),
+    Refuse { rcode: u16, reason: String },
+    Drop,
+    Truncate,
+    Answer(Answer),
+}
+
+crate::keywords! {
+    pub enum VerdictKind {
+        Pass = "pass",
+        Pool = "pool",
+        Refuse = "refuse",
+        Drop = "drop",
+        Truncate = "truncate",
+        Answer = "answer",
+    }
+}
+
+impl Verdict {
+    pub fn kind(&self) -> VerdictKind {
+        match self {
+            Self::Pass => VerdictKind::Pass,
+            Self::Pool(_) => VerdictKind::Pool,
+            Self::Refuse { .. } => VerdictKind::Refuse,
+            Self::Drop => VerdictKind::Drop,
+            Self::Truncate => VerdictKind::Truncate,
+            Self::Answer(_) => VerdictKind::Answer,
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kind().fmt(f)?;
+        match self {
+            Self::Pool(pool) => write!(f, " {}", printable(pool)),
+            Self::Refuse { rcode, .. } | Self::Answer(Answer { rcode, .. }) => {
+                write!(f, " {}", rcode_text(*rcode))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+crate::keywords! {
+    pub enum FailureKind {
+        Trap = "trap",
+        Fuel = "fuel",
+        Verdict = "verdict",
+        Start = "start",
+        /// Not run: the tenant's fuel for this second is spent.
+        Budget = "budget",
+        /// Not run: it kept failing for this tenant.
+        BackOff = "back_off",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{detail}")]
+pub struct PolicyFailure {
+    pub kind: FailureKind,
+    pub detail: std::borrow::Cow<'static, str>,
+}
+
+impl PolicyFailure {
+    pub fn new(kind: FailureKind, detail: impl Into<std::borrow::Cow<'static, str>>) -> Self {
+        Self {
+            kind,
+            detail: detail.into(),
+        }
+    }
+}
