@@ -7,15 +7,15 @@ mod namespace;
 mod process;
 mod proxy;
 
-use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-pub use backend::{Act, Backend, Seen};
-pub use dns::{Client, Query, Reply, Stream};
+pub use backend::Backend;
+pub use dns::{Client, Stream};
 pub use load::Load;
 pub use namegate_core::client::Transport;
 pub use namegate_core::wire::rcode::*;
+pub use namegate_model::{Act, Query, Reply, Seen, TRANSPORTS, patched, read, repository};
 pub use namespace::Namespace;
 pub use process::{Process, Ran, free_port, run};
 pub use proxy::{Proxy, binary, namegate, path_with_binary};
@@ -26,13 +26,6 @@ pub const ACME: &str = "127.0.1.1";
 pub const GLOBEX: &str = "127.0.1.2";
 /// A local address that no tenant has.
 pub const NOBODY: &str = "127.0.1.99";
-pub const TRANSPORTS: [Transport; 5] = [
-    Transport::Udp,
-    Transport::Tcp,
-    Transport::Doq,
-    Transport::Dot,
-    Transport::Doh,
-];
 
 /// Only a test that is about to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -46,32 +39,6 @@ pub fn two_tenants(backend: &Backend) -> Value {
             "globex": { "addresses": [GLOBEX], "routes": { ".": "main" } },
         },
     })
-}
-
-/// `base` with `patch` merged in, as RFC 7396 does: null removes a key.
-pub fn patched(base: &Value, patch: Value) -> Value {
-    let Value::Object(changes) = patch else {
-        return patch;
-    };
-    let mut merged = base.as_object().cloned().unwrap_or_default();
-    for (key, change) in changes {
-        let old = merged.remove(&key).unwrap_or_default();
-        merged.extend((!change.is_null()).then(|| (key, patched(&old, change))));
-    }
-    merged.into()
-}
-
-/// A path in the repository.
-pub fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .parent()
-        .unwrap()
-        .join(path)
-}
-
-pub fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(&path)
-        .unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
 }
 
 /// A variable that `tests/run` sets.

@@ -18,7 +18,7 @@ use namegate_core::time::Time;
 use namegate_core::verdict::{PolicyFailure, Verdict};
 use namegate_core::wire::proxy::{self, Origin};
 use namegate_core::wire::{Answer, MessageRef, edns, flag, frames, rtype, set_u16, write_frame};
-use namegate_tests::{Query, Reply, Seen, Value};
+use namegate_model::{Query, Reply, Seen, Value, valid_rules};
 
 const KEY: &[u8] = b"key";
 
@@ -110,7 +110,7 @@ impl World {
             keys: [("key".into(), KEY.into())].into(),
             ..Resources::default()
         };
-        let rules = crate::sound_draft(&rules.to_string()).rules.into();
+        let rules = valid_rules(&rules.to_string()).rules.into();
         let mut next = self
             .snapshot
             .next(0, Digest::default(), rules, &resources, 16 << 10);

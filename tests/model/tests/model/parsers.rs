@@ -4,9 +4,9 @@ use fastrand::Rng;
 use hickory_proto::op::{Edns, Message, Query as Question};
 use hickory_proto::rr::{RData, Record, RecordType};
 use namegate_core::wire::{MessageRef, write_frame};
-use namegate_tests::{read, repository};
+use namegate_model::{for_seeds, pick, read, repository};
 
-use crate::{checks, for_seeds, pick};
+use crate::checks;
 
 fn random_message(random: &mut Rng) -> Vec<u8> {
     let name = |random: &mut Rng| {

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use namegate_core::snapshot::Liveness;
-use namegate_tests::*;
+use namegate_model::*;
 
 use crate::world::{Asked, Ended, Faults, World};
-use crate::{for_seeds, pick};
 
 fn random_pool(random: &mut Rng) -> Value {
     let identity = pick(

@@ -10,10 +10,7 @@ use namegate_core::state::{
     ApplyOutcome, CompileDeadline, Controller, FileSource, Interrupted, Options, Prepared, Report,
     Runtime,
 };
-use namegate_tests::{Value, json, patched};
-
-use crate::disk::SimulatedDisk;
-use crate::{for_seeds, pick, sound_draft};
+use namegate_model::{SimulatedDisk, Value, for_seeds, json, patched, pick, valid_rules};
 
 #[derive(Default)]
 struct Workers {
@@ -105,7 +102,7 @@ enum Serves {
 fn serves(node: &Node, withdraws: bool) -> Serves {
     let snapshot = &node.runtime.serving;
     let is = |rules: Value| {
-        *snapshot.rules == sound_draft(&rules.to_string()).rules
+        *snapshot.rules == valid_rules(&rules.to_string()).rules
             && rules["version"] == snapshot.version
     };
     match &snapshot.gated_names()[..] {

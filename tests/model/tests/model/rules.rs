@@ -6,9 +6,7 @@ use std::net::Ipv6Addr;
 use fastrand::Rng;
 use namegate_core::digest::Digest;
 use namegate_core::rules::{self, Access};
-use namegate_tests::{Value, json};
-
-use crate::{for_seeds, pick, sound_draft};
+use namegate_model::{Value, for_seeds, json, pick, valid_rules};
 
 const ZONES: [&[&str]; 3] = [
     &["."],
@@ -199,11 +197,11 @@ fn the_digest_follows_the_meaning_and_not_the_spelling() {
         let set = Set::random(random);
         let other = set.changed(random);
         let [first, again, changed] =
-            [&set, &set, &other].map(|set| sound_draft(&set.spelt(random)).rules.canonical_json());
+            [&set, &set, &other].map(|set| valid_rules(&set.spelt(random)).rules.canonical_json());
         assert_eq!(Digest::of(&first), Digest::of(&again));
         assert_eq!(Digest::of(&first) == Digest::of(&changed), set == other);
         assert_eq!(
-            sound_draft(str::from_utf8(&first).unwrap())
+            valid_rules(str::from_utf8(&first).unwrap())
                 .rules
                 .canonical_json(),
             first
@@ -259,7 +257,7 @@ fn withdrawals_agree_with_their_definition() {
                 .into_iter()
                 .map(move |access| (format!("t{name}"), access))
         });
-        let [before, after] = [&old, &new].map(|set| sound_draft(&set.spelt(random)));
+        let [before, after] = [&old, &new].map(|set| valid_rules(&set.spelt(random)));
         let found = rules::withdrawals(&before.rules, &after.rules, &after.unparsed);
         let found: BTreeSet<_> = found
             .into_iter()

@@ -1,0 +1,10 @@
+//! The core alone: simulations and properties, all seeded.
+//! `NAMEGATE_SEED=N tests/run quick FILTER` replays one seed.
+
+mod applies;
+#[path = "../../../fuzz/src/lib.rs"]
+mod checks;
+mod parsers;
+mod relay;
+mod rules;
+mod world;
