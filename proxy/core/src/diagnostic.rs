@@ -31,6 +31,9 @@ pub struct Diagnostic {
     pub line: u32,
     pub cause: String,
     pub fix: String,
+    /// Whether another try may succeed with no change to the rules, as when a file is yet to come.
+    #[serde(skip)]
+    pub is_transient: bool,
 }
 
 impl Diagnostic {
@@ -40,6 +43,15 @@ impl Diagnostic {
             line,
             cause: printable(cause.as_ref()),
             fix: printable(fix.as_ref()),
+            is_transient: false,
+        }
+    }
+
+    #[must_use]
+    pub fn transient(self) -> Self {
+        Self {
+            is_transient: true,
+            ..self
         }
     }
 }

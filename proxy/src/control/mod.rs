@@ -402,6 +402,7 @@ impl Control {
             line,
             cause,
             fix,
+            ..
         } in errors.iter().take(20)
         {
             tracing::error!(%file, line, %cause, %fix, "mistake in the rules");

@@ -42,15 +42,13 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    fn problem(&mut self, line: u32, subject: &str, mistake: &ParseError, may_pass: bool) {
+    fn problem(&mut self, line: u32, subject: &str, mistake: &ParseError, is_transient: bool) {
         if self.prepared.diagnostics.len() < MAX_REPORTED {
-            self.prepared.diagnostics.push(Diagnostic::new(
-                self.file,
-                line,
-                format!("{subject}: {}", mistake.cause),
-                &mistake.fix,
-            ));
-            self.prepared.passing += usize::from(may_pass);
+            let cause = format!("{subject}: {}", mistake.cause);
+            self.prepared.diagnostics.push(Diagnostic {
+                is_transient,
+                ..Diagnostic::new(self.file, line, cause, &mistake.fix)
+            });
         }
     }
 
@@ -96,8 +94,8 @@ impl Gatherer {
         }
         for (name, pool) in &rules.pools {
             let subject = format!("pool {name:?}");
-            for (mistake, may_pass) in self.pool(&mut pass.prepared, pool, files) {
-                pass.problem(pool.line.0, &subject, &mistake, may_pass);
+            for (mistake, is_transient) in self.pool(&mut pass.prepared, pool, files) {
+                pass.problem(pool.line.0, &subject, &mistake, is_transient);
             }
         }
         self.warn_of_connections(&mut pass);
@@ -177,7 +175,7 @@ impl Gatherer {
         Ok(())
     }
 
-    /// Gives its mistakes, each with whether it may pass.
+    /// Gives its mistakes, each with whether it is transient.
     fn pool(
         &mut self,
         prepared: &mut Prepared,
@@ -306,10 +304,10 @@ impl Gatherer {
     }
 
     fn warn_of_connections(&self, pass: &mut Pass<'_>) {
-        let workers = self.settings.as_ref().map_or_else(
-            || std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)),
-            |it| it.workers,
-        );
+        let workers = self
+            .settings
+            .as_ref()
+            .map_or_else(crate::settings::default_workers, |it| it.workers);
         let mut addresses: HashMap<&str, (usize, Option<&ConfigName>)> = HashMap::new();
         for (name, tenant) in &pass.rules.tenants {
             for pool in tenant.granted_pools() {

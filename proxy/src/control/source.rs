@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 use namegate_core::diagnostic::{Diagnostic, ParseError};
 use namegate_core::digest::Digest;
 use namegate_core::document;
-use namegate_core::rules::{Files, MAX_RULES_BYTES, ParsedRules};
+use namegate_core::rules::{FileError, Files, MAX_RULES_BYTES, ParsedRules};
 use namegate_core::state::Fingerprint;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -54,10 +54,10 @@ impl Found {
 }
 
 impl Files for &Bundle {
-    fn digest(&mut self, path: &str) -> Result<Digest, ParseError> {
+    fn digest(&mut self, path: &str) -> Result<Digest, FileError> {
         self.files.get(path).map_or_else(
             || namegate_core::rules::NoFiles.digest(path),
-            Found::to_result,
+            |found| found.to_result().map_err(FileError::Lasting),
         )
     }
 }
@@ -102,7 +102,7 @@ struct Reading<'a> {
 }
 
 impl Files for Reading<'_> {
-    fn digest(&mut self, path: &str) -> Result<Digest, ParseError> {
+    fn digest(&mut self, path: &str) -> Result<Digest, FileError> {
         let found = self.files.entry(path.into()).or_insert_with(|| {
             match read_limited(&self.base.join(path), MAX_FILE_BYTES) {
                 Ok(bytes) => {
@@ -113,11 +113,7 @@ impl Files for Reading<'_> {
                 Err(error) => Found::Error(error.to_string()),
             }
         });
-        found.to_result()
-    }
-
-    fn may_change(&self) -> bool {
-        true
+        found.to_result().map_err(FileError::Transient)
     }
 }
 

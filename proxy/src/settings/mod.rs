@@ -157,6 +157,11 @@ pub struct Dnstap {
     pub tenants: Vec<String>,
 }
 
+/// The CPUs that this process may use, at most 4.
+pub fn default_workers() -> usize {
+    std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4))
+}
+
 pub fn millis<const N: u32>(number: Number<N>) -> Duration {
     Duration::from_millis(number.0.into())
 }

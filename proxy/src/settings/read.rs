@@ -100,10 +100,7 @@ impl<'d> SettingsReader<'d> {
         Some(Settings {
             rules: self.path(&top, "rules"),
             watch,
-            workers: workers.map_or_else(
-                || std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4)),
-                usize::from,
-            ),
+            workers: workers.map_or_else(super::default_workers, usize::from),
             listen: self.listeners(&top),
             tls: self.tls(&top),
             admin: Admin {

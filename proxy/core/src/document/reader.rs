@@ -13,6 +13,8 @@ pub struct Reader<'d> {
     pub document: &'d Document<'d>,
     diagnostics: Vec<Diagnostic>,
     mistakes: usize,
+    /// Whether a mistake that was left undescribed is not transient.
+    omitted_lasting: bool,
 }
 
 /// A table whose keys were checked.
@@ -33,6 +35,7 @@ impl<'d> Reader<'d> {
             document,
             diagnostics: Vec::new(),
             mistakes: 0,
+            omitted_lasting: false,
         }
     }
 
@@ -48,12 +51,11 @@ impl<'d> Reader<'d> {
                 "{} more mistakes are not shown",
                 self.mistakes - self.diagnostics.len()
             );
-            self.diagnostics.push(Diagnostic::new(
-                self.document.file,
-                0,
-                cause,
-                "fix those above, then check again",
-            ));
+            let fix = "fix those above, then check again";
+            self.diagnostics.push(Diagnostic {
+                is_transient: !self.omitted_lasting,
+                ..Diagnostic::new(self.document.file, 0, cause, fix)
+            });
         }
         self.diagnostics
     }
@@ -62,12 +64,17 @@ impl<'d> Reader<'d> {
         self.document.line(node.at)
     }
 
-    pub fn problem_at(&mut self, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) {
+    pub fn report(&mut self, diagnostic: Diagnostic) {
         self.mistakes += 1;
         if self.diagnostics.len() < MAX_PROBLEMS {
-            self.diagnostics
-                .push(Diagnostic::new(self.document.file, line, cause, fix));
+            self.diagnostics.push(diagnostic);
+        } else if !diagnostic.is_transient {
+            self.omitted_lasting = true;
         }
+    }
+
+    pub fn problem_at(&mut self, line: u32, cause: impl AsRef<str>, fix: impl AsRef<str>) {
+        self.report(Diagnostic::new(self.document.file, line, cause, fix));
     }
 
     pub fn problem(&mut self, node: &Node<'_>, cause: impl AsRef<str>, fix: impl AsRef<str>) {

@@ -10,5 +10,5 @@ mod router;
 
 pub use diff::{Access, Change, Withdrawal, changes, withdrawals};
 pub use model::*;
-pub use read::{Files, MAX_RULES_BYTES, NoFiles, ParsedRules, Unparsed, UnparsedFields};
+pub use read::{FileError, Files, MAX_RULES_BYTES, NoFiles, ParsedRules, Unparsed, UnparsedFields};
 pub use read_pool::MAX_BACKENDS;

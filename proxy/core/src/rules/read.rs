@@ -19,24 +19,24 @@ const MAX_VERSION: u64 = (1 << 53) - 1;
 
 /// Finds the modules, lists and certificates that a rule set names by path.
 pub trait Files {
-    fn digest(&mut self, path: &str) -> Result<Digest, ParseError>;
+    fn digest(&mut self, path: &str) -> Result<Digest, FileError>;
+}
 
-    /// Whether a file that is missing now may be found at another try.
-    fn may_change(&self) -> bool {
-        false
-    }
+#[derive(Clone, Debug)]
+pub enum FileError {
+    /// The file cannot be read now, but may be found at another try.
+    Transient(ParseError),
+    Lasting(ParseError),
 }
 
 /// For rule sets that may name files only by digest.
 pub struct NoFiles;
 
 impl Files for NoFiles {
-    fn digest(&mut self, _: &str) -> Result<Digest, ParseError> {
+    fn digest(&mut self, _: &str) -> Result<Digest, FileError> {
         let fix = "upload the file with PUT /v1/modules/SHA256 and write \"sha256:HEX\", or use `namegate apply`";
-        Err(ParseError::new(
-            "is a path, and the proxy opens no path that is sent to it",
-            fix,
-        ))
+        let cause = "is a path, and the proxy opens no path that is sent to it";
+        Err(FileError::Lasting(ParseError::new(cause, fix)))
     }
 }
 
@@ -48,8 +48,6 @@ pub struct ParsedRules {
     pub rules: RuleSet,
     pub unparsed: Unparsed,
     pub diagnostics: Vec<Diagnostic>,
-    /// How many of `problems` are files that could not be read, and so may pass.
-    pub missing_files: usize,
 }
 
 /// The parts of a draft that were not understood. They count as unchanged, so a misspelling withdraws nothing.
@@ -204,7 +202,6 @@ fn parse<'a>(file: &'a str, text: &'a str) -> Result<Document<'a>, Vec<Diagnosti
 pub(super) struct RulesReader<'d, 'f> {
     reader: Reader<'d>,
     files: &'f mut dyn Files,
-    missing_files: usize,
     /// Every pool that is defined, even with mistakes.
     pub pools: HashSet<ConfigName>,
 }
@@ -228,17 +225,15 @@ impl<'d, 'f> RulesReader<'d, 'f> {
         Self {
             reader: Reader::new(document),
             files,
-            missing_files: 0,
             pools: HashSet::new(),
         }
     }
 
     fn finish(mut self, draft: ParsedRules) -> ParsedRules {
         self.check_overlaps(&draft.rules);
-        let (file, missing_files) = (self.document.file.into(), self.missing_files);
+
         ParsedRules {
-            file,
-            missing_files,
+            file: self.document.file.into(),
             diagnostics: self.reader.finish(),
             ..draft
         }
@@ -371,9 +366,17 @@ impl<'d, 'f> RulesReader<'d, 'f> {
         if text.starts_with("sha256:") {
             return self.parsed(node);
         }
-        let found = self.files.digest(text);
-        self.missing_files += usize::from(found.is_err() && self.files.may_change());
-        self.check(node, text, found)
+        match self.files.digest(text) {
+            Ok(digest) => Some(digest),
+            Err(FileError::Lasting(error)) => self.check(node, text, Err(error)),
+            Err(FileError::Transient(error)) => {
+                let cause = format!("{text:?} {}", error.cause);
+                let diagnostic =
+                    Diagnostic::new(self.document.file, self.line(node), cause, error.fix);
+                self.report(diagnostic.transient());
+                None
+            }
+        }
     }
 }
 

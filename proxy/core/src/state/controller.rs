@@ -47,8 +47,6 @@ pub struct Interrupted;
 pub struct Prepared {
     pub resources: Resources,
     pub diagnostics: Vec<Diagnostic>,
-    /// How many of the problems may pass by themselves.
-    pub passing: usize,
     pub warnings: Vec<String>,
 }
 
@@ -83,11 +81,6 @@ pub struct Controller<D, R> {
     gates_unsaved: bool,
     /// A failed apply could not be taken off the disk again.
     rules_unsaved: bool,
-}
-
-struct Failure {
-    diagnostics: Vec<Diagnostic>,
-    may_pass: bool,
 }
 
 impl<D: Disk, R: Runtime> Controller<D, R> {
@@ -319,7 +312,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         if_failed: &GateTable,
         files: FileSource<'_>,
         options: Options,
-    ) -> Result<Prepared, Failure> {
+    ) -> Result<Prepared, Vec<Diagnostic>> {
         let files = |digest: &Digest| files(digest).or_else(|| self.store.file(digest));
         let is_urgent = !withdrawals.is_empty() && !options.dry_run && !options.is_retry;
         let deadline = if is_urgent {
@@ -346,9 +339,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
                 "compiling was slow, and made way for a later change",
                 "apply it again",
             );
-            let diagnostics = Vec::from_iter(draft.diagnostics.is_empty().then_some(problem));
+            let diagnostics =
+                Vec::from_iter(draft.diagnostics.is_empty().then_some(problem.transient()));
             Prepared {
-                passing: diagnostics.len(),
                 diagnostics,
                 ..Prepared::default()
             }
@@ -357,12 +350,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         prepared
             .diagnostics
             .sort_by_key(|problem| (problem.file != draft.file, problem.line));
-        match prepared.diagnostics.len() {
-            0 => Ok(prepared),
-            count => Err(Failure {
-                may_pass: count == prepared.passing + draft.missing_files,
-                diagnostics: prepared.diagnostics,
-            }),
+        if prepared.diagnostics.is_empty() {
+            Ok(prepared)
+        } else {
+            Err(prepared.diagnostics)
         }
     }
 
@@ -374,17 +365,13 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         resources: &Resources,
         files: FileSource<'_>,
         options: Options,
-    ) -> Result<Report, Failure> {
-        let failure = |cause: String, fix: &str, may_pass| Failure {
-            diagnostics: vec![Diagnostic::new(&draft.file, 0, cause, fix)],
-            may_pass,
+    ) -> Result<Report, Vec<Diagnostic>> {
+        let transient = |cause: String, fix: &str| {
+            vec![Diagnostic::new(&draft.file, 0, cause, fix).transient()]
         };
         if json.len() > MAX_RULES_BYTES {
-            return Err(failure(
-                "written out in full, the rule set is over 64 MiB".into(),
-                "shorten it",
-                false,
-            ));
+            let cause = "written out in full, the rule set is over 64 MiB";
+            return Err(vec![Diagnostic::new(&draft.file, 0, cause, "shorten it")]);
         }
         let is_unchanged = self.snapshot.digest == Some(digest);
         let versions = self.next_versions(&draft, is_unchanged, options);
@@ -418,10 +405,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
 
         let unsaved = |error| {
-            failure(
+            transient(
                 format!("the state directory refused it: {error}"),
                 "free some space there, or repair the disk",
-                true,
             )
         };
         let must_write = !is_unchanged || versions != self.versions || self.rules_unsaved;
@@ -433,7 +419,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let served = self.store.sync_names().map_err(unsaved).and_then(|()| {
             self.runtime
                 .publish(next.clone())
-                .map_err(|why| failure(why, "see whether the process is starved of CPU", true))
+                .map_err(|why| transient(why, "see whether the process is starved of CPU"))
         });
         if served.is_err() && must_write {
             self.take_back_rules();
@@ -517,7 +503,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     fn fail(
         &mut self,
-        failure: Failure,
+        mut diagnostics: Vec<Diagnostic>,
         withdraws: bool,
         if_failed: GateTable,
         options: Options,
@@ -531,10 +517,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         if options.dry_run {
             return Report {
                 gated: next.gated_names(),
-                ..self.report(outcome, failure.diagnostics, options)
+                ..self.report(outcome, diagnostics, options)
             };
         }
-        let mut diagnostics = failure.diagnostics;
+        let retrying = diagnostics.iter().all(|it| it.is_transient);
         let unserved = self.adopt(if_failed).err();
         diagnostics.extend(unserved.map(|why| {
             Diagnostic::new(
@@ -548,7 +534,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             self.store.sweep(&self.snapshot.rules.files());
         }
         Report {
-            retrying: failure.may_pass,
+            retrying,
             ..self.report(outcome, diagnostics, options)
         }
     }
