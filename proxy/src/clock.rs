@@ -4,6 +4,12 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
 use namegate_core::time::Time;
+use namegate_sandbox::Clocks;
+
+pub const FOR_POLICIES: Clocks = Clocks {
+    monotonic: now,
+    thread_cpu: crate::sys::thread_time,
+};
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 /// The core reads time 0 as "long ago", so the clock starts well after it.

@@ -20,7 +20,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
-use crate::sandbox::{Runner, Step, Tracing};
+use namegate_sandbox::{Runner, Step, Tracing};
 
 pub struct Question {
     pub name: Name,
@@ -115,7 +115,7 @@ pub struct Explainer {
 impl Explainer {
     /// With `is_dry`, policies see their counters but leave them as they are.
     pub fn new(snapshot: Arc<Snapshot>, is_dry: bool) -> Self {
-        let mut runner = Runner::new(1);
+        let mut runner = Runner::new(1, crate::clock::FOR_POLICIES);
         runner.install(&snapshot);
         runner.tracing = Some(Tracing {
             steps: Vec::new(),

@@ -11,7 +11,6 @@ pub mod control;
 mod explain;
 mod health;
 mod node;
-pub mod sandbox;
 pub mod settings;
 mod sockets;
 pub mod sys;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use namegate::sandbox::builtin_bytes;
 use namegate_core::client::Transport::Udp;
 use namegate_core::rules::Builtin;
+use namegate_sandbox::builtin_bytes;
 use serde_json::{Value, json};
 
 use super::applies::{apply, millis};

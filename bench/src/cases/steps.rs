@@ -12,8 +12,6 @@ use std::time::Instant;
 use anyhow::{anyhow, ensure};
 use clap::ValueEnum;
 use namegate::control::{Offline, Source};
-use namegate::sandbox::Runner;
-use namegate::sandbox::compile::Compiler;
 use namegate_core::client::{Client, Transport};
 use namegate_core::engine::{
     CloseMode, ConnectParams, ConnectionId, Engine, Event, Io, WorkerIndex,
@@ -21,6 +19,8 @@ use namegate_core::engine::{
 use namegate_core::pipeline::{Decision, MatchResult, Pipeline, RateLimits, validate};
 use namegate_core::policy::Policies;
 use namegate_core::wire::frames;
+use namegate_sandbox::Runner;
+use namegate_sandbox::compile::Compiler;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use serde_json::json;
 
@@ -143,7 +143,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     );
     let mut engine = Engine::new(
         Sink::default(),
-        Runner::new(1),
+        Runner::new(1, namegate::clock::FOR_POLICIES),
         WorkerIndex {
             index: 0,
             workers: 1,
@@ -168,7 +168,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     }
     ensure!(engine.in_flight() == 0, "the cache was not filled");
 
-    let (mut runner, mut next) = (Runner::new(1), 0);
+    let (mut runner, mut next) = (Runner::new(1, namegate::clock::FOR_POLICIES), 0);
     runner.install(&snapshot);
     Ok(Box::new(move || {
         next = (next + 1) % queries.len();

@@ -111,7 +111,7 @@ Examples:
     Policy(PolicyCommand),
     /// Print a schema, the man page or shell completions
     Generate { what: Generated },
-    #[command(hide = true, name = crate::sandbox::compile::COMMAND)]
+    #[command(hide = true, name = namegate_sandbox::compile::COMMAND)]
     CompileModule,
 }
 

@@ -11,9 +11,9 @@ use super::arguments::Explain;
 use super::output::{self, Exit, Failure, Output, counted};
 use crate::control::{Checked, Offline, StateDir};
 use crate::explain::{Explainer, Question};
-use crate::sandbox::compile::Compiler;
 use crate::settings::Settings;
 use crate::tls::Certificates;
+use namegate_sandbox::compile::Compiler;
 
 const DEFAULT_CONFIG: &str = "namegate.toml";
 const STARTERS: [(&str, &str); 2] = [
@@ -84,7 +84,7 @@ pub fn init(directory: &Path, output: Output) -> Outcome {
 }
 
 fn load_rules(path: &Path, settings: Option<Settings>) -> Result<Checked, Failure> {
-    Offline::new(Compiler::new(None), settings)?
+    Offline::new(Compiler::new(crate::sys::own_program(), None), settings)?
         .load_file(path)
         .map_err(Failure::Diagnostics)
 }

@@ -73,7 +73,9 @@ fn run(
         Command::Top(arguments) => block_on(live::top(&proxy()?, arguments)),
         Command::Policy(command) => policy::run(command, output),
         Command::Generate { what } => generate(what),
-        Command::CompileModule => Ok(crate::sandbox::compile::serve_parent().map(|()| Exit::Done)?),
+        Command::CompileModule => {
+            Ok(namegate_sandbox::compile::serve_parent().map(|()| Exit::Done)?)
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::explain::Explanation;
-use crate::sandbox::Step;
+use namegate_sandbox::Step;
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Exit {

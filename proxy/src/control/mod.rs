@@ -32,8 +32,8 @@ use self::source::{Contents, Watcher};
 pub use self::uploads::Uploads;
 use crate::clock;
 use crate::node::Shared;
-use crate::sandbox::Library;
-use crate::sandbox::compile::Compiler;
+use namegate_sandbox::ModuleCache;
+use namegate_sandbox::compile::Compiler;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -105,7 +105,10 @@ impl Control {
         inbox: &Inbox,
     ) -> anyhow::Result<Result<Self, CorruptState>> {
         let settings = shared.settings.clone();
-        let library = Library::new(Compiler::new(Some(settings.state_dir.join(disk::COMPILED))))?;
+        let library = ModuleCache::new(Compiler::new(
+            crate::sys::own_program(),
+            Some(settings.state_dir.join(disk::COMPILED)),
+        ))?;
         let mut gatherer = Gatherer::new(library, Some(settings.clone()));
         gatherer.hosts = Some((shared.hosts.clone(), shared.runtime.clone()));
         let live = Live {

@@ -9,9 +9,9 @@ use namegate_core::snapshot::Snapshot;
 
 use super::resources::Gatherer;
 use super::source::Source;
-use crate::sandbox::Library;
-use crate::sandbox::compile::Compiler;
 use crate::settings::Settings;
+use namegate_sandbox::ModuleCache;
+use namegate_sandbox::compile::Compiler;
 
 pub struct Offline(Gatherer);
 
@@ -25,7 +25,7 @@ pub struct Checked {
 impl Offline {
     pub fn new(compiler: Compiler, settings: Option<Settings>) -> anyhow::Result<Self> {
         Ok(Self(Gatherer::new(
-            Library::new(compiler)?,
+            ModuleCache::new(compiler)?,
             settings.map(Arc::new),
         )))
     }

@@ -15,16 +15,16 @@ use namegate_core::state::{FileSource, Interrupted, Prepared};
 
 use super::disk::read_limited;
 use super::hosts::{self, Hosts};
-use crate::sandbox::{Library, LoadError};
 use crate::settings::Settings;
 use crate::tls;
+use namegate_sandbox::{LoadError, ModuleCache};
 
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_MODULES: usize = 4096;
 const MAX_REPORTED: usize = 200;
 
 pub struct Gatherer {
-    pub library: Library,
+    pub library: ModuleCache,
     /// `None` for offline tools that have no settings. Keys then go unchecked.
     pub settings: Option<Arc<Settings>>,
     /// `None` for offline tools, which look no name up.
@@ -62,7 +62,7 @@ impl Pass<'_> {
 }
 
 impl Gatherer {
-    pub fn new(library: Library, settings: Option<Arc<Settings>>) -> Self {
+    pub fn new(library: ModuleCache, settings: Option<Arc<Settings>>) -> Self {
         Self {
             library,
             settings,
@@ -144,12 +144,14 @@ impl Gatherer {
         let loaded = match self.library.load(policy, files, keep_going) {
             Ok(loaded) => loaded,
             Err(LoadError::Interrupted) => return Err(Interrupted),
-            Err(ref error @ (LoadError::Bad(ref mistake) | LoadError::Passing(ref mistake))) => {
+            Err(
+                ref error @ (LoadError::Invalid(ref mistake) | LoadError::Transient(ref mistake)),
+            ) => {
                 pass.problem(
                     policy.line.0,
                     &subject(),
                     mistake,
-                    matches!(error, LoadError::Passing(_)),
+                    matches!(error, LoadError::Transient(_)),
                 );
                 return Ok(());
             }

@@ -27,8 +27,8 @@ use self::io::{Token, WorkerIo};
 pub use self::permits::Permits;
 use crate::clock;
 use crate::node::Shared;
-use crate::sandbox::Runner;
 use crate::sockets::Listener;
+use namegate_sandbox::Runner;
 
 const READ_BUFFER: usize = 64 << 10;
 
@@ -213,7 +213,7 @@ async fn run(
         Worker {
             engine: RefCell::new(Engine::new(
                 io,
-                Runner::new(workers),
+                Runner::new(workers, crate::clock::FOR_POLICIES),
                 seat,
                 handle.stats.clone(),
                 rand::random(),

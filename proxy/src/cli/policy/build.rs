@@ -11,8 +11,8 @@ use wit_component::{ComponentEncoder, StringEncoding};
 use super::rig;
 use crate::cli::output::{Exit, Failure, Output};
 use crate::cli::{Outcome, files};
-use crate::sandbox::compile::Compiler;
-use crate::sandbox::{CONTRACT, Sandbox};
+use namegate_sandbox::compile::Compiler;
+use namegate_sandbox::{CONTRACT, Sandbox};
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
@@ -90,7 +90,7 @@ pub fn build(source: &Path, target: Option<PathBuf>, output: Output) -> Outcome 
         };
         Failure::bad_input(format!("{shown} cannot be made a policy: {why}"), fix)
     })?;
-    Compiler::new(None)
+    Compiler::new(crate::sys::own_program(), None)
         .compile(&Sandbox::new()?, &component, &|| true)
         .map_err(|error| rig::unloadable(&shown, error))?;
     // A proxy that watches the file never sees half of it.

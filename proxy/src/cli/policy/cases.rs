@@ -16,7 +16,7 @@ use crate::cli::Outcome;
 use crate::cli::output::{Exit, Failure, Output};
 use crate::control::read_text;
 use crate::explain::parse_type;
-use crate::sandbox::Step;
+use namegate_sandbox::Step;
 
 pub const DEFAULT_FILE: &str = "cases.toml";
 const SCENE_KEYS: [&str; 5] = ["settings", "lists", "labels", "pools", "tenant"];

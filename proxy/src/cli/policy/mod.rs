@@ -21,8 +21,8 @@ use super::Outcome;
 use super::arguments::QueryArguments;
 use super::output::{self, Exit, Failure, Output, counted, row};
 use crate::clock;
-use crate::sandbox::compile::{self, Compiler};
-use crate::sandbox::{QUERY_FUEL, Runner, Sandbox};
+use namegate_sandbox::compile::{self, Compiler};
+use namegate_sandbox::{QUERY_FUEL, Runner, Sandbox};
 
 #[derive(Subcommand)]
 pub enum PolicyCommand {
@@ -198,8 +198,11 @@ fn bench(trial: Trial, output: Output) -> Outcome {
         )
         .into());
     }
-    let (snapshot, bytes, mut runner) =
-        (&rig.explainer.snapshot, question.to_wire(), Runner::new(1));
+    let (snapshot, bytes, mut runner) = (
+        &rig.explainer.snapshot,
+        question.to_wire(),
+        Runner::new(1, crate::clock::FOR_POLICIES),
+    );
     runner.install(snapshot);
     let query = MessageRef::parse(&bytes)
         .ok()
@@ -249,7 +252,7 @@ fn bench(trial: Trial, output: Output) -> Outcome {
 
 fn inspect(module: &str, output: Output) -> Outcome {
     let (wasm, sandbox) = (rig::module_bytes(module)?, Sandbox::new()?);
-    let component = Compiler::new(None)
+    let component = Compiler::new(crate::sys::own_program(), None)
         .component(&sandbox, &wasm, &|| true)
         .map_err(|error| rig::unloadable(module, error))?;
     compile::link(&sandbox, &component).map_err(|mistake| {

@@ -15,8 +15,8 @@ use super::ASKED;
 use crate::cli::output::Failure;
 use crate::control::{MAX_FILE_BYTES, Offline, Source, read_limited};
 use crate::explain::{Explainer, Question};
-use crate::sandbox::compile::Compiler;
-use crate::sandbox::{LoadError, Step, builtin_bytes};
+use namegate_sandbox::compile::Compiler;
+use namegate_sandbox::{LoadError, Step, builtin_bytes};
 
 pub const DEFAULT_MODULE: &str = "policy.wasm";
 
@@ -55,7 +55,7 @@ pub struct Rig {
 }
 
 pub fn loader() -> anyhow::Result<Offline> {
-    Offline::new(Compiler::new(None), None)
+    Offline::new(Compiler::new(crate::sys::own_program(), None), None)
 }
 
 impl Rig {
@@ -193,7 +193,7 @@ pub fn module_bytes(module: &str) -> Result<Vec<u8>, Failure> {
 
 pub fn unloadable(module: &str, error: LoadError) -> Failure {
     match error {
-        LoadError::Bad(mistake) | LoadError::Passing(mistake) => {
+        LoadError::Invalid(mistake) | LoadError::Transient(mistake) => {
             Failure::bad_input(format!("{module} {}", mistake.cause), mistake.fix)
         }
         LoadError::Interrupted => anyhow::anyhow!("compiling was interrupted").into(),

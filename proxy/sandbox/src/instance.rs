@@ -7,20 +7,20 @@ use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
 use wasmtime::{Store, StoreLimitsBuilder, Trap};
 
-use super::bindings::namegate::policy::types::{Query, Response};
-use super::host::HostState;
-use super::{
-    Blueprint, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook,
-    response_hook,
+use crate::bindings::namegate::policy::types::{Query, Response};
+use crate::host::HostState;
+use crate::{
+    ConfiguredPolicy, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES,
+    query_hook, response_hook,
 };
 
-pub(super) struct Instance {
+pub(crate) struct Instance {
     store: Store<HostState>,
     queries: query_hook::Guest,
     responses: Option<response_hook::Guest>,
 }
 
-pub(super) enum StartError {
+pub(crate) enum StartError {
     /// The policy read its settings, and said what is wrong with them.
     Settings(String),
     Failed(PolicyFailure),
@@ -28,7 +28,7 @@ pub(super) enum StartError {
 
 /// What a policy says of itself once it has its settings.
 #[derive(Clone, Default)]
-pub(super) struct Declaration {
+pub(crate) struct Declaration {
     pub pools: Vec<String>,
     pub interests: Option<Arc<Interests>>,
 }
@@ -36,7 +36,7 @@ pub(super) struct Declaration {
 impl Instance {
     /// Adds what it burns to `fuel`, whether or not it starts.
     pub fn start(
-        blueprint: &Arc<Blueprint>,
+        blueprint: &Arc<ConfiguredPolicy>,
         fuel: &mut u64,
     ) -> Result<(Self, Declaration), StartError> {
         let limits = StoreLimitsBuilder::new()
@@ -82,7 +82,7 @@ impl Instance {
 
     pub fn configure(
         &mut self,
-        blueprint: &Arc<Blueprint>,
+        blueprint: &Arc<ConfiguredPolicy>,
         fuel: &mut u64,
     ) -> Result<Declaration, StartError> {
         self.state().blueprint = blueprint.clone();

@@ -16,18 +16,18 @@ use namegate_core::verdict::Verdict;
 use namegate_core::wire::{self, Answer, Record, edns};
 use wasmtime::{Result, StoreLimits, bail, format_err};
 
-use super::bindings::namegate::policy::host::{self, Host};
-use super::bindings::namegate::policy::types::{
+use crate::bindings::namegate::policy::host::{self, Host};
+use crate::bindings::namegate::policy::types::{
     self, Address, Edns, EdnsOption, ResourceRecord, Response, Section,
 };
-use super::{Blueprint, query_hook, response_hook};
+use crate::{ConfiguredPolicy, query_hook, response_hook};
 
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
 const CALL_FUEL: u64 = 200;
 const MAX_LOGS_PER_CALL: usize = 10;
 
-pub(super) struct HostState {
-    pub blueprint: Arc<Blueprint>,
+pub(crate) struct HostState {
+    pub blueprint: Arc<ConfiguredPolicy>,
     pub limits: StoreLimits,
     /// `None` during `configure`.
     pub context: Option<Context>,
@@ -41,7 +41,7 @@ pub(super) struct HostState {
 }
 
 /// The query at hand.
-pub(super) struct Context {
+pub(crate) struct Context {
     #[expect(
         clippy::redundant_allocation,
         reason = "cloning the `Arc` would write to a count that workers share"

@@ -11,15 +11,15 @@ use namegate_core::rules::{Module, Policy, RuleSet};
 use namegate_core::snapshot::Program;
 use namegate_core::state::FileSource;
 
-use super::compile::Compiler;
-use super::instance::{Instance, StartError};
-use super::{Blueprint, Compiled, Sandbox, builtin_bytes};
+use crate::compile::Compiler;
+use crate::instance::{Instance, StartError};
+use crate::{CompiledModule, ConfiguredPolicy, Sandbox, builtin_bytes};
 
 #[derive(Clone, Debug)]
 pub enum LoadError {
-    Bad(ParseError),
+    Invalid(ParseError),
     /// Trying again may work.
-    Passing(ParseError),
+    Transient(ParseError),
     /// The caller asked to stop.
     Interrupted,
 }
@@ -32,33 +32,33 @@ impl LoadError {
             fix,
         };
         match self {
-            Self::Bad(mistake) => Self::Bad(reword(mistake)),
-            Self::Passing(mistake) => Self::Passing(reword(mistake)),
+            Self::Invalid(mistake) => Self::Invalid(reword(mistake)),
+            Self::Transient(mistake) => Self::Transient(reword(mistake)),
             Self::Interrupted => Self::Interrupted,
         }
     }
 }
 
 /// A policy that is ready to run, and the pools that its settings name.
-pub struct Loaded {
+pub struct LoadedPolicy {
     pub program: Program,
     pub pools: Vec<String>,
 }
 
-pub struct Library {
+pub struct ModuleCache {
     pub sandbox: Sandbox,
     pub compiler: Compiler,
-    modules: HashMap<Module, Arc<Compiled>>,
+    modules: HashMap<Module, Arc<CompiledModule>>,
     lists: HashMap<Digest, Arc<List>>,
     /// By fingerprint.
-    loaded: HashMap<Digest, Loaded>,
+    loaded: HashMap<Digest, LoadedPolicy>,
     /// Modules that failed in this pass, so that a slow one is not compiled again for each tenant that names it.
     failed: HashMap<Module, LoadError>,
     /// A bundled policy can be configured again and again, so one instance checks any number of settings.
     checkers: HashMap<Module, Instance>,
 }
 
-impl Library {
+impl ModuleCache {
     pub fn new(compiler: Compiler) -> anyhow::Result<Self> {
         let (modules, lists, loaded, failed, checkers) = Default::default();
         Ok(Self {
@@ -77,7 +77,7 @@ impl Library {
         policy: &Policy,
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
-    ) -> Result<&Loaded, LoadError> {
+    ) -> Result<&LoadedPolicy, LoadError> {
         if !self.loaded.contains_key(&policy.fingerprint) {
             if !keep_going() {
                 return Err(LoadError::Interrupted);
@@ -97,7 +97,7 @@ impl Library {
             let serial = LAST_SERIAL.fetch_add(1, Relaxed) + 1;
             let loaded = self.check(
                 policy.module,
-                Arc::new(Blueprint {
+                Arc::new(ConfiguredPolicy {
                     serial,
                     compiled,
                     settings: policy.settings.clone(),
@@ -114,7 +114,7 @@ impl Library {
         module: Module,
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
-    ) -> Result<Arc<Compiled>, LoadError> {
+    ) -> Result<Arc<CompiledModule>, LoadError> {
         if let Some(compiled) = self.modules.get(&module) {
             return Ok(compiled.clone());
         } else if let Some(error) = self.failed.get(&module) {
@@ -140,7 +140,7 @@ impl Library {
         if !self.lists.contains_key(digest) {
             let list = List::parse(&fetch(digest, files)?).map_err(
                 |(line, ParseError { cause, fix })| {
-                    LoadError::Bad(ParseError {
+                    LoadError::Invalid(ParseError {
                         cause: format!("has a mistake on line {line}: {cause}"),
                         fix,
                     })
@@ -151,7 +151,11 @@ impl Library {
         Ok(self.lists[digest].clone())
     }
 
-    fn check(&mut self, module: Module, blueprint: Arc<Blueprint>) -> Result<Loaded, LoadError> {
+    fn check(
+        &mut self,
+        module: Module,
+        blueprint: Arc<ConfiguredPolicy>,
+    ) -> Result<LoadedPolicy, LoadError> {
         let started = match self.checkers.remove(&module) {
             Some(mut instance) => instance
                 .configure(&blueprint, &mut 0)
@@ -159,7 +163,7 @@ impl Library {
             None => Instance::start(&blueprint, &mut 0),
         };
         let (instance, declaration) = started.map_err(|error| {
-            LoadError::Bad(match error {
+            LoadError::Invalid(match error {
                 StartError::Settings(why) => match why.split_once("; ") {
                     Some((cause, fix)) => {
                         ParseError::new(format!("it refuses its settings: {cause}"), fix)
@@ -178,7 +182,7 @@ impl Library {
         if matches!(module, Module::Builtin(_)) {
             self.checkers.insert(module, instance);
         }
-        Ok(Loaded {
+        Ok(LoadedPolicy {
             program: Program {
                 handle: blueprint,
                 interests: declaration.interests,
@@ -219,5 +223,5 @@ fn fetch(digest: &Digest, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadError>
         digest.hex()
     );
     files(digest)
-        .ok_or_else(|| LoadError::Passing(ParseError::new(format!("{digest} is not here"), fix)))
+        .ok_or_else(|| LoadError::Transient(ParseError::new(format!("{digest} is not here"), fix)))
 }

@@ -3,7 +3,7 @@
 pub mod compile;
 mod host;
 mod instance;
-mod library;
+mod module_cache;
 mod runner;
 
 use std::sync::Arc;
@@ -15,14 +15,14 @@ use wasmtime::{Config, Engine, OperatorCost};
 
 use self::bindings::exports::namegate::policy::{query_hook, response_hook};
 use self::host::HostState;
-pub use self::library::{Library, LoadError};
-pub use self::runner::{Runner, Step, Tracing};
+pub use self::module_cache::{LoadError, ModuleCache};
+pub use self::runner::{Clocks, Runner, Step, Tracing};
 
 mod bindings {
     wasmtime::component::bindgen!({ path: "assets/wit", world: "policy-with-responses", imports: { default: trappable } });
 }
 
-pub const CONTRACT: &str = include_str!("../../assets/wit/policy.wit");
+pub const CONTRACT: &str = include_str!("../assets/wit/policy.wit");
 pub const CONTRACT_VERSION: &str = "1.0.0";
 
 pub const MAX_MODULE_BYTES: usize = 4 << 20;
@@ -95,28 +95,28 @@ fn operator_cost() -> OperatorCost {
 }
 
 /// A component that compiled, and that fits the contract.
-pub struct Compiled {
+pub struct CompiledModule {
     linked: InstancePre<HostState>,
     queries: query_hook::GuestIndices,
     responses: Option<response_hook::GuestIndices>,
 }
 
 /// All that an instance is made from. A [`namegate_core::snapshot::Program`]'s handle holds one.
-struct Blueprint {
+struct ConfiguredPolicy {
     /// Never reused.
     serial: u64,
-    compiled: Arc<Compiled>,
+    compiled: Arc<CompiledModule>,
     settings: Settings,
     lists: Vec<(ConfigName, Arc<List>)>,
 }
 
 pub fn builtin_bytes(module: Builtin) -> &'static [u8] {
     match module {
-        Builtin::Router => include_bytes!("../../assets/built/router.wasm"),
-        Builtin::Blocklist => include_bytes!("../../assets/built/blocklist.wasm"),
-        Builtin::Records => include_bytes!("../../assets/built/records.wasm"),
-        Builtin::RateLimit => include_bytes!("../../assets/built/rate-limit.wasm"),
-        Builtin::Split => include_bytes!("../../assets/built/split.wasm"),
-        Builtin::RebindGuard => include_bytes!("../../assets/built/rebind-guard.wasm"),
+        Builtin::Router => include_bytes!("../assets/built/router.wasm"),
+        Builtin::Blocklist => include_bytes!("../assets/built/blocklist.wasm"),
+        Builtin::Records => include_bytes!("../assets/built/records.wasm"),
+        Builtin::RateLimit => include_bytes!("../assets/built/rate-limit.wasm"),
+        Builtin::Split => include_bytes!("../assets/built/split.wasm"),
+        Builtin::RebindGuard => include_bytes!("../assets/built/rebind-guard.wasm"),
     }
 }

@@ -14,8 +14,9 @@ use namegate_core::state::{add_header, check_header};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use wasmtime::component::Component;
 
-use super::{
-    CONTRACT_VERSION, Compiled, LoadError, MAX_MODULE_BYTES, Sandbox, query_hook, response_hook,
+use crate::{
+    CONTRACT_VERSION, CompiledModule, LoadError, MAX_MODULE_BYTES, Sandbox, query_hook,
+    response_hook,
 };
 
 /// The hidden command that runs [`serve_parent`].
@@ -52,11 +53,8 @@ pub fn serve_parent() -> anyhow::Result<()> {
 }
 
 impl Compiler {
-    pub fn new(cache: Option<PathBuf>) -> Self {
-        Self {
-            program: crate::sys::own_program(),
-            cache,
-        }
+    pub fn new(program: PathBuf, cache: Option<PathBuf>) -> Self {
+        Self { program, cache }
     }
 
     /// `keep_going` is asked now and then while the child runs.
@@ -65,8 +63,8 @@ impl Compiler {
         sandbox: &Sandbox,
         wasm: &[u8],
         keep_going: &dyn Fn() -> bool,
-    ) -> Result<Compiled, LoadError> {
-        link(sandbox, &self.component(sandbox, wasm, keep_going)?).map_err(LoadError::Bad)
+    ) -> Result<CompiledModule, LoadError> {
+        link(sandbox, &self.component(sandbox, wasm, keep_going)?).map_err(LoadError::Invalid)
     }
 
     pub fn component(
@@ -75,7 +73,7 @@ impl Compiler {
         wasm: &[u8],
         keep_going: &dyn Fn() -> bool,
     ) -> Result<Component, LoadError> {
-        check_outline(wasm).map_err(LoadError::Bad)?;
+        check_outline(wasm).map_err(LoadError::Invalid)?;
         let cached = self
             .cache
             .as_ref()
@@ -97,7 +95,8 @@ impl Compiler {
         {
             let _ = fs::remove_file(path);
         }
-        load_code(sandbox, &code).map_err(|error| passing(format!("could not be loaded: {error}")))
+        load_code(sandbox, &code)
+            .map_err(|error| transient(format!("could not be loaded: {error}")))
     }
 
     /// Removes the cached code of all other modules and engine versions.
@@ -122,7 +121,7 @@ impl Compiler {
             .stderr(Stdio::piped());
         let mut child = command
             .spawn()
-            .map_err(|error| passing(format!("could not be compiled: {error}")))?;
+            .map_err(|error| transient(format!("could not be compiled: {error}")))?;
         let (Some(mut input), Some(output), Some(errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -142,11 +141,11 @@ impl Compiler {
                 let failure = match finished.recv_timeout(Duration::from_millis(20)) {
                     Ok(streams) => return Ok(streams),
                     Err(_) if reader.is_err() => {
-                        passing("could not be compiled: no thread could be started".into())
+                        transient("could not be compiled: no thread could be started".into())
                     }
                     Err(_) if !keep_going() => LoadError::Interrupted,
                     Err(_) if started.elapsed() > WALL_TIME => {
-                        passing("was not compiled within a minute".into())
+                        transient("was not compiled within a minute".into())
                     }
                     Err(_) => continue,
                 };
@@ -156,7 +155,7 @@ impl Compiler {
         });
         let status = child
             .wait()
-            .map_err(|error| passing(format!("could not be compiled: {error}")))?;
+            .map_err(|error| transient(format!("could not be compiled: {error}")))?;
         let (code, complaint) = streams?;
         let (cause, fix) = match status.code() {
             Some(0) => return Ok(code),
@@ -175,12 +174,12 @@ impl Compiler {
                 "make it smaller, or split its largest functions",
             ),
         };
-        Err(LoadError::Bad(ParseError::new(cause, fix)))
+        Err(LoadError::Invalid(ParseError::new(cause, fix)))
     }
 }
 
-fn passing(cause: String) -> LoadError {
-    LoadError::Passing(ParseError::new(
+fn transient(cause: String) -> LoadError {
+    LoadError::Transient(ParseError::new(
         cause,
         "see whether the machine is short of CPU, memory or descriptors",
     ))
@@ -270,7 +269,7 @@ pub fn check_interface(name: &str, is_import: bool) -> Result<(), ParseError> {
     }
 }
 
-pub fn link(sandbox: &Sandbox, component: &Component) -> Result<Compiled, ParseError> {
+pub fn link(sandbox: &Sandbox, component: &Component) -> Result<CompiledModule, ParseError> {
     let (imports, exports) = interfaces(component);
     imports
         .iter()
@@ -290,7 +289,7 @@ pub fn link(sandbox: &Sandbox, component: &Component) -> Result<Compiled, ParseE
         .then(|| response_hook::GuestIndices::new(&linked))
         .transpose()
         .map_err(misfit)?;
-    Ok(Compiled {
+    Ok(CompiledModule {
         queries: query_hook::GuestIndices::new(&linked).map_err(misfit)?,
         responses,
         linked,

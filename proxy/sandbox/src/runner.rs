@@ -18,11 +18,10 @@ use namegate_core::wire::{Answer, edns, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Blueprint;
-use super::bindings::namegate::policy::types::Query;
-use super::host::Context;
-use super::instance::{Instance, StartError};
-use crate::{clock, sys};
+use crate::ConfiguredPolicy;
+use crate::bindings::namegate::policy::types::Query;
+use crate::host::Context;
+use crate::instance::{Instance, StartError};
 
 const LOGS_PER_SECOND: u64 = 10;
 const FUEL_PER_NANOSECOND: u64 = 4;
@@ -59,7 +58,16 @@ pub struct Tracing {
     pub is_dry: bool,
 }
 
+/// The clocks by which a call that takes longer than its fuel explains is noticed and charged.
+#[derive(Clone, Copy)]
+pub struct Clocks {
+    pub monotonic: fn() -> Time,
+    /// The CPU time that the calling thread has used.
+    pub thread_cpu: fn() -> Duration,
+}
+
 pub struct Runner {
+    clocks: Clocks,
     pub tracing: Option<Tracing>,
     workers: usize,
     capacity: usize,
@@ -92,7 +100,7 @@ struct Account {
     watched_until: Time,
 }
 
-fn blueprint(policy: &CompiledPolicy) -> Option<&Blueprint> {
+fn blueprint(policy: &CompiledPolicy) -> Option<&ConfiguredPolicy> {
     policy.program.as_ref()?.handle.downcast_ref()
 }
 
@@ -105,7 +113,7 @@ fn purse(policy: &CompiledPolicy) -> usize {
 }
 
 impl Runner {
-    pub fn new(workers: usize) -> Self {
+    pub fn new(workers: usize, clocks: Clocks) -> Self {
         let query = Query {
             name: String::new(),
             qtype: 0,
@@ -115,6 +123,7 @@ impl Runner {
         };
         let (snapshot, accounts) = Default::default();
         Self {
+            clocks,
             tracing: None,
             workers,
             capacity: 1,
@@ -160,10 +169,11 @@ impl Runner {
             }
         }
         let is_builtin = matches!(policy.config.module, Module::Builtin(_));
-        let started = (!is_builtin).then(clock::now);
+        let clocks = self.clocks;
+        let started = (!is_builtin).then(clocks.monotonic);
         let watched_from = account
             .filter(|account| !is_builtin && call.now < account.watched_until)
-            .map(|_| sys::thread_time());
+            .map(|_| (clocks.thread_cpu)());
         let key = (
             serial,
             if is_builtin || policy.owner.is_none() {
@@ -206,10 +216,10 @@ impl Runner {
             // A start is part of a tenant's own cost, but not of whichever tenant happens to wake a shared instance.
             fuel += start_fuel;
         }
-        if started.is_some_and(|started| clock::now() - started > SUSPICIOUSLY_SLOW) {
+        if started.is_some_and(|started| (clocks.monotonic)() - started > SUSPICIOUSLY_SLOW) {
             self.account(call).watched_until = call.now + WATCHED_FOR;
             let spent = watched_from
-                .map(|from| sys::thread_time().saturating_sub(from))
+                .map(|from| (clocks.thread_cpu)().saturating_sub(from))
                 .filter(|spent| *spent > SUSPICIOUSLY_SLOW);
             fuel = fuel.max(spent.map_or(0, |spent| spent.as_nanos() as u64 * FUEL_PER_NANOSECOND));
         }
