@@ -41,7 +41,9 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn open(settings: &Settings, inherited: &mut Inheritance) -> anyhow::Result<Self> {
+    /// Closes the inherited sockets that the settings no longer name.
+    pub fn open(settings: &Settings, mut inherited: Inheritance) -> anyhow::Result<Self> {
+        let inherited = &mut inherited;
         let mut listeners = Vec::new();
         for (index, listen) in settings.listen.iter().enumerate() {
             // A port that the system chose for UDP may be taken for TCP.
@@ -74,7 +76,7 @@ impl Sockets {
             None => bind_unix(path).with_context(|| format!("cannot listen on {}", path.display())),
         };
         let admin = unix(&purposes[1], &settings.admin.socket)?;
-        let takeover = unix(&purposes[2], &crate::takeover::socket_path(settings))?;
+        let takeover = unix(&purposes[2], &takeover_path(settings))?;
         Ok(Self {
             listeners,
             metrics,
@@ -106,6 +108,10 @@ impl Sockets {
             .map(|(purpose, socket)| Ok((purpose.clone(), socket.try_clone_to_owned()?)))
             .collect()
     }
+}
+
+pub fn takeover_path(settings: &Settings) -> PathBuf {
+    settings.state_dir.join("takeover.sock")
 }
 
 pub fn take(inherited: &mut Inheritance, purpose: &str) -> Vec<OwnedFd> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use arc_swap::ArcSwap;
+use hashbrown::HashMap;
 use namegate_core::client::Transport;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider, ring};
@@ -17,7 +18,7 @@ use rustls::{
     SignatureScheme, WantsVerifier,
 };
 
-use crate::control::read_limited;
+use crate::fs::read_limited;
 use crate::settings::{Certificate, Tls};
 
 const MAX_PEM_BYTES: usize = 1 << 20;
@@ -80,6 +81,17 @@ impl Certificates {
             .map(load_certificate);
         self.0.store(Arc::new(all.collect::<Result<_, _>>()?));
         Ok(())
+    }
+
+    /// One for each encrypted transport.
+    pub fn server_configs(
+        self: &Arc<Self>,
+    ) -> anyhow::Result<HashMap<Transport, Arc<ServerConfig>>> {
+        let mut configs = HashMap::new();
+        for transport in [Transport::Doq, Transport::Dot, Transport::Doh] {
+            configs.insert(transport, Arc::new(self.server_config(transport)?));
+        }
+        Ok(configs)
     }
 
     pub fn server_config(self: &Arc<Self>, transport: Transport) -> anyhow::Result<ServerConfig> {

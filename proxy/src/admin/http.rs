@@ -18,7 +18,7 @@ use namegate_core::document;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::node::Shared;
+use super::AdminState;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -52,9 +52,9 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, error, fix)
     }
 
-    pub fn no_tenant(shared: &Shared, name: &str) -> Self {
-        let fix = match shared
-            .snapshot
+    pub fn no_tenant(state: &AdminState, name: &str) -> Self {
+        let fix = match state
+            .rules
             .load()
             .rules
             .tenants
@@ -138,16 +138,16 @@ pub(super) fn json(status: StatusCode, value: &impl Serialize) -> Reply {
 }
 
 pub(super) struct Call {
-    pub shared: Arc<Shared>,
+    pub state: Arc<AdminState>,
     pub head: Parts,
     body: Option<Incoming>,
 }
 
 impl Call {
-    pub fn new(shared: Arc<Shared>, request: Request<Incoming>) -> Self {
+    pub fn new(state: Arc<AdminState>, request: Request<Incoming>) -> Self {
         let (head, body) = request.into_parts();
         Self {
-            shared,
+            state,
             head,
             body: Some(body),
         }

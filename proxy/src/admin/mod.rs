@@ -2,6 +2,7 @@
 
 pub mod client;
 mod http;
+mod metrics;
 mod observe;
 pub mod openapi;
 mod probes;
@@ -18,13 +19,34 @@ use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 pub use self::http::ErrorBody;
 use self::http::{ApiError, Call, Reply};
 pub use self::observe::Flushed;
-pub use self::rules::{GateReport, Uploaded};
-use crate::node::Shared;
+pub use self::rules::Uploaded;
+use crate::active_rules::ActiveRules;
+pub use crate::control::GateReport;
+use crate::control::{ControlHandle, Uploads};
+use crate::health::Health;
+use crate::sockets::Sockets;
+use crate::telemetry::Tap;
+use crate::telemetry::dnstap::Dnstap;
+use crate::worker::{Permits, Workers};
+
+/// What the handlers are given.
+pub(crate) struct AdminState {
+    pub rules: ActiveRules,
+    pub workers: Workers,
+    pub health: Arc<Health>,
+    pub control: ControlHandle,
+    pub uploads: Arc<Uploads>,
+    pub permits: Arc<Permits>,
+    pub tap: Arc<Tap>,
+    pub dnstap: Option<Arc<Dnstap>>,
+    pub sockets: Arc<Sockets>,
+    pub started_at: String,
+}
 
 const MAX_CONNECTIONS: usize = 256;
 /// For the head of a request, which is also how long an idle connection lasts.
@@ -32,11 +54,12 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Takes no connection during a takeover: they wait in the socket's queue, and whichever process goes on serves them.
-pub(crate) async fn serve_admin(shared: Arc<Shared>, listener: UnixListener) {
-    let (places, mut is_open) = (
-        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        shared.admin_open.subscribe(),
-    );
+pub(crate) async fn serve_admin(
+    state: Arc<AdminState>,
+    listener: UnixListener,
+    mut is_open: watch::Receiver<bool>,
+) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while is_open.wait_for(|is_open| *is_open).await.is_ok() {
         let accepted = tokio::select! {
             biased;
@@ -44,34 +67,34 @@ pub(crate) async fn serve_admin(shared: Arc<Shared>, listener: UnixListener) {
             accepted = listener.accept() => accepted,
         };
         match accepted {
-            Ok((stream, _)) => serve_connection(&shared, &places, stream, true),
+            Ok((stream, _)) => serve_connection(&state, &places, stream, true),
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-pub(crate) async fn serve_metrics(shared: Arc<Shared>, listener: TcpListener) {
+pub(crate) async fn serve_metrics(state: Arc<AdminState>, listener: TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => serve_connection(&shared, &places, stream, false),
+            Ok((stream, _)) => serve_connection(&state, &places, stream, false),
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
 fn serve_connection(
-    shared: &Arc<Shared>,
+    state: &Arc<AdminState>,
     places: &Arc<Semaphore>,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     is_admin: bool,
 ) {
-    let (Ok(place), shared) = (places.clone().try_acquire_owned(), shared.clone()) else {
+    let (Ok(place), state) = (places.clone().try_acquire_owned(), state.clone()) else {
         return;
     };
     tokio::spawn(async move {
         let service = service_fn(|request| async {
-            let call = Call::new(shared.clone(), request);
+            let call = Call::new(state.clone(), request);
             Ok::<_, Infallible>(
                 route(call, is_admin)
                     .await
@@ -121,10 +144,9 @@ async fn route(call: Call, is_admin: bool) -> Result<Reply, ApiError> {
         (Method::GET, ["v1", "openapi.json"]) => {
             Ok(http::json(StatusCode::OK, &openapi::document()))
         }
-        (Method::GET, ["v1", "status"]) => Ok(http::json(
-            StatusCode::OK,
-            &status::Status::of(&call.shared),
-        )),
+        (Method::GET, ["v1", "status"]) => {
+            Ok(http::json(StatusCode::OK, &status::Status::of(&call.state)))
+        }
         (Method::GET, ["v1", "rules"]) => rules::get(call).await,
         (Method::PUT, ["v1", "rules"]) => rules::put(call).await,
         (Method::POST, ["v1", "apply"]) => rules::apply_bundle(call).await,

@@ -37,7 +37,7 @@ pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
         ApiError::bad_request(format!("{qtype:?} {}", mistake.cause), mistake.fix)
     })?;
     let (snapshot, transport) = (
-        call.shared.snapshot.load_full(),
+        call.state.rules.load_full(),
         call.parameter("transport")?.unwrap_or(Transport::Udp),
     );
     let question = Question::new(
@@ -59,7 +59,7 @@ pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
 pub(super) async fn flush_cache(call: Call) -> Result<Reply, ApiError> {
     call.allow_only(&["tenant", "suffix"])?;
     let (snapshot, zone) = (
-        call.shared.snapshot.load_full(),
+        call.state.rules.load_full(),
         call.parameter::<Name>("suffix")?,
     );
     let named = |name: String| {
@@ -67,7 +67,7 @@ pub(super) async fn flush_cache(call: Call) -> Result<Reply, ApiError> {
             .tenants
             .named(&name)
             .cloned()
-            .ok_or_else(|| ApiError::no_tenant(&call.shared, &name))
+            .ok_or_else(|| ApiError::no_tenant(&call.state, &name))
     };
     let tenants = match call.parameter("tenant")?.map(named).transpose()? {
         Some(tenant) => vec![tenant],
@@ -84,7 +84,7 @@ pub(super) async fn flush_cache(call: Call) -> Result<Reply, ApiError> {
 }
 
 fn subscribe(call: &Call, observer: Arc<dyn Observer>) -> Result<Subscription, ApiError> {
-    call.shared.tap.subscribe(observer).ok_or_else(|| {
+    call.state.tap.subscribe(observer).ok_or_else(|| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             "too many live views are open",
@@ -117,9 +117,9 @@ pub(super) fn tail(call: &Call) -> Result<Reply, ApiError> {
     );
     if let Some(unknown) = tenant
         .as_ref()
-        .filter(|name| call.shared.snapshot.load().tenants.named(name).is_none())
+        .filter(|name| call.state.rules.load().tenants.named(name).is_none())
     {
-        return Err(ApiError::no_tenant(&call.shared, unknown));
+        return Err(ApiError::no_tenant(&call.state, unknown));
     }
     let (tail, lines) = Tail::new(TailFilter {
         tenant,

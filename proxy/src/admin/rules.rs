@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use hyper::header::{ETAG, IF_MATCH};
 use namegate_core::digest::Digest;
-use namegate_core::rules::{ConfigName, MAX_RULES_BYTES, RuleSet};
+use namegate_core::rules::{MAX_RULES_BYTES, RuleSet};
 use namegate_core::state::{ApplyOutcome, GateError, Options};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,15 +14,6 @@ use super::http::{self, ApiError, Call, Reply};
 use crate::control::{Bundle, Change, MAX_FILE_BYTES};
 
 const MAX_TENANT_BYTES: usize = 4 << 20;
-
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct GateReport {
-    pub tenant: String,
-    /// All the tenants that are gated now.
-    pub gated: Vec<ConfigName>,
-    /// False if the disk refused the gate. It holds in memory, and writing it is retried.
-    pub durable: bool,
-}
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct Uploaded {
@@ -43,7 +34,7 @@ pub(super) async fn get(call: Call) -> Result<Reply, ApiError> {
         #[serde(flatten)]
         rules: &'a RuleSet,
     }
-    let snapshot = call.shared.snapshot.load_full();
+    let snapshot = call.state.rules.load_full();
     let digest = snapshot.digest.ok_or_else(|| {
         ApiError::new(
             StatusCode::NOT_FOUND,
@@ -64,12 +55,12 @@ pub(super) async fn get(call: Call) -> Result<Reply, ApiError> {
 }
 
 pub(super) fn get_tenant(call: &Call, name: &str) -> Result<Reply, ApiError> {
-    let snapshot = call.shared.snapshot.load();
+    let snapshot = call.state.rules.load();
     let tenant = snapshot
         .rules
         .tenants
         .get(name)
-        .ok_or_else(|| ApiError::no_tenant(&call.shared, name))?;
+        .ok_or_else(|| ApiError::no_tenant(&call.state, name))?;
     Ok(tagged(http::json(StatusCode::OK, tenant), snapshot.digest))
 }
 
@@ -147,16 +138,10 @@ fn options(call: &Call, is_whole_set: bool) -> Result<Options, ApiError> {
 }
 
 async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, ApiError> {
-    let report = call
-        .shared
-        .control
-        .change(!options.dry_run, move |control| {
-            control.apply(change, options)
-        })
-        .await;
+    let report = call.state.control.apply(change, options).await;
     let report = report.ok_or_else(ApiError::taken_over)?;
     if report.outcome == ApplyOutcome::Applied && !options.dry_run {
-        call.shared.health.settled().await;
+        call.state.health.first_probes_done().await;
     }
     let status = match report.outcome {
         ApplyOutcome::Applied | ApplyOutcome::Unchanged => StatusCode::OK,
@@ -178,16 +163,10 @@ async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, Ap
 
 pub(super) async fn set_gate(call: Call, name: &str, is_gated: bool) -> Result<Reply, ApiError> {
     call.allow_only(&[])?;
-    let tenant = name.to_owned();
-    let changed = call.shared.control.change(true, move |control| {
-        let controller = &mut control.controller;
-        if is_gated { controller.gate(&tenant) } else { controller.ungate(&tenant) }?;
-        tracing::warn!(tenant = %namegate_core::diagnostic::printable(&tenant), gated = is_gated, "gate changed by hand");
-        Ok(GateReport { tenant, gated: controller.snapshot().gated_names(), durable: controller.is_saved() })
-    });
+    let changed = call.state.control.set_gate(name.to_owned(), is_gated);
     match changed.await.ok_or_else(ApiError::taken_over)? {
         Ok(report) => Ok(http::json(StatusCode::OK, &report)),
-        Err(GateError::UnknownTenant) => Err(ApiError::no_tenant(&call.shared, name)),
+        Err(GateError::UnknownTenant) => Err(ApiError::no_tenant(&call.state, name)),
         Err(GateError::Failed(why)) => Err(ApiError::new(
             StatusCode::INTERNAL_SERVER_ERROR,
             why,
@@ -209,7 +188,7 @@ pub(super) async fn upload(mut call: Call, digest: &str) -> Result<Reply, ApiErr
             "send the file unchanged, as with curl --data-binary",
         ));
     }
-    if !call.shared.uploads.add(digest, bytes) {
+    if !call.state.uploads.add(digest, bytes) {
         return Err(ApiError::new(
             StatusCode::INSUFFICIENT_STORAGE,
             "1 GiB of uploads is waiting for an apply",

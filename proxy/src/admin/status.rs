@@ -10,9 +10,9 @@ use namegate_core::state::Gate;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::AdminState;
 use crate::control::LastApply;
 use crate::health::PoolState;
-use crate::node::Shared;
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct Status {
@@ -68,11 +68,11 @@ pub struct ListenerStatus {
 }
 
 impl Status {
-    pub(crate) fn of(shared: &Shared) -> Self {
+    pub(crate) fn of(state: &AdminState) -> Self {
         let (snapshot, summary, ready) = (
-            shared.snapshot.load(),
-            shared.summary.lock().clone(),
-            shared.health.ready(),
+            state.rules.load(),
+            state.control.summary(),
+            state.health.ready(),
         );
         let pools = snapshot
             .rules
@@ -80,7 +80,7 @@ impl Status {
             .keys()
             .filter_map(|name| snapshot.pools.named(name))
             .map(|pool| {
-                let (state, why) = shared.health.pool(&pool.name);
+                let (state, why) = state.health.pool(&pool.name);
                 let backends = pool.backends.iter().map(|member| &member.backend);
                 let backends = backends.map(|it| BackendStatus {
                     address: it.key.address,
@@ -96,13 +96,13 @@ impl Status {
                     backends: backends.collect(),
                 }
             });
-        let sockets = shared.sockets.get();
-        let listeners = sockets.into_iter().flat_map(|sockets| &sockets.listeners);
+
+        let listeners = state.sockets.listeners.iter();
         Self {
             ready: ready.ok,
             since: ready.since,
             reasons: ready.reasons,
-            serving: shared.health.serving().ok,
+            serving: state.health.serving().ok,
             version: snapshot.version,
             digest: snapshot.digest,
             tenants: snapshot.rules.tenants.len(),
@@ -118,9 +118,12 @@ impl Status {
                     address: it.address,
                 })
                 .collect(),
-            metrics: sockets
-                .and_then(|sockets| crate::sockets::local_address(sockets.metrics.as_ref()?).ok()),
-            workers: shared.workers.len(),
+            metrics: state
+                .sockets
+                .metrics
+                .as_ref()
+                .and_then(|it| crate::sockets::local_address(it).ok()),
+            workers: state.workers.handles().len(),
             pid: std::process::id(),
             release: env!("CARGO_PKG_VERSION").into(),
         }

@@ -18,6 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use super::output::{Exit, Failure, Output};
 use super::{Outcome, files, serve};
 use crate::client::{Target, read_frame, read_proxy_header};
+use crate::server::StartMode;
 use crate::settings::Settings;
 use crate::{telemetry, tls};
 
@@ -45,7 +46,7 @@ pub async fn run(once: bool, output: Output) -> Outcome {
     let config = directory.path().join("namegate.toml");
     let settings = Settings::load(&config).map_err(Failure::Diagnostics)?;
     let _logs = telemetry::start_logs(&settings.log);
-    let node = serve::start(settings, false).await?;
+    let server = serve::start(settings, StartMode::Fresh).await?;
 
     let mut answers = Vec::new();
     for (tenant, address) in TENANTS {
@@ -86,7 +87,7 @@ pub async fn run(once: bool, output: Output) -> Outcome {
         lines
     });
     if !once {
-        node.serve().await?;
+        server.serve().await?;
     }
     Ok(Exit::Done)
 }

@@ -16,6 +16,7 @@ use clap::{CommandFactory, Parser};
 use self::arguments::{Arguments, CacheCommand, Command, Generated, StateCommand};
 use self::output::{Exit, Failure, Output};
 use crate::admin::openapi;
+use crate::server::StartMode;
 
 type Outcome = Result<Exit, Failure>;
 
@@ -55,7 +56,14 @@ fn run(
     match command {
         Command::Demo { once } => block_on(demo::run(once, output)),
         Command::Init { directory } => files::init(&directory, output),
-        Command::Run { takeover } => block_on(serve::run(config.load()?, takeover)),
+        Command::Run { takeover } => {
+            let mode = if takeover {
+                StartMode::Takeover
+            } else {
+                StartMode::Fresh
+            };
+            block_on(serve::run(config.load()?, mode))
+        }
         Command::Check { rules } => files::check(rules, config, output),
         Command::Apply(arguments) => block_on(proxy()?.apply(arguments)),
         Command::Status => block_on(proxy()?.status()),

@@ -1,28 +1,24 @@
 //! The controller's way to the compiler and the workers of a running proxy.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use namegate_core::rules::RuleSet;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::state::{CompileDeadline, FileSource, Interrupted, Prepared, Runtime};
 
+use super::ControlContext;
 use super::resources::Gatherer;
-use crate::node::Shared;
-use crate::worker::Command;
 
 /// How long compiling may keep a withdrawal, or any later change, waiting.
 const PATIENCE: Duration = Duration::from_secs(1);
-const SWAP_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Live {
     pub gatherer: Gatherer,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<ControlContext>,
     /// Changes that wait for the one at hand.
     pub waiting: Arc<AtomicUsize>,
-    /// False until the workers have started; they then begin with the shared snapshot.
-    pub has_workers: bool,
 }
 
 impl Runtime for Live {
@@ -44,24 +40,10 @@ impl Runtime for Live {
 
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String> {
         // Held until the workers have let go, so that this thread frees it and none of them stalls doing so.
-        let _last = self.shared.snapshot.swap(snapshot.clone());
-        let (done, acknowledgements) = mpsc::channel();
-        let workers = if self.has_workers {
-            &self.shared.workers[..]
-        } else {
-            &[]
-        };
-        workers
-            .iter()
-            .for_each(|worker| _ = worker.commands.send(Command::Install(done.clone())));
-        let deadline = Instant::now() + SWAP_LIMIT;
-        let all_serve = workers.iter().all(|_| {
-            acknowledgements
-                .recv_timeout(deadline.saturating_duration_since(Instant::now()))
-                .is_ok()
-        });
+        let _last = self.shared.rules.replace(snapshot.clone());
+        let installed = self.shared.workers.install();
         if !snapshot.is_provisional {
-            self.shared.health.follow(&self.shared, &snapshot);
+            self.shared.health.follow(&snapshot);
         }
         for tenant in snapshot.tenants.iter() {
             let caches = tenant
@@ -73,13 +55,6 @@ impl Runtime for Live {
                 .cache
                 .shrink_to(if caches { snapshot.cache_quota } else { 0 });
         }
-        if all_serve {
-            Ok(())
-        } else {
-            Err(format!(
-                "a worker did not take the rules within {} s",
-                SWAP_LIMIT.as_secs()
-            ))
-        }
+        installed
     }
 }

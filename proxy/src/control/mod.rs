@@ -2,7 +2,6 @@
 
 mod disk;
 mod handle;
-pub(crate) mod hosts;
 mod live;
 mod offline;
 mod resources;
@@ -15,23 +14,30 @@ use std::time::{Duration, Instant};
 
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::rules::ParsedRules;
+use namegate_core::state::GateTable;
 use namegate_core::state::{
     ApplyOutcome, Controller, CorruptState, Fingerprint, Gate, Options, Report,
 };
 use namegate_core::time::back_off;
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::disk::{StateDir, read_limited};
-pub use self::handle::{Handle, Inbox, channel};
+pub use self::disk::StateDir;
+use self::handle::Inbox;
+pub use self::handle::{ControlHandle, GateReport};
 use self::live::Live;
 pub use self::offline::{Checked, Offline};
 use self::resources::Gatherer;
 pub use self::source::{Bundle, Found, MAX_FILE_BYTES, Source, read_text};
 use self::source::{Contents, Watcher};
 pub use self::uploads::Uploads;
+use crate::active_rules::ActiveRules;
 use crate::clock;
-use crate::node::Shared;
+use crate::health::Health;
+use crate::resolver::Resolver;
+use crate::settings::Settings;
+use crate::worker::Workers;
 use namegate_sandbox::ModuleCache;
 use namegate_sandbox::compile::Compiler;
 
@@ -87,7 +93,8 @@ struct Pending {
 
 pub struct Control {
     pub(crate) controller: Controller<StateDir, Live>,
-    shared: Arc<Shared>,
+    shared: Arc<ControlContext>,
+    summary: Arc<Mutex<Summary>>,
     pending: Option<Pending>,
     /// The active rules lack a key or an address.
     is_incomplete: bool,
@@ -98,10 +105,101 @@ pub struct Control {
     pub(crate) is_frozen: bool,
 }
 
+/// What the control thread is given.
+pub(crate) struct ControlContext {
+    pub settings: Arc<Settings>,
+    pub rules: ActiveRules,
+    pub workers: Workers,
+    pub health: Arc<Health>,
+    pub uploads: Arc<Uploads>,
+    pub resolver: Arc<Resolver>,
+    /// Where host names are looked up.
+    pub runtime: tokio::runtime::Handle,
+}
+
+pub(crate) enum RestoreError {
+    Corrupt(CorruptState),
+    /// Nothing is retained, and `rules` cannot be applied.
+    BadRules(Vec<Diagnostic>),
+    Other(anyhow::Error),
+}
+
+/// A control thread that has restored the rules, and waits for the workers to start.
+pub(crate) struct Restored {
+    handle: ControlHandle,
+    go: std::sync::mpsc::Sender<()>,
+}
+
+impl Restored {
+    pub fn serve(self) -> ControlHandle {
+        let _ = self.go.send(());
+        self.handle
+    }
+}
+
+/// Starts the control thread. With `inherited` gates, it applies nothing until the takeover is finished.
+pub(crate) async fn restore(
+    context: ControlContext,
+    inherited: Option<GateTable>,
+) -> Result<Restored, RestoreError> {
+    let summary = Arc::<Mutex<Summary>>::default();
+    let (handle, inbox) = handle::channel(summary.clone());
+    let (done, restored) = tokio::sync::oneshot::channel();
+    let (go, workers_started) = std::sync::mpsc::channel();
+    let thread = std::thread::Builder::new()
+        .name("control".into())
+        .spawn(move || {
+            match Control::start(Arc::new(context), summary, &inbox, inherited) {
+                Ok(control) => {
+                    let _ = done.send(Ok(()));
+                    // The sender is dropped if start-up fails after the restore.
+                    if workers_started.recv().is_ok() {
+                        control.serve(inbox);
+                    }
+                }
+                Err(error) => {
+                    let _ = done.send(Err(error));
+                }
+            }
+        });
+    thread.map_err(|error| RestoreError::Other(error.into()))?;
+    restored.await.expect("a panic ends the process")?;
+    Ok(Restored { handle, go })
+}
+
 impl Control {
+    fn start(
+        context: Arc<ControlContext>,
+        summary: Arc<Mutex<Summary>>,
+        inbox: &Inbox,
+        inherited: Option<GateTable>,
+    ) -> Result<Self, RestoreError> {
+        let mut control = Self::restore(context, summary, inbox)
+            .map_err(RestoreError::Other)?
+            .map_err(RestoreError::Corrupt)?;
+        control.is_frozen = inherited.is_some();
+        if let Some(gates) = inherited {
+            control.controller.inherit(gates);
+        }
+        control.refresh();
+        let report = if control.is_frozen {
+            None
+        } else {
+            control.apply_file()
+        };
+        control.summarise();
+        match report {
+            Some(report) if control.controller.snapshot().digest.is_none() => {
+                Err(RestoreError::BadRules(report.errors))
+            }
+            _ => Ok(control),
+        }
+    }
+
     /// Reads the state directory, and writes nothing to it.
-    pub(crate) fn restore(
-        shared: Arc<Shared>,
+    fn restore(
+        shared: Arc<ControlContext>,
+        summary: Arc<Mutex<Summary>>,
         inbox: &Inbox,
     ) -> anyhow::Result<Result<Self, CorruptState>> {
         let settings = shared.settings.clone();
@@ -110,12 +208,11 @@ impl Control {
             Some(settings.state_dir.join(disk::COMPILED)),
         ))?;
         let mut gatherer = Gatherer::new(library, Some(settings.clone()));
-        gatherer.hosts = Some((shared.hosts.clone(), shared.runtime.clone()));
+        gatherer.hosts = Some((shared.resolver.clone(), shared.runtime.clone()));
         let live = Live {
             gatherer,
             shared: shared.clone(),
             waiting: inbox.waiting.clone(),
-            has_workers: false,
         };
         let controller = Controller::restore(
             StateDir(settings.state_dir.clone()),
@@ -128,6 +225,7 @@ impl Control {
             Self {
                 controller,
                 shared,
+                summary,
                 pending: None,
                 is_incomplete: false,
                 retries: 0,
@@ -139,8 +237,7 @@ impl Control {
     }
 
     /// Call it once the workers run.
-    pub(crate) fn serve(mut self, inbox: Inbox) {
-        self.controller.runtime.has_workers = true;
+    fn serve(mut self, inbox: Inbox) {
         let mut tidy_at = Some(Instant::now());
         loop {
             self.summarise();
@@ -416,7 +513,7 @@ impl Control {
             .take(20)
             .filter(|_| *outcome == ApplyOutcome::Applied)
             .for_each(|warning| tracing::warn!("{warning}"));
-        let mut summary = self.shared.summary.lock();
+        let mut summary = self.summary.lock();
         summary.outcomes[*outcome as usize] += 1;
         summary.applied_at = (*outcome == ApplyOutcome::Applied)
             .then(std::time::SystemTime::now)
@@ -454,7 +551,7 @@ impl Control {
                         .mul_f64(0.5 + fastrand::f64() / 2.0),
             );
         }
-        let mut summary = self.shared.summary.lock();
+        let mut summary = self.summary.lock();
         summary.gates = self.controller.ledger().gates().take(1000).collect();
         (summary.is_saved, summary.is_retrying) =
             (self.controller.is_saved(), self.pending.is_some());

@@ -13,8 +13,8 @@ use namegate_core::rules::{
 use namegate_core::snapshot::Opaque;
 use namegate_core::state::{FileSource, Interrupted, Prepared};
 
-use super::disk::read_limited;
-use super::hosts::{self, Hosts};
+use crate::fs::read_limited;
+use crate::resolver::{self, Resolver};
 use crate::settings::Settings;
 use crate::tls;
 use namegate_sandbox::{LoadError, ModuleCache};
@@ -28,7 +28,7 @@ pub struct Gatherer {
     /// `None` for offline tools that have no settings. Keys then go unchecked.
     pub settings: Option<Arc<Settings>>,
     /// `None` for offline tools, which look no name up.
-    pub hosts: Option<(Arc<Hosts>, tokio::runtime::Handle)>,
+    pub hosts: Option<(Arc<Resolver>, tokio::runtime::Handle)>,
     /// The last good value of each key, for rules that are already serving.
     keys: HashMap<ConfigName, Arc<[u8]>>,
     trust: HashMap<Option<Digest>, Opaque>,
@@ -86,7 +86,7 @@ impl Gatherer {
             prepared: Prepared::default(),
         };
         if let Some((hosts, runtime)) = &self.hosts {
-            let mut unknown = hosts::names_in(rules);
+            let mut unknown = resolver::names_in(rules);
             unknown.retain(|name| hosts.addresses(name).is_none());
             if !unknown.is_empty() {
                 runtime.block_on(hosts.look_up(unknown));
@@ -351,7 +351,7 @@ impl Gatherer {
             hosts.keep_only(
                 &rule_sets
                     .iter()
-                    .flat_map(|rules| hosts::names_in(rules))
+                    .flat_map(|rules| resolver::names_in(rules))
                     .collect(),
             );
         }

@@ -14,7 +14,7 @@ use namegate_core::state::Fingerprint;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::disk::read_limited;
+use crate::fs::read_limited;
 
 /// For one module, list or certificate file.
 pub const MAX_FILE_BYTES: usize = 128 << 20;

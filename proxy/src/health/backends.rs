@@ -10,13 +10,13 @@ use namegate_core::snapshot::{Backend, Liveness};
 use namegate_core::wire::{MessageRef, build_query, class, flag, proxy, rcode, rtype};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::Health;
 use super::probe_interval;
 use crate::client::{Connection, Target};
-use crate::node::Shared;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 
-pub(super) async fn watch(shared: Arc<Shared>, backend: Arc<Backend>) {
+pub(super) async fn watch(health: Arc<Health>, backend: Arc<Backend>) {
     let (target, mut connection) = (target(&backend), None);
     let (mut has_been_alive, mut disagreements) = (false, 0);
     loop {
@@ -26,7 +26,7 @@ pub(super) async fn watch(shared: Arc<Shared>, backend: Arc<Backend>) {
             Ok(_) => (Liveness::Alive, String::new()),
             Err(error) => (Liveness::Dead, format!("{error:#}")),
         };
-        let snapshot = shared.snapshot.load_full();
+        let snapshot = health.rules.load_full();
         let at = snapshot
             .backends
             .binary_search_by_key(&backend.serial, |plan| plan.backend.serial);

@@ -8,23 +8,22 @@ use namegate_core::client::Transport;
 use namegate_core::engine::READY_NAME;
 use namegate_core::wire::{build_query, class, proxy, rcode, rcode_text, rtype};
 
+use super::Health;
 use super::PROBE_INTERVAL;
 use super::backends::probe;
 use crate::client::Target;
-use crate::node::Shared;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(2);
 /// A flood that overflows a socket now and then must not pull the node from its load balancer.
 const FAILURES_TO_FALL: u32 = 3;
 
 pub async fn probe_listener(
-    shared: Arc<Shared>,
+    health: Arc<Health>,
     index: usize,
     transport: Transport,
     address: SocketAddr,
     expects_header: bool,
 ) {
-    let health = &shared.health;
     let header = if expects_header {
         proxy::local_header()
     } else {

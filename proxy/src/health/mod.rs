@@ -18,8 +18,9 @@ use tokio::sync::{Notify, watch};
 use tokio::task::AbortHandle;
 
 pub use self::listeners::probe_listener;
+use crate::active_rules::ActiveRules;
 use crate::clock;
-use crate::node::Shared;
+use crate::worker::Workers;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a node that is ready stays so while a new pool has its first probe.
@@ -77,6 +78,10 @@ struct State {
 }
 
 pub struct Health {
+    rules: ActiveRules,
+    workers: Workers,
+    /// Where the probes run.
+    runtime: tokio::runtime::Handle,
     state: Mutex<State>,
     changed: Notify,
     /// Whether probes may run. They need the workers and their sockets.
@@ -95,7 +100,7 @@ impl Verdict {
 }
 
 impl Health {
-    pub fn new(listeners: usize) -> Self {
+    pub fn new(listeners: usize, rules: ActiveRules, workers: Workers) -> Self {
         let verdict = Verdict {
             ok: false,
             since: clock::timestamp(),
@@ -111,6 +116,9 @@ impl Health {
             ready: verdict,
         };
         Self {
+            rules,
+            workers,
+            runtime: tokio::runtime::Handle::current(),
             state: Mutex::new(state),
             changed: Notify::new(),
             started: watch::Sender::new(false),
@@ -163,7 +171,7 @@ impl Health {
     }
 
     /// Waits for the first probes of new pools, so that readiness right after an apply speaks of the new rules.
-    pub async fn settled(&self) {
+    pub async fn first_probes_done(&self) {
         let first_probes = async {
             loop {
                 let changed = self.changed.notified();
@@ -183,7 +191,7 @@ impl Health {
     }
 
     /// Starts and ends probes to suit `snapshot`. Pools and backends that did not change keep their state.
-    pub fn follow(&self, shared: &Arc<Shared>, snapshot: &Arc<Snapshot>) {
+    pub fn follow(self: &Arc<Self>, snapshot: &Arc<Snapshot>) {
         let mut questions = pools::questions(snapshot);
         self.update(|state| {
             state.snapshot = snapshot.clone();
@@ -191,9 +199,8 @@ impl Health {
             for backend in snapshot.backends.iter().map(|plan| &plan.backend) {
                 let start = || {
                     Task(
-                        shared
-                            .runtime
-                            .spawn(backends::watch(shared.clone(), backend.clone()))
+                        self.runtime
+                            .spawn(backends::watch(self.clone(), backend.clone()))
                             .abort_handle(),
                     )
                 };
@@ -218,9 +225,8 @@ impl Health {
                     }
                     _ => {
                         let task = Task(
-                            shared
-                                .runtime
-                                .spawn(pools::watch(shared.clone(), plan.clone()))
+                            self.runtime
+                                .spawn(pools::watch(self.clone(), plan.clone()))
                                 .abort_handle(),
                         );
                         let why = "it has not answered a probe yet".into();

@@ -10,12 +10,10 @@ use namegate_core::snapshot::{CompiledPool, Liveness, Snapshot};
 use namegate_core::wire::{
     MessageRef, build_query, class, flag, rcode, rcode_text, rtype, type_text,
 };
-use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
+use super::Health;
 use super::{GRACE, PoolState, probe_interval};
-use crate::node::Shared;
-use crate::worker::Command;
 
 /// One tenant's broken zone must not fail a pool, so several are tried.
 const MAX_QUESTIONS: usize = 8;
@@ -99,8 +97,7 @@ fn asked_as<'a>(
     })
 }
 
-pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<CompiledPool>) {
-    let health = &shared.health;
+pub(super) async fn watch(health: Arc<Health>, pool: Arc<CompiledPool>) {
     health.until_started().await;
     let (mut state, mut failures, mut favourite) = (PoolState::Pending, 0, 0);
     loop {
@@ -113,7 +110,7 @@ pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<CompiledPool>) {
         }) else {
             return;
         };
-        let mut check = std::pin::pin!(check(&shared, &pool, &questions, &mut favourite));
+        let mut check = std::pin::pin!(check(&health, &pool, &questions, &mut favourite));
         let result = match timeout(GRACE, &mut check).await {
             Ok(result) => result,
             Err(_) => {
@@ -147,7 +144,7 @@ pub(super) async fn watch(shared: Arc<Shared>, pool: Arc<CompiledPool>) {
 
 /// `favourite` is the question that worked last time.
 async fn check(
-    shared: &Shared,
+    health: &Health,
     pool: &CompiledPool,
     questions: &[Question],
     favourite: &mut usize,
@@ -176,7 +173,7 @@ async fn check(
         .skip(*favourite)
         .take(questions.len())
     {
-        let code = ask(shared, pool, question).await;
+        let code = ask(health, pool, question).await;
         if rcode::is_answer(code) {
             *favourite = index;
             return Ok(PoolState::Verified);
@@ -198,19 +195,15 @@ async fn check(
     Err(why)
 }
 
-async fn ask(shared: &Shared, pool: &CompiledPool, question: &Question) -> u16 {
+async fn ask(health: &Health, pool: &CompiledPool, question: &Question) -> u16 {
     // A swap drops a probe in flight, which says nothing of the pool.
     for _ in 0..20 {
-        let (reply, answered) = oneshot::channel();
         let query = build_query(0, flag::RD, question.name.wire(), question.qtype, class::IN);
-        let worker = &shared.workers[pool.slot.index() % shared.workers.len()];
-        let _ = worker.commands.send(Command::Probe {
-            tenant: question.tenant.clone(),
-            pool: pool.name.clone(),
-            query,
-            reply,
-        });
-        if let Ok(Some(reply)) = answered.await {
+        if let Some(reply) = health
+            .workers
+            .probe(question.tenant.clone(), pool, query)
+            .await
+        {
             return MessageRef::parse(&reply).map_or(rcode::SERVFAIL, |view| view.rcode());
         }
     }

@@ -11,7 +11,7 @@ use namegate_core::net;
 use super::{
     Admin, Certificate, Dnstap, Limits, Listen, Log, Metrics, Resolver, Settings, Shutdown, Tls,
 };
-use crate::control::read_limited;
+use crate::fs::read_limited;
 
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
 const KEYS: [&str; 15] = [

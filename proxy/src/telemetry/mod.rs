@@ -1,8 +1,7 @@
-//! What the proxy tells of itself: logs, metrics, live views and dnstap.
+//! What the proxy tells of itself: logs, live views and dnstap.
 
 pub mod dnstap;
 pub mod live;
-pub mod metrics;
 mod tap;
 
 use std::io::IsTerminal;

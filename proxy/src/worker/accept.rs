@@ -17,10 +17,10 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
+use super::WorkerContext;
 use super::permits::Permit;
 use super::{Shed, Worker, doh, doq, drained, stream, udp};
 use crate::client::read_proxy_header;
-use crate::node::Shared;
 use crate::settings::millis;
 use crate::sockets::Listener;
 
@@ -42,7 +42,11 @@ pub(super) struct Entrance {
 }
 
 impl Entrance {
-    pub fn new(shared: &Shared, listener: &Listener, socket: Socket) -> anyhow::Result<Self> {
+    pub fn new(
+        shared: &WorkerContext,
+        listener: &Listener,
+        socket: Socket,
+    ) -> anyhow::Result<Self> {
         let Listener {
             transport, address, ..
         } = *listener;
@@ -145,7 +149,7 @@ async fn serve(
     permit: Permit,
     signal: watch::Receiver<bool>,
 ) -> Result<(), Shed> {
-    let deadline = Instant::now() + millis(worker.shared.settings.limits.handshake_timeout_ms);
+    let deadline = Instant::now() + millis(worker.shared.limits.handshake_timeout_ms);
     let mut client = Client::new(
         door.transport,
         peer,
@@ -166,7 +170,7 @@ async fn serve(
             .ok_or(Shed::ProxyHeader)?;
     }
     let _permit = permit
-        .assign(&worker.shared.snapshot.load(), &client)
+        .assign(&worker.shared.rules.load(), &client)
         .ok_or(Shed::Limit)?;
     worker.edge.accepted[door.transport as usize].add(1);
     let Some(config) = door.tls.clone() else {

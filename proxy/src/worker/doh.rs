@@ -52,7 +52,7 @@ pub(super) async fn serve(
     client: Client,
     mut signal: watch::Receiver<bool>,
 ) -> Result<(), Shed> {
-    let limits = &worker.shared.settings.limits;
+    let limits = &worker.shared.limits;
     let session = Rc::new(Session {
         worker: worker.clone(),
         client,
@@ -161,7 +161,7 @@ impl Session {
         let body = if body.is_end_stream() {
             Bytes::new()
         } else {
-            let limit = millis(self.worker.shared.settings.limits.handshake_timeout_ms);
+            let limit = millis(self.worker.shared.limits.handshake_timeout_ms);
             let body = timeout(limit, Limited::new(body, MAX_QUERY).collect()).await;
             body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?
                 .map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?

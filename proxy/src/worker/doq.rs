@@ -45,7 +45,7 @@ pub struct Arrival {
 }
 
 pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Result<()> {
-    let limits = &worker.shared.settings.limits;
+    let limits = &worker.shared.limits;
     let mut transport = quinn::TransportConfig::default();
     // One unidirectional stream is allowed only so that opening it can be met with the right error.
     transport
@@ -81,11 +81,11 @@ pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Re
 async fn deal(worker: Rc<Worker>, endpoint: Endpoint, door: Door) {
     let (shared, handshakes) = (&worker.shared, Arc::new(AtomicUsize::new(0)));
     let mut signal = worker.draining.subscribe();
-    let mut turns = shared.workers.iter().cycle();
+    let mut turns = shared.workers.handles().iter().cycle();
     let dealing = async {
         while let Some(incoming) = endpoint.accept().await {
-            let is_wary = shared.settings.limits.quic_retry
-                || handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
+            let is_wary =
+                shared.limits.quic_retry || handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
             if is_wary && !incoming.remote_address_validated() {
                 let _ = incoming.retry();
                 continue;
@@ -98,7 +98,7 @@ async fn deal(worker: Rc<Worker>, endpoint: Endpoint, door: Door) {
             let Some(permit) = shared
                 .permits
                 .acquire()
-                .and_then(|permit| permit.assign(&shared.snapshot.load(), &client))
+                .and_then(|permit| permit.assign(&shared.rules.load(), &client))
             else {
                 worker.shed(Shed::Limit);
                 incoming.refuse();
@@ -111,10 +111,9 @@ async fn deal(worker: Rc<Worker>, endpoint: Endpoint, door: Door) {
                 permit,
                 handshakes: handshakes.clone(),
             });
-            let _ = turns
+            turns
                 .next()
                 .expect("there is a worker")
-                .commands
                 .send(Command::Quic(arrival));
         }
     };
@@ -143,7 +142,7 @@ pub(super) async fn serve_connection(
         handshakes,
     }: Arrival,
 ) {
-    let limits = worker.shared.settings.limits.clone();
+    let limits = worker.shared.limits.clone();
     let mut signal = worker.draining.subscribe();
     let handshake = timeout(millis(limits.handshake_timeout_ms), incoming.into_future()).await;
     handshakes.fetch_sub(1, Relaxed);
@@ -240,14 +239,7 @@ impl Responder {
         if let Some(is_read) = at_once(read_rest(&mut receive, &mut frame)) {
             return self.ask(is_read.then_some(&frame));
         }
-        let limit = millis(
-            self.session
-                .worker
-                .shared
-                .settings
-                .limits
-                .handshake_timeout_ms,
-        );
+        let limit = millis(self.session.worker.shared.limits.handshake_timeout_ms);
         spawn_local(async move {
             match timeout(limit, read_rest(&mut receive, &mut frame)).await {
                 Ok(is_read) => self.ask(is_read.then_some(&frame)),
@@ -302,7 +294,7 @@ impl Responder {
     }
 
     async fn deliver_slowly(mut self, mut unsent: [Bytes; 1]) {
-        let limit = millis(self.session.worker.shared.settings.limits.idle_timeout_ms);
+        let limit = millis(self.session.worker.shared.limits.idle_timeout_ms);
         match timeout(limit, self.send.write_all_chunks(&mut unsent)).await {
             Ok(Ok(())) => {}
             Ok(Err(_)) => self.reset(CANCELLED),

@@ -11,11 +11,11 @@ use namegate_core::engine::{CloseMode, ConnectParams, ConnectionId, Event, Io};
 use slotmap::SecondaryMap;
 use tokio::sync::oneshot;
 
+use super::WorkerContext;
 use super::doq::Responder;
 use super::stream::Outbox;
 use super::udp::Replies;
-use super::{EdgeStats, Worker, backend};
-use crate::node::Shared;
+use super::{ListenerStats, Worker, backend};
 
 pub(super) enum Token {
     Datagram {
@@ -55,15 +55,15 @@ pub(super) struct LinkSignal {
 
 pub(super) struct WorkerIo {
     worker: Weak<Worker>,
-    shared: Arc<Shared>,
-    edge: Arc<EdgeStats>,
+    shared: Arc<WorkerContext>,
+    edge: Arc<ListenerStats>,
     /// One for each UDP socket.
     pub datagrams: Vec<Replies>,
     links: SecondaryMap<ConnectionId, Rc<LinkSignal>>,
 }
 
 impl WorkerIo {
-    pub fn new(worker: Weak<Worker>, shared: Arc<Shared>, edge: Arc<EdgeStats>) -> Self {
+    pub fn new(worker: Weak<Worker>, shared: Arc<WorkerContext>, edge: Arc<ListenerStats>) -> Self {
         Self {
             worker,
             shared,

@@ -4,6 +4,7 @@ mod accept;
 mod backend;
 mod doh;
 mod doq;
+mod handle;
 mod io;
 mod permits;
 mod stream;
@@ -14,25 +15,29 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use namegate_core::client::{Client, Transport};
 use namegate_core::engine::{Engine, WorkerIndex};
 use namegate_core::keyword::Keyword;
 use namegate_core::rules::ConfigName;
-use namegate_core::stats::{Counter, Stats};
+use namegate_core::stats::Counter;
 use namegate_core::time::Time;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::spawn_local;
 
+pub use self::handle::{WorkerHandle, Workers};
 use self::io::{Token, WorkerIo};
 pub use self::permits::Permits;
+use crate::active_rules::ActiveRules;
 use crate::clock;
-use crate::node::Shared;
+use crate::settings::Limits;
 use crate::sockets::Listener;
+use crate::telemetry::Tap;
 use namegate_sandbox::Runner;
 
 const READ_BUFFER: usize = 64 << 10;
 
-pub enum Command {
+enum Command {
     /// Serve the shared snapshot, then say so.
     Install(std::sync::mpsc::Sender<()>),
     Ping(oneshot::Sender<()>),
@@ -49,10 +54,16 @@ pub enum Command {
     Drain(Duration, oneshot::Sender<()>),
 }
 
-pub struct Handle {
-    pub commands: mpsc::UnboundedSender<Command>,
-    pub stats: Arc<Stats>,
-    pub edge: Arc<EdgeStats>,
+/// What every worker is given.
+pub struct WorkerContext {
+    pub rules: ActiveRules,
+    pub limits: Limits,
+    pub permits: Arc<Permits>,
+    pub tap: Arc<Tap>,
+    /// Shared, so that a session ticket from one worker is good with all.
+    pub tls_configs: HashMap<Transport, Arc<rustls::ServerConfig>>,
+    /// To hand DoQ connections to one another.
+    pub workers: Workers,
 }
 
 namegate_core::keywords! {
@@ -70,7 +81,7 @@ namegate_core::keywords! {
 /// What a worker counts outside its engine.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct EdgeStats {
+pub struct ListenerStats {
     pub accepted: [Counter; Transport::ALL.len()],
     pub shed: [Counter; Shed::ALL.len()],
     pub unsent_datagrams: Counter,
@@ -79,8 +90,8 @@ pub struct EdgeStats {
 
 struct Worker {
     engine: RefCell<Engine<WorkerIo, Runner>>,
-    shared: Arc<Shared>,
-    edge: Arc<EdgeStats>,
+    shared: Arc<WorkerContext>,
+    edge: Arc<ListenerStats>,
     /// One buffer serves every stream, since each read is dealt with before the next.
     read_buffer: RefCell<Box<[u8]>>,
     /// When the timer will next fire, and how to make that sooner.
@@ -131,7 +142,7 @@ impl Worker {
     }
 
     fn install(&self) {
-        let snapshot = self.shared.snapshot.load_full();
+        let snapshot = self.shared.rules.load_full();
         self.feed(|engine, now| engine.install(snapshot, now));
     }
 
@@ -156,13 +167,13 @@ async fn drained(signal: &mut watch::Receiver<bool>) {
 }
 
 /// Starts worker `index`. It serves the shared snapshot from its first query on.
-pub fn spawn(
-    shared: Arc<Shared>,
+fn spawn(
+    shared: Arc<WorkerContext>,
     index: usize,
     listeners: &[Listener],
     commands: mpsc::UnboundedReceiver<Command>,
 ) -> anyhow::Result<()> {
-    let workers = shared.workers.len();
+    let workers = shared.workers.handles().len();
     let mut entrances = Vec::new();
     for (position, listener) in listeners.iter().enumerate() {
         let first = if listener.transport == Transport::Doq {
@@ -197,19 +208,22 @@ pub fn spawn(
 }
 
 async fn run(
-    shared: Arc<Shared>,
+    shared: Arc<WorkerContext>,
     index: usize,
     entrances: Vec<accept::Entrance>,
     mut commands: mpsc::UnboundedReceiver<Command>,
     started: std::sync::mpsc::Sender<std::io::Result<()>>,
 ) {
-    let (handle, workers) = (&shared.workers[index], shared.workers.len());
+    let (handle, workers) = (
+        &shared.workers.handles()[index],
+        shared.workers.handles().len(),
+    );
     let seat = WorkerIndex {
         index: index as u32,
         workers: workers as u32,
     };
     let worker = Rc::new_cyclic(|weak| {
-        let io = WorkerIo::new(weak.clone(), shared.clone(), handle.edge.clone());
+        let io = WorkerIo::new(weak.clone(), shared.clone(), handle.listeners.clone());
         Worker {
             engine: RefCell::new(Engine::new(
                 io,
@@ -219,7 +233,7 @@ async fn run(
                 rand::random(),
             )),
             shared: shared.clone(),
-            edge: handle.edge.clone(),
+            edge: handle.listeners.clone(),
             read_buffer: RefCell::new(vec![0; READ_BUFFER].into()),
             alarm: Cell::new(Time::NEVER),
             alarm_moved: Notify::new(),

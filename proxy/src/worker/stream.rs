@@ -73,7 +73,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     client: Client,
     mut signal: watch::Receiver<bool>,
 ) -> Result<(), Shed> {
-    let idle_limit = millis(worker.shared.settings.limits.idle_timeout_ms);
+    let idle_limit = millis(worker.shared.limits.idle_timeout_ms);
     let (outbox, input, active_at) = (Rc::default(), Deframer::default(), Instant::now());
     let mut session = Session {
         worker,
@@ -225,6 +225,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
 }
 
 fn has_room(worker: &Worker, outbox: &Outbox) -> bool {
-    outbox.unanswered.get() < worker.shared.settings.limits.streams.0
+    outbox.unanswered.get() < worker.shared.limits.streams.0
         && outbox.unsent.borrow().len() < PAUSE_AT_BYTES
 }

@@ -14,7 +14,7 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::accept::Door;
 use super::io::{Bell, Token};
-use super::{EdgeStats, Shed, Worker, drained};
+use super::{ListenerStats, Shed, Worker, drained};
 use crate::sys::{self, BATCH, Datagrams, Incoming, Receiver};
 
 /// Full batches read before other tasks get a turn. Replies must not wait behind a flood of queries.
@@ -121,7 +121,7 @@ impl Replies {
         message: &[u8],
         peer: SocketAddr,
         source: Option<IpAddr>,
-        edge: &EdgeStats,
+        edge: &ListenerStats,
     ) {
         self.waiting.push(&[message], Some(peer), source);
         match self.waiting.count() {
@@ -132,7 +132,7 @@ impl Replies {
     }
 
     /// What the kernel will not take is dropped and counted, as a full network queue would drop it.
-    fn flush(&mut self, edge: &EdgeStats) {
+    fn flush(&mut self, edge: &ListenerStats) {
         self.waiting.flush(self.socket.get_ref(), |reply, error| {
             let shorter = if error.raw_os_error() == Some(libc::EMSGSIZE) {
                 truncated(reply)

@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 
 use super::ASKED;
 use crate::cli::output::Failure;
-use crate::control::{MAX_FILE_BYTES, Offline, Source, read_limited};
+use crate::control::{MAX_FILE_BYTES, Offline, Source};
 use crate::explain::{Explainer, Question};
+use crate::fs::read_limited;
 use namegate_sandbox::compile::Compiler;
 use namegate_sandbox::{LoadError, Step, builtin_bytes};
 

@@ -22,7 +22,7 @@ const LOOKUP_LIMIT: Duration = Duration::from_secs(2);
 /// A long TTL must not pin a backend that has moved.
 const LONGEST_TTL: Duration = Duration::from_secs(30);
 
-pub struct Hosts {
+pub struct Resolver {
     settings: Arc<Settings>,
     resolver: Mutex<Option<TokioResolver>>,
     known: Mutex<HashMap<String, Vec<IpAddr>>>,
@@ -45,7 +45,7 @@ pub fn names_in(rules: &RuleSet) -> BTreeSet<String> {
         .collect()
 }
 
-impl Hosts {
+impl Resolver {
     pub fn new(settings: Arc<Settings>) -> Self {
         Self {
             settings,

@@ -17,10 +17,10 @@ use namegate_core::state::ApplyOutcome;
 use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, Retry};
 use namegate_core::verdict::{FailureKind, VerdictKind};
 
+use super::AdminState;
 use crate::health::PoolState;
-use crate::node::Shared;
 use crate::sys;
-use crate::worker::{Handle, Shed};
+use crate::worker::{Shed, WorkerHandle};
 
 /// These keep the default under 1,000 series, however many tenants, pools and policies there are.
 const MAX_POOLS: usize = 100;
@@ -32,21 +32,21 @@ const MAX_TENANTS: usize = 200;
 type Labels<'a> = &'a [(&'static str, &'a dyn ToString)];
 
 struct Scrape<'a> {
-    shared: &'a Shared,
+    state: &'a AdminState,
     recorder: PrometheusRecorder,
 }
 
-pub fn render(shared: &Shared) -> String {
+pub fn render(state: &AdminState) -> String {
     let scrape = Scrape {
-        shared,
+        state,
         recorder: PrometheusBuilder::new().build_recorder(),
     };
-    let snapshot = shared.snapshot.load_full();
-    let mut transports: Vec<Transport> = shared
-        .settings
-        .listen
+    let snapshot = state.rules.load_full();
+    let mut transports: Vec<Transport> = state
+        .sockets
+        .listeners
         .iter()
-        .flat_map(|listen| listen.protocols.clone())
+        .map(|it| it.transport)
         .collect();
     transports.sort_unstable();
     transports.dedup();
@@ -86,9 +86,10 @@ impl Scrape<'_> {
             .set(value);
     }
 
-    fn total(&self, counter: impl Fn(&Handle) -> &Counter) -> u64 {
-        self.shared
+    fn total(&self, counter: impl Fn(&WorkerHandle) -> &Counter) -> u64 {
+        self.state
             .workers
+            .handles()
             .iter()
             .map(|worker| counter(worker).get())
             .sum()
@@ -100,7 +101,7 @@ impl Scrape<'_> {
         name: &'static str,
         help: &'static str,
         label: &'static str,
-        counters: impl Fn(&Handle) -> &[Counter],
+        counters: impl Fn(&WorkerHandle) -> &[Counter],
     ) {
         for (index, value) in K::ALL.iter().enumerate() {
             self.counter(
@@ -130,7 +131,7 @@ impl Scrape<'_> {
                 );
             }
             if transport != Transport::Udp {
-                let count = self.total(|worker| &worker.edge.accepted[transport as usize]);
+                let count = self.total(|worker| &worker.listeners.accepted[transport as usize]);
                 self.counter(
                     "namegate_client_connections_accepted_total",
                     "Client connections accepted.",
@@ -143,9 +144,9 @@ impl Scrape<'_> {
             "namegate_clients_shed_total",
             "Client connections and datagrams turned away or cut off.",
             "reason",
-            |it| &it.edge.shed,
+            |it| &it.listeners.shed,
         );
-        let open = self.shared.permits.open_connections();
+        let open = self.state.permits.open_connections();
         self.gauge(
             "namegate_client_connections",
             "Client connections that are open.",
@@ -159,11 +160,10 @@ impl Scrape<'_> {
             self.total(|it| &it.stats.in_flight) as f64,
         );
         let sockets = self
-            .shared
+            .state
             .sockets
-            .get()
-            .into_iter()
-            .flat_map(|sockets| &sockets.listeners)
+            .listeners
+            .iter()
             .filter(|it| it.transport.is_datagram());
         let dropped = sockets
             .flat_map(|listener| &listener.sockets)
@@ -179,9 +179,9 @@ impl Scrape<'_> {
             "namegate_unsent_replies_total",
             "UDP replies that the kernel refused.",
             &[],
-            self.total(|it| &it.edge.unsent_datagrams),
+            self.total(|it| &it.listeners.unsent_datagrams),
         );
-        if let Some(dnstap) = &self.shared.dnstap {
+        if let Some(dnstap) = &self.state.dnstap {
             for (result, count) in [
                 ("written", &dnstap.counts.written),
                 ("dropped", &dnstap.counts.dropped),
@@ -197,7 +197,7 @@ impl Scrape<'_> {
     }
 
     fn rules(&self, snapshot: &Snapshot) {
-        let (health, summary) = (&self.shared.health, self.shared.summary.lock().clone());
+        let (health, summary) = (&self.state.health, self.state.control.summary());
         self.gauge(
             "namegate_build_info",
             "The version of namegate.",
@@ -376,7 +376,7 @@ impl Scrape<'_> {
         }
         for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
             let is_ready = matches!(
-                self.shared.health.pool(name).0,
+                self.state.health.pool(name).0,
                 PoolState::Verified | PoolState::Unverified
             );
             self.gauge(
@@ -435,7 +435,7 @@ impl Scrape<'_> {
             "namegate_policy_instances",
             "Running policy instances.",
             &[],
-            self.total(|it| &it.edge.policy_instances) as f64,
+            self.total(|it| &it.listeners.policy_instances) as f64,
         );
         let own = snapshot
             .tenants

@@ -14,7 +14,6 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,10 +25,11 @@ use rustix::net::{
 };
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
-use crate::node::Shared;
+use crate::control::ControlHandle;
 use crate::settings::Settings;
-use crate::sockets::{self, Inheritance};
+use crate::sockets::{self, Inheritance, Sockets};
 
 pub const LOCK: &str = "lock";
 /// The old process is gone within five seconds: it drains for this long at most.
@@ -50,10 +50,6 @@ struct Offer {
     purposes: Vec<String>,
 }
 
-pub fn socket_path(settings: &Settings) -> PathBuf {
-    settings.state_dir.join("takeover.sock")
-}
-
 fn expect(stream: &mut UnixStream, wanted: u8) -> io::Result<()> {
     let mut byte = [0];
     stream.read_exact(&mut byte)?;
@@ -64,89 +60,82 @@ fn expect(stream: &mut UnixStream, wanted: u8) -> io::Result<()> {
     }
 }
 
-/// Waits until a successor serves. The stream that it gives must stay open until this process ends.
-pub async fn await_successor(
-    shared: Arc<Shared>,
-    listener: tokio::net::UnixListener,
-    lock: OwnedFd,
-) -> UnixStream {
-    loop {
-        let Ok(stream) = listener
-            .accept()
-            .await
-            .and_then(|(stream, _)| stream.into_std())
-        else {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        match offer(&shared, stream, &lock).await {
-            Ok(stream) => return stream,
-            Err(error) => {
-                tracing::error!(error = %format!("{error:#}"), "the takeover failed; this process goes on")
+/// What the running process hands over.
+pub struct Handover {
+    pub sockets: Arc<Sockets>,
+    pub lock: OwnedFd,
+    pub control: ControlHandle,
+    /// Whether the admin socket takes connections.
+    pub admin_open: watch::Sender<bool>,
+}
+
+impl Handover {
+    /// Waits until a new process serves. The stream that it gives must stay open until this one ends.
+    pub async fn wait_for_new_process(&self) -> io::Result<UnixStream> {
+        let listener = tokio::net::UnixListener::from_std(self.sockets.takeover.try_clone()?)?;
+        loop {
+            let Ok(stream) = listener
+                .accept()
+                .await
+                .and_then(|(stream, _)| stream.into_std())
+            else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            match self.offer(stream).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => {
+                    let error = format!("{error:#}");
+                    tracing::error!(%error, "the takeover failed; this process goes on");
+                }
             }
+            self.control.resume().await;
+            self.admin_open.send_replace(true);
         }
-        shared
-            .control
-            .run(false, |control| control.is_frozen = false)
-            .await;
-        shared.admin_open.send_replace(true);
+    }
+
+    async fn offer(&self, mut stream: UnixStream) -> anyhow::Result<UnixStream> {
+        stream.set_nonblocking(false)?;
+        self.admin_open.send_replace(false);
+        let ledger = String::from_utf8(self.control.pause().await.to_lines())?;
+        let mut descriptors = self.sockets.for_successor()?;
+        descriptors.push((LOCK.into(), self.lock.try_clone()?));
+        tracing::info!("a successor is taking over");
+        tokio::task::spawn_blocking(move || {
+            stream.set_write_timeout(Some(START_LIMIT))?;
+            let offer = serde_json::to_vec(&Offer {
+                ledger,
+                purposes: descriptors
+                    .iter()
+                    .map(|(purpose, _)| purpose.clone())
+                    .collect(),
+            })?;
+            stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
+            descriptors
+                .iter()
+                .try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
+            stream.set_read_timeout(Some(START_LIMIT))?;
+            expect(&mut stream, READY).context("the successor did not get ready")?;
+            // From here the successor may be serving, so only its death lets this process apply again.
+            stream.set_read_timeout(None)?;
+            stream.write_all(&[GO])?;
+            expect(&mut stream, SERVING).context("the successor did not start to serve")?;
+            Ok(stream)
+        })
+        .await?
     }
 }
 
-async fn offer(
-    shared: &Arc<Shared>,
-    mut stream: UnixStream,
-    lock: &OwnedFd,
-) -> anyhow::Result<UnixStream> {
-    stream.set_nonblocking(false)?;
-    shared.admin_open.send_replace(false);
-    let ledger = shared.control.run(true, |control| {
-        control.is_frozen = true;
-        control.controller.save();
-        control.controller.ledger().to_lines()
-    });
-    let ledger = String::from_utf8(ledger.await)?;
-    let mut descriptors = shared
-        .sockets
-        .get()
-        .context("there are no sockets yet")?
-        .for_successor()?;
-    descriptors.push((LOCK.into(), lock.try_clone()?));
-    tracing::info!("a successor is taking over");
-    tokio::task::spawn_blocking(move || {
-        stream.set_write_timeout(Some(START_LIMIT))?;
-        let offer = serde_json::to_vec(&Offer {
-            ledger,
-            purposes: descriptors
-                .iter()
-                .map(|(purpose, _)| purpose.clone())
-                .collect(),
-        })?;
-        stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
-        descriptors
-            .iter()
-            .try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
-        stream.set_read_timeout(Some(START_LIMIT))?;
-        expect(&mut stream, READY).context("the successor did not get ready")?;
-        // From here the successor may be serving, so only its death lets this process apply again.
-        stream.set_read_timeout(None)?;
-        stream.write_all(&[GO])?;
-        expect(&mut stream, SERVING).context("the successor did not start to serve")?;
-        Ok(stream)
-    })
-    .await?
-}
-
 /// The successor's link to the process that it replaces.
-pub struct Predecessor {
+pub struct OldProcess {
     stream: UnixStream,
-    pub ledger: GateTable,
+    ledger: GateTable,
 }
 
-impl Predecessor {
+impl OldProcess {
     /// Gives nothing if no proxy is running.
     pub fn find(settings: &Settings) -> anyhow::Result<Option<(Self, Inheritance)>> {
-        let mut stream = match sockets::connect_unix(&socket_path(settings)) {
+        let mut stream = match sockets::connect_unix(&sockets::takeover_path(settings)) {
             Err(error)
                 if matches!(
                     error.kind(),
@@ -177,6 +166,10 @@ impl Predecessor {
         Ok(Some((Self { stream, ledger }, inherited)))
     }
 
+    pub fn gates(&self) -> &GateTable {
+        &self.ledger
+    }
+
     pub fn ask_to_serve(&mut self) -> anyhow::Result<()> {
         self.stream
             .write_all(&[READY])
@@ -186,7 +179,7 @@ impl Predecessor {
 
     /// Says that this process serves, and waits for the other to end. One that hangs is killed: while it lives, it
     /// could serve what this one withdraws.
-    pub async fn see_off(mut self) -> anyhow::Result<()> {
+    pub async fn wait_for_exit(mut self) -> anyhow::Result<()> {
         let _ = self.stream.write_all(&[SERVING]);
         self.stream.set_nonblocking(true)?;
         let mut stream = tokio::net::UnixStream::from_std(self.stream)?;

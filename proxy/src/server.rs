@@ -1,0 +1,353 @@
+//! The life of the process: it builds every part, gives each what it needs, serves, and ends by a
+//! signal or a takeover.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use namegate_core::diagnostic::Diagnostic;
+use namegate_core::state::CorruptState;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::active_rules::ActiveRules;
+use crate::admin::{self, AdminState};
+use crate::clock;
+use crate::control::{self, ControlContext, ControlHandle, RestoreError, StateDir, Uploads};
+use crate::health::{self, Health};
+use crate::resolver::{self, Resolver};
+use crate::settings::{Settings, millis};
+use crate::sockets::{self, Inheritance, Sockets};
+use crate::telemetry::dnstap::Dnstap;
+use crate::telemetry::{Subscription, Tap};
+use crate::tls::Certificates;
+use crate::upgrade::{self, Handover, OldProcess};
+use crate::worker::{Permits, WorkerContext, Workers};
+
+/// At shutdown, an apply that is under way gets this long to end.
+const LAST_APPLY_LIMIT: Duration = Duration::from_secs(2);
+
+pub enum StartError {
+    /// The retained state is incomplete.
+    Corrupt(CorruptState),
+    /// Nothing is retained, and `rules` cannot be applied.
+    BadRules(Vec<Diagnostic>),
+    BadCertificate(anyhow::Error),
+    Other(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for StartError {
+    fn from(error: E) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+impl From<RestoreError> for StartError {
+    fn from(error: RestoreError) -> Self {
+        match error {
+            RestoreError::Corrupt(state) => Self::Corrupt(state),
+            RestoreError::BadRules(diagnostics) => Self::BadRules(diagnostics),
+            RestoreError::Other(error) => Self::Other(error),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum StartMode {
+    Fresh,
+    /// It replaces the running process, if there is one.
+    Takeover,
+}
+
+pub struct Server {
+    settings: Arc<Settings>,
+    signals: Signals,
+    certificates: Option<Arc<Certificates>>,
+    workers: Workers,
+    health: Arc<Health>,
+    control: ControlHandle,
+    handover: Handover,
+    metrics: Option<AbortOnDropHandle<()>>,
+    dnstap: Option<Arc<Dnstap>>,
+    _dnstap_subscription: Option<Subscription>,
+}
+
+struct Signals {
+    hangup: Signal,
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Server {
+    /// When it returns, the rules are installed and every socket is served.
+    pub async fn start(settings: Settings, mode: StartMode) -> Result<Self, StartError> {
+        // Caught from the start, since by default a SIGHUP would end the process.
+        let signals = Signals {
+            hangup: signal(SignalKind::hangup())?,
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        };
+        let settings = Arc::new(settings);
+        let certificates = settings.tls.as_ref().map(Certificates::load).transpose();
+        let certificates = certificates
+            .map_err(StartError::BadCertificate)?
+            .map(Arc::new);
+        let (mut old_process, inherited) = match mode {
+            StartMode::Takeover => OldProcess::find(&settings)?.unzip(),
+            StartMode::Fresh => (None, None),
+        };
+        let mut inherited = inherited.unwrap_or_default();
+        let lock = lock_state(&settings, &mut inherited)?;
+
+        let rules = ActiveRules::default();
+        let permits = Arc::new(Permits::new(&settings.limits, raise_descriptor_limit()));
+        let (workers, unstarted_workers) = Workers::new(settings.workers);
+        let listeners = settings.listen.iter().map(|listen| listen.protocols.len());
+        let health = Arc::new(Health::new(listeners.sum(), rules.clone(), workers.clone()));
+        let uploads = Arc::<Uploads>::default();
+        let resolver = Arc::new(Resolver::new(settings.clone()));
+        let tap = Arc::<Tap>::default();
+        let dnstap = settings
+            .dnstap
+            .clone()
+            .map(Dnstap::start)
+            .transpose()?
+            .map(Arc::new);
+        let started_at = clock::timestamp();
+
+        // No socket is bound until the retained state has been found whole.
+        let control_context = ControlContext {
+            settings: settings.clone(),
+            rules: rules.clone(),
+            workers: workers.clone(),
+            health: health.clone(),
+            uploads: uploads.clone(),
+            resolver: resolver.clone(),
+            runtime: tokio::runtime::Handle::current(),
+        };
+        let inherited_gates = old_process.as_ref().map(|old| old.gates().clone());
+        let restored = control::restore(control_context, inherited_gates).await?;
+        let sockets = Arc::new(Sockets::open(&settings, inherited)?);
+
+        if let Some(old_process) = &mut old_process {
+            old_process.ask_to_serve()?;
+        }
+        let tls_configs = certificates
+            .as_ref()
+            .map(Certificates::server_configs)
+            .transpose()?;
+        let worker_context = WorkerContext {
+            rules: rules.clone(),
+            limits: settings.limits.clone(),
+            permits: permits.clone(),
+            tap: tap.clone(),
+            tls_configs: tls_configs.unwrap_or_default(),
+            workers: workers.clone(),
+        };
+        unstarted_workers.start(worker_context, &sockets.listeners)?;
+        let dnstap_subscription = dnstap.clone().and_then(|dnstap| tap.subscribe(dnstap));
+        let control = restored.serve();
+        health.start();
+        if let Some(old_process) = old_process {
+            let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id())]);
+            old_process.wait_for_exit().await?;
+            control.finish_takeover().await;
+        }
+
+        // From here this process is alone on its sockets.
+        workers.open_quic();
+        probe_listeners(&health, &sockets);
+        tokio::spawn(run_maintenance(
+            rules.clone(),
+            uploads.clone(),
+            resolver,
+            control.clone(),
+        ));
+        // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy node as starting.
+        health.first_probes_done().await;
+        let admin_state = Arc::new(AdminState {
+            rules,
+            workers: workers.clone(),
+            health: health.clone(),
+            control: control.clone(),
+            uploads,
+            permits,
+            tap,
+            dnstap: dnstap.clone(),
+            sockets: sockets.clone(),
+            started_at,
+        });
+        let (admin_open, is_admin_open) = watch::channel(true);
+        let metrics = serve_http(admin_state, is_admin_open, &sockets)?;
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        Ok(Self {
+            handover: Handover {
+                sockets,
+                lock,
+                control: control.clone(),
+                admin_open,
+            },
+            settings,
+            signals,
+            certificates,
+            workers,
+            health,
+            control,
+            metrics,
+            dnstap,
+            _dnstap_subscription: dnstap_subscription,
+        })
+    }
+
+    /// Serves until it is told to stop or is replaced.
+    pub async fn serve(mut self) -> anyhow::Result<()> {
+        let new_process = self.wait_for_end().await?;
+        let mut limit = millis(self.settings.shutdown.timeout_ms);
+        if new_process.is_some() {
+            // The new process answers /servingz now, and this one must not turn it off for both.
+            self.metrics = None;
+            limit = limit.min(upgrade::DRAIN_LIMIT);
+            tracing::info!("the successor serves; draining");
+        } else {
+            let _ = sd_notify::notify(&[NotifyState::Stopping]);
+            self.health.drain();
+            tracing::info!("draining");
+            tokio::time::sleep(millis(self.settings.shutdown.delay_ms)).await;
+        }
+        self.health.stop_probing();
+        self.workers.drain(limit).await;
+        if new_process.is_none() {
+            let _ = tokio::time::timeout(LAST_APPLY_LIMIT, self.control.pause()).await;
+            // The last apply's report gets a moment to leave.
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        if let Some(dnstap) = &self.dnstap {
+            dnstap.stop();
+        }
+        tracing::info!("stopped");
+        // The new process takes the end of this stream as the end of this process.
+        std::mem::forget(new_process);
+        Ok(())
+    }
+
+    /// Gives the stream to the process that took over, or nothing after a signal to stop.
+    async fn wait_for_end(&mut self) -> anyhow::Result<Option<std::os::unix::net::UnixStream>> {
+        let mut takeover = std::pin::pin!(self.handover.wait_for_new_process());
+        loop {
+            tokio::select! {
+                _ = self.signals.hangup.recv() => {
+                    let certificates = self.certificates.clone();
+                    tokio::spawn(reload(self.settings.clone(), certificates, self.control.clone()));
+                }
+                _ = self.signals.terminate.recv() => return Ok(None),
+                _ = self.signals.interrupt.recv() => return Ok(None),
+                stream = &mut takeover => return Ok(Some(stream?)),
+            }
+        }
+    }
+}
+
+fn lock_state(settings: &Settings, inherited: &mut Inheritance) -> anyhow::Result<OwnedFd> {
+    match sockets::take(inherited, upgrade::LOCK).pop() {
+        Some(lock) => Ok(lock),
+        None => Ok(StateDir(settings.state_dir.clone()).lock()?.into()),
+    }
+}
+
+/// Gives the limit that holds afterwards.
+fn raise_descriptor_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+fn probe_listeners(health: &Arc<Health>, sockets: &Sockets) {
+    for (index, listener) in sockets.listeners.iter().enumerate() {
+        let sockets::Listener {
+            transport, address, ..
+        } = *listener;
+        let expects_header = listener.proxy_from.is_some();
+        tokio::spawn(health::probe_listener(
+            health.clone(),
+            index,
+            transport,
+            address,
+            expects_header,
+        ));
+        tracing::info!(protocol = %transport, %address, "listening");
+    }
+}
+
+/// Gives the metrics server's task.
+fn serve_http(
+    state: Arc<AdminState>,
+    is_admin_open: watch::Receiver<bool>,
+    sockets: &Sockets,
+) -> anyhow::Result<Option<AbortOnDropHandle<()>>> {
+    let listener = UnixListener::from_std(sockets.admin.try_clone()?)?;
+    tokio::spawn(admin::serve_admin(state.clone(), listener, is_admin_open));
+    let Some(socket) = &sockets.metrics else {
+        return Ok(None);
+    };
+    let listener = TcpListener::from_std(socket.try_clone()?.into())?;
+    let task = tokio::spawn(admin::serve_metrics(state, listener));
+    Ok(Some(AbortOnDropHandle::new(task)))
+}
+
+/// Forgets old uploads, and follows backends' host names.
+async fn run_maintenance(
+    rules: ActiveRules,
+    uploads: Arc<Uploads>,
+    resolver: Arc<Resolver>,
+    control: ControlHandle,
+) {
+    loop {
+        tokio::time::sleep(resolver::REFRESH_INTERVAL).await;
+        uploads.expire();
+        let names = resolver::names_in(&rules.load().rules);
+        if resolver.look_up(names).await {
+            control.refresh().await;
+        }
+    }
+}
+
+async fn reload(
+    settings: Arc<Settings>,
+    certificates: Option<Arc<Certificates>>,
+    control: ControlHandle,
+) {
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
+    }
+    if let (Some(certificates), Some(files)) = (certificates, &settings.tls) {
+        match certificates.reload(files) {
+            Ok(()) => tracing::info!("certificates reloaded"),
+            Err(error) => {
+                let error = format!("{error:#}");
+                tracing::error!(%error, "certificates not reloaded; the old ones serve");
+            }
+        }
+    }
+    let rule_file_changed = loop {
+        match control.reload().await {
+            Some(has_changed) => break has_changed,
+            // If the takeover fails, this process still owes the reload.
+            None => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    };
+    tracing::info!(
+        rule_file_changed,
+        "reloaded; new settings need `run --takeover`"
+    );
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+}
