@@ -75,7 +75,8 @@ impl Certificates {
 
     /// Keeps the old ones unless all the new ones load.
     pub fn reload(&self, settings: &Tls) -> anyhow::Result<()> {
-        let all = [&settings.default]
+        let default = settings.default_certificate();
+        let all = [&default]
             .into_iter()
             .chain(&settings.more)
             .map(load_certificate);

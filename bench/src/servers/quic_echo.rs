@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 
-use namegate::settings::{Certificate, Tls};
+use namegate::settings::Tls;
 use namegate::tls::Certificates;
 use namegate_core::client::Transport;
 use quinn::crypto::rustls::QuicServerConfig;
@@ -12,15 +12,12 @@ use tokio::task::spawn_local;
 
 /// It reads its certificate from the current directory.
 pub fn serve(port: u16) -> anyhow::Result<()> {
-    let default = Certificate {
+    let settings = Tls {
         certificate: Path::new("cert.pem").into(),
         key: Path::new("key.pem").into(),
-    };
-    let tls = Arc::new(Certificates::load(&Tls {
-        default,
         more: Vec::new(),
-    })?)
-    .server_config(Transport::Doq)?;
+    };
+    let tls = Arc::new(Certificates::load(&settings)?).server_config(Transport::Doq)?;
     let config = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     crate::block_on(async {
         let endpoint = quinn::Endpoint::server(config, (Ipv4Addr::UNSPECIFIED, port).into())?;

@@ -29,7 +29,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// IPv4-mapped addresses become IPv4 here, so that nothing later sees two spellings of one address.
+    /// IPv4-mapped addresses become IPv4 here, so that nothing later sees two spellings of one
+    /// address.
     pub fn new(transport: Transport, source: SocketAddr, destination: SocketAddr) -> Self {
         let canonical =
             |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());

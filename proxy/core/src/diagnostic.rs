@@ -5,7 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// What is wrong with a piece of text, wherever it stands. `cause` reads on from the text: "is not a name".
+/// What is wrong with a piece of text, wherever it stands. `cause` reads on from the text: "is not
+/// a name".
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("{cause}; {fix}")]
 pub struct ParseError {
@@ -71,13 +72,16 @@ impl fmt::Display for Diagnostic {
     }
 }
 
-/// Text from outside, made safe for one line of a terminal or a log: escaped, and cut to a readable length.
+/// Text from outside, made safe for one line of a terminal or a log: escaped, and cut to a readable
+/// length.
 pub fn printable(text: &str) -> String {
     const LONGEST: usize = 600;
     let mut safe = String::with_capacity(text.len().min(LONGEST));
     for character in text.chars() {
+        if safe.len() >= LONGEST {
+            return safe + "...";
+        }
         match character {
-            _ if safe.len() >= LONGEST => return safe + "...",
             '"' | '\'' | '\\' => safe.push(character),
             _ => safe.extend(character.escape_debug()),
         }

@@ -10,7 +10,12 @@ pub trait Keyword: Copy + 'static {
 /// Declares a [`Keyword`] enum, with its parsing, printing and JSON Schema.
 #[macro_export]
 macro_rules! keywords {
-    ($(#[$meta:meta])* $vis:vis enum $name:ident { $($(#[$each:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+    (
+        $(#[$meta:meta])*
+        $vis:vis enum $name:ident {
+            $($(#[$each:meta])* $variant:ident = $word:literal),+ $(,)?
+        }
+    ) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
         #[derive(::serde::Deserialize, ::serde::Serialize, ::schemars::JsonSchema)]
@@ -35,13 +40,15 @@ macro_rules! keywords {
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
                 $(if text.eq_ignore_ascii_case($word) { return Ok(Self::$variant); })+
-                Err($crate::diagnostic::ParseError::new("is not a known value", $crate::diagnostic::suggest(text, [$($word),+])))
+                let fix = $crate::diagnostic::suggest(text, [$($word),+]);
+                Err($crate::diagnostic::ParseError::new("is not a known value", fix))
             }
         }
     };
 }
 
-/// Gives a type with `Display` and `FromStr` its `Debug`, serde and JSON Schema forms, all as that text.
+/// Gives a type with `Display` and `FromStr` its `Debug`, serde and JSON Schema forms, all as that
+/// text.
 #[macro_export]
 macro_rules! as_text {
     ($name:ident, $description:literal) => {
@@ -58,8 +65,8 @@ macro_rules! as_text {
         }
 
         impl<'de> ::serde::Deserialize<'de> for $name {
-            fn deserialize<D: ::serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(::serde::de::Error::custom)
+            fn deserialize<D: ::serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                String::deserialize(input)?.parse().map_err(::serde::de::Error::custom)
             }
         }
 

@@ -1,4 +1,5 @@
-//! Rate limits and expiring counters. One tenant's are shared by all workers, and by no other tenant.
+//! Rate limits and expiring counters. One tenant's are shared by all workers, and by no other
+//! tenant.
 
 use std::hash::BuildHasher;
 use std::net::IpAddr;
@@ -14,10 +15,11 @@ use crate::rules::Limits;
 use crate::time::Time;
 
 const SECOND: u64 = 1_000_000_000;
-/// How many clients, and how many policy counters, one tenant keeps. The least recently used is forgotten.
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
+/// How many clients, and how many policy counters, one tenant keeps. The least recently used is
+/// forgotten.
+const MAX_ENTRIES: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 
-/// A token bucket as one number: the time by which all that it has admitted is paid for.
+/// A token bucket as one number: the time at which it is full again.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bucket(u64);
 
@@ -25,10 +27,10 @@ impl Bucket {
     /// Takes a token, if one is left of `burst` that refill at `per_second`.
     pub fn take(&mut self, now: Time, per_second: u64, burst: u64) -> bool {
         let interval = SECOND / per_second;
-        let paid_by = self.0.max(now.0) + interval;
-        let is_allowed = paid_by - now.0 <= burst * interval;
+        let full_at = self.0.max(now.0) + interval;
+        let is_allowed = full_at - now.0 <= burst * interval;
         if is_allowed {
-            self.0 = paid_by;
+            self.0 = full_at;
         }
         is_allowed
     }
@@ -63,7 +65,7 @@ impl<K: std::hash::Hash + Eq, V: Default> Recent<K, V> {
         let mut map = self.0.lock();
         let map = map.get_or_insert_with(|| Box::new(LruCache::unbounded()));
         let result = change(map.get_or_insert_mut(key, V::default));
-        if map.len() > REMEMBERED.get() {
+        if map.len() > MAX_ENTRIES.get() {
             map.pop_lru();
         }
         result
@@ -77,19 +79,27 @@ pub struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// Each limit allows a burst of one second's worth. A client over its own limit costs its tenant nothing.
+    /// Each limit allows a burst of one second's worth. A client over its own limit costs its
+    /// tenant nothing.
     pub fn admits(&self, limits: &Limits, client: IpAddr, now: Time) -> bool {
-        let take = |bucket: &mut Bucket, rate: u32| bucket.take(now, rate.into(), rate.into());
-        limits
-            .client_qps
-            .is_none_or(|rate| self.clients.update(client, |bucket| take(bucket, rate)))
-            && limits.qps.is_none_or(|rate| {
-                let next = |state| {
-                    let mut bucket = Bucket(state);
-                    take(&mut bucket, rate).then_some(bucket.0)
-                };
-                self.tenant.fetch_update(Relaxed, Relaxed, next).is_ok()
-            })
+        if let Some(rate) = limits.client_qps {
+            let rate = rate.0.into();
+            if !self
+                .clients
+                .update(client, |bucket| bucket.take(now, rate, rate))
+            {
+                return false;
+            }
+        }
+        let Some(rate) = limits.qps else {
+            return true;
+        };
+        let rate = rate.0.into();
+        let take = |state| {
+            let mut bucket = Bucket(state);
+            bucket.take(now, rate, rate).then_some(bucket.0)
+        };
+        self.tenant.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 }
 
@@ -98,12 +108,14 @@ impl RateLimiter {
 pub struct Counters(Recent<u64, (u64, Time)>);
 
 impl Counters {
-    /// Adds to a counter and gives its value. A new one, or one whose time is up, starts at 0 and lives for `window`.
+    /// Adds to a counter and gives its value. A new one, or one whose time is up, starts at 0 and
+    /// lives for `window`.
     pub fn add(&self, key: impl std::hash::Hash, amount: u64, window: Duration, now: Time) -> u64 {
         static HASHER: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
         self.0.update(HASHER.hash_one(key), |(value, expires)| {
             if now >= *expires || *value == 0 {
-                (*value, *expires) = (0, now + window);
+                *value = 0;
+                *expires = now + window;
             }
             *value = value.saturating_add(amount);
             *value

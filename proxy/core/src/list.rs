@@ -1,6 +1,8 @@
-//! Large lists of names and addresses that policies look in. Each is loaded once, for all workers and tenants.
+//! Large lists of names and addresses that policies look in. Each is loaded once, for all workers
+//! and tenants.
 //!
-//! The lines of a list may mix the usual formats: a plain name, a hosts line, an RPZ record, or an address or prefix.
+//! The lines of a list may mix the usual formats: a plain name, a hosts line, an RPZ record, or an
+//! address or prefix.
 
 use std::hash::BuildHasher;
 use std::net::IpAddr;
@@ -36,7 +38,8 @@ pub enum Listing {
 
 #[derive(Default)]
 pub struct List {
-    /// Each entry is a byte of flags, a length and a name in wire form. A million names fit in about 35 MiB.
+    /// Each entry is a byte of flags, a length and a name in wire form. A million names fit in
+    /// about 35 MiB.
     entries: Vec<u8>,
     index: HashTable<u32>,
     hasher: foldhash::fast::RandomState,
@@ -53,12 +56,10 @@ impl List {
         parser.list.index = HashTable::with_capacity(lines.min(text.len() / 8));
         parser.list.entries.reserve(text.len() + 3 * lines);
         for (number, line) in (1..).zip(text.lines()) {
-            let mistake = |mistake: ParseError| {
-                ParseError::new(format!("{:?} {}", line.trim(), mistake.cause), mistake.fix)
-            };
-            parser
-                .line(line)
-                .map_err(|error| (number, mistake(error)))?;
+            if let Err(error) = parser.line(line) {
+                let cause = format!("{:?} {}", line.trim(), error.cause);
+                return Err((number, ParseError::new(cause, error.fix)));
+            }
         }
         let mut list = parser.list;
         list.entries.shrink_to_fit();
@@ -66,20 +67,21 @@ impl List {
         Ok(list)
     }
 
-    /// What the most specific entry says of `name`, which is in lower-cased wire form. An exception wins a tie.
+    /// What the most specific entry says of `name`, which is in lower-cased wire form. An exception
+    /// wins a tie.
     pub fn lookup(&self, name: &[u8]) -> Listing {
         for suffix in name::suffixes(name).filter(|suffix| suffix.len() > 1) {
             let Some(at) = self.find(suffix) else {
                 continue;
             };
-            let reach = if suffix.len() == name.len() {
+            let scope = if suffix.len() == name.len() {
                 ITSELF
             } else {
                 BELOW
             };
-            if self.entries[at] & reach << EXCEPTED_SHIFT != 0 {
+            if self.entries[at] & scope << EXCEPTED_SHIFT != 0 {
                 return Listing::Excepted;
-            } else if self.entries[at] & reach != 0 {
+            } else if self.entries[at] & scope != 0 {
                 return Listing::Listed;
             }
         }
@@ -116,6 +118,11 @@ fn name_at(entries: &[u8], at: u32) -> &[u8] {
     &entries[at + 2..][..usize::from(entries[at + 1])]
 }
 
+enum Entry {
+    Listed,
+    Exception,
+}
+
 #[derive(Default)]
 struct Parser {
     list: List,
@@ -141,21 +148,26 @@ impl Parser {
                 .iter()
                 .position(|word| word.eq_ignore_ascii_case(wanted))
         };
+        if is_continued {
+            return Ok(());
+        }
         match words[..] {
-            _ if is_continued => Ok(()),
             [] => Ok(()),
             [only] if is_address(only) => {
-                only.parse().map(|prefix| self.list.addresses.push(prefix))
+                self.list.addresses.push(only.parse()?);
+                Ok(())
             }
             [only] => match only.strip_prefix('!') {
-                Some(excepted) => self.add(excepted, ITSELF | BELOW, true),
-                None => self.add(only, ITSELF | BELOW, false),
+                Some(excepted) => self.add(excepted, ITSELF | BELOW, Entry::Exception),
+                None => self.add(only, ITSELF | BELOW, Entry::Listed),
             },
             [first, ref names @ ..] if is_address(first) && position("CNAME").is_none() => {
-                let mut names = names
-                    .iter()
-                    .filter(|name| !HOSTS_PREAMBLE.contains(name) && !name.starts_with("ip6-"));
-                names.try_for_each(|name| self.add(name, ITSELF, false))
+                for name in names {
+                    if !HOSTS_PREAMBLE.contains(name) && !name.starts_with("ip6-") {
+                        self.add(name, ITSELF, Entry::Listed)?;
+                    }
+                }
+                Ok(())
             }
             [first, origin, ..]
                 if first.eq_ignore_ascii_case("$ORIGIN") || position("SOA").is_some() =>
@@ -198,13 +210,18 @@ impl Parser {
                 "remove it; list addresses as prefixes",
             ));
         }
-        self.add(owner, ITSELF, target.eq_ignore_ascii_case("rpz-passthru."))
+        let entry = if target.eq_ignore_ascii_case("rpz-passthru.") {
+            Entry::Exception
+        } else {
+            Entry::Listed
+        };
+        self.add(owner, ITSELF, entry)
     }
 
-    fn add(&mut self, text: &str, reach: u8, is_excepted: bool) -> Result<(), ParseError> {
-        let (text, reach) = text
+    fn add(&mut self, text: &str, scope: u8, entry: Entry) -> Result<(), ParseError> {
+        let (text, scope) = text
             .strip_prefix("*.")
-            .map_or((text, reach), |parent| (parent, BELOW));
+            .map_or((text, scope), |parent| (parent, BELOW));
         let text = text.strip_prefix('.').unwrap_or(text);
         if text.contains(['/', '|', '^', ',', '"', '<', '*', ':']) {
             return Err(ParseError::new(
@@ -213,14 +230,11 @@ impl Parser {
             ));
         }
         name::parse_into(text, &mut self.wire)?;
-        self.list.insert(
-            &self.wire,
-            if is_excepted {
-                reach << EXCEPTED_SHIFT
-            } else {
-                reach
-            },
-        );
+        let flags = match entry {
+            Entry::Listed => scope,
+            Entry::Exception => scope << EXCEPTED_SHIFT,
+        };
+        self.list.insert(&self.wire, flags);
         Ok(())
     }
 }

@@ -9,7 +9,8 @@ use crate::diagnostic::ParseError;
 pub const MAX_NAME: usize = 255;
 const MAX_LABEL: usize = 63;
 
-/// Uncompressed wire form, ASCII lower-cased. A key for rules and lists; replies keep the client's own spelling.
+/// Uncompressed wire form, ASCII lower-cased. A key for rules and lists; replies keep the client's
+/// own spelling.
 #[derive(Clone, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Name(Box<[u8]>);
 
@@ -77,11 +78,13 @@ pub fn to_text(name: &[u8]) -> String {
 
 /// Appends a name as lower-case printable ASCII with no final dot; the root is `.`.
 ///
-/// A dot inside a label is written `\046`, so every dot in the text separates labels and a plain suffix test is safe.
+/// A dot inside a label is written `\046`, so every dot in the text separates labels and a plain
+/// suffix test is safe.
 pub fn write_text(name: &[u8], text: &mut String) {
     /// Each byte in lower case, or 0 if it needs an escape. Every policy call comes through here.
     static PLAIN: [u8; 256] = {
-        let (mut table, mut byte) = ([0; 256], b'!');
+        let mut table = [0; 256];
+        let mut byte = b'!';
         while byte <= b'~' {
             table[byte as usize] = if byte == b'.' || byte == b'\\' {
                 0

@@ -36,7 +36,7 @@ pub fn outbound<'a>(
         Ecs::Set => (Some(Subnet::of(client.source.ip())), false),
     };
     let tenant_option = match (&pool.config.edns, &pool.key) {
-        (Some(option), Some(key)) => Some((option.code, &**key, client.destination.ip())),
+        (Some(option), Some(key)) => Some((option.code.0, &**key, client.destination.ip())),
         _ => None,
     };
     Outbound {

@@ -1,20 +1,13 @@
-//! The files that people write: one tree for TOML and JSON, and a reader that turns it into typed values.
+//! The files that people write: one tree for TOML and JSON, and a reader that turns it into typed
+//! values. Each table of keys is declared once, with [`table!`](crate::table).
 
+mod json;
+mod number;
 mod reader;
+mod table;
 mod tree;
 
+pub use number::{Bounded, Number, schema_ranges};
 pub use reader::{Fields, Reader};
-use schemars::JsonSchema;
-use serde::Serialize;
+pub use table::{BaseDirectory, FromNode, Key, optional, or_default, required};
 pub use tree::{Document, MAX_NESTING, Node, Value, decode};
-
-/// A number and its default.
-#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
-#[schemars(inline, description = "", extend("default" = DEFAULT))]
-pub struct Number<const DEFAULT: u32>(pub u32);
-
-impl<const DEFAULT: u32> Default for Number<DEFAULT> {
-    fn default() -> Self {
-        Self(DEFAULT)
-    }
-}

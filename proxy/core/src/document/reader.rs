@@ -1,16 +1,18 @@
-//! Turns a document's nodes into typed values, noting every mistake instead of stopping at the first.
+//! Turns a document's nodes into typed values. It notes every mistake, and stops at none.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use super::{Document, Node, Number, Value};
+use super::{Document, FromNode, Key, Node, Value};
 use crate::diagnostic::{Diagnostic, ParseError, is_near, suggest};
 
 /// Beyond this, mistakes are counted but not described.
-const MAX_PROBLEMS: usize = 200;
+const MAX_DIAGNOSTICS: usize = 200;
 
-pub struct Reader<'d> {
+/// `C` is whatever the kind of file needs beside its own text, such as where its paths start.
+pub struct Reader<'d, C = ()> {
     pub document: &'d Document<'d>,
+    pub context: C,
     diagnostics: Vec<Diagnostic>,
     mistakes: usize,
     /// Whether a mistake that was left undescribed is not transient.
@@ -18,6 +20,7 @@ pub struct Reader<'d> {
 }
 
 /// A table whose keys were checked.
+#[derive(Clone, Copy)]
 pub struct Fields<'d> {
     pub node: &'d Node<'d>,
     pub has_unknown_key: bool,
@@ -27,12 +30,28 @@ impl<'d> Fields<'d> {
     pub fn get(&self, key: &str) -> Option<&'d Node<'d>> {
         self.node.get(key)
     }
+
+    pub fn key(&self, name: &'static str) -> Key<'d> {
+        Key { table: *self, name }
+    }
+
+    /// Where to report a mistake that concerns `key`: at it, or at the table if it is absent.
+    pub fn place_of(&self, key: &str) -> &'d Node<'d> {
+        self.get(key).unwrap_or(self.node)
+    }
 }
 
 impl<'d> Reader<'d> {
     pub fn new(document: &'d Document<'d>) -> Self {
+        Self::with_context(document, ())
+    }
+}
+
+impl<'d, C> Reader<'d, C> {
+    pub fn with_context(document: &'d Document<'d>, context: C) -> Self {
         Self {
             document,
+            context,
             diagnostics: Vec::new(),
             mistakes: 0,
             omitted_lasting: false,
@@ -45,7 +64,7 @@ impl<'d> Reader<'d> {
     }
 
     pub fn finish(mut self) -> Vec<Diagnostic> {
-        self.diagnostics.sort_by_key(|problem| problem.line);
+        self.diagnostics.sort_by_key(|diagnostic| diagnostic.line);
         if self.mistakes > self.diagnostics.len() {
             let cause = format!(
                 "{} more mistakes are not shown",
@@ -66,7 +85,7 @@ impl<'d> Reader<'d> {
 
     pub fn report(&mut self, diagnostic: Diagnostic) {
         self.mistakes += 1;
-        if self.diagnostics.len() < MAX_PROBLEMS {
+        if self.diagnostics.len() < MAX_DIAGNOSTICS {
             self.diagnostics.push(diagnostic);
         } else if !diagnostic.is_transient {
             self.omitted_lasting = true;
@@ -81,9 +100,9 @@ impl<'d> Reader<'d> {
         self.problem_at(self.line(node), cause, fix);
     }
 
-    /// A fix that names the nearest of `known`. Searching is skipped once problems are no longer described.
+    /// A fix that names the nearest of `known`. It is empty once mistakes are only counted.
     pub fn suggest<'k>(&self, written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-        if self.diagnostics.len() < MAX_PROBLEMS {
+        if self.diagnostics.len() < MAX_DIAGNOSTICS {
             suggest(written, known)
         } else {
             String::new()
@@ -123,11 +142,10 @@ impl<'d> Reader<'d> {
     /// A table that may hold only the `known` keys. `what` names it in errors.
     pub fn table(&mut self, node: &'d Node<'d>, what: &str, known: &[&str]) -> Option<Fields<'d>> {
         let before = self.mistakes;
-        for entry in self
-            .entries(node)?
-            .iter()
-            .filter(|entry| !known.contains(&&*entry.key))
-        {
+        for entry in self.entries(node)? {
+            if known.contains(&&*entry.key) {
+                continue;
+            }
             let fix = self.suggest(&entry.key, known.iter().copied());
             self.problem(entry, format!("unknown key {:?} in {what}", entry.key), fix);
         }
@@ -210,7 +228,8 @@ impl<'d> Reader<'d> {
         node: &Node<'_>,
         range: RangeInclusive<T>,
     ) -> Option<T> {
-        let (low, high) = ((*range.start()).into(), (*range.end()).into());
+        let low = (*range.start()).into();
+        let high = (*range.end()).into();
         let number = match node.value {
             Value::Integer(number) => number,
             Value::Float(number) if number.fract() == 0.0 => number as i128,
@@ -236,36 +255,15 @@ impl<'d> Reader<'d> {
         self.check(node, text, text.trim().parse())
     }
 
-    /// An optional key that is false by default.
-    pub fn flag(&mut self, fields: &Fields<'d>, key: &str) -> bool {
-        fields
-            .get(key)
-            .and_then(|node| self.boolean(node))
-            .unwrap_or(false)
+    /// The value of a key, if it is there and has no mistake.
+    pub fn value<T: FromNode<C>>(&mut self, key: Key<'d>) -> Option<T> {
+        T::from_node(self, key.node()?)
     }
 
-    pub fn number<const N: u32>(
-        &mut self,
-        fields: &Fields<'d>,
-        key: &str,
-        range: RangeInclusive<u32>,
-    ) -> Number<N> {
-        fields
-            .get(key)
-            .and_then(|node| self.integer(node, range))
-            .map(Number)
-            .unwrap_or_default()
-    }
-
-    /// The value of an optional key, or its default.
-    pub fn choice<T: FromStr<Err = ParseError> + Default>(
-        &mut self,
-        fields: &Fields<'d>,
-        key: &str,
-    ) -> T {
-        fields
-            .get(key)
-            .and_then(|node| self.parsed(node))
+    /// The entries of a key whose value is a table of the user's own keys; none if it is absent.
+    pub fn entries_of(&mut self, key: Key<'d>) -> &'d [Node<'d>] {
+        key.node()
+            .and_then(|node| self.entries(node))
             .unwrap_or_default()
     }
 
@@ -276,10 +274,12 @@ impl<'d> Reader<'d> {
         text: &str,
         result: Result<T, ParseError>,
     ) -> Option<T> {
-        result
-            .map_err(|mistake| {
-                self.problem(node, format!("{text:?} {}", mistake.cause), mistake.fix)
-            })
-            .ok()
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.problem(node, format!("{text:?} {}", error.cause), error.fix);
+                None
+            }
+        }
     }
 }

@@ -1,10 +1,7 @@
 //! TOML and JSON, parsed into one tree that remembers where each value stood.
 
 use std::borrow::Cow;
-use std::fmt;
 
-use hashbrown::HashSet;
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -37,7 +34,8 @@ pub enum Value<'a> {
     Table(Vec<Node<'a>>),
 }
 
-/// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one; any kind of line end.
+/// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one; any kind
+/// of line end.
 pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diagnostic> {
     let not_text = |line| {
         Diagnostic::new(
@@ -95,7 +93,7 @@ impl<'a> Document<'a> {
         document.root = if is_toml {
             document.parse_toml(text)?
         } else {
-            document.parse_json(text)?
+            super::json::parse(file, text)?
         };
         Ok(document)
     }
@@ -115,11 +113,16 @@ impl<'a> Document<'a> {
                 .lines()
                 .nth((line as usize).saturating_sub(1))
                 .unwrap_or_default();
-            let fix = match () {
-                _ if error.message().contains("duplicate") => "keep one of the two, or rename it",
-                _ if near.contains(['“', '”', '‘', '’']) => "use straight quotes (\")",
-                _ if near.contains('\u{a0}') => "replace the no-break space with a plain one",
-                _ => "look on this line for a missing quote, bracket, comma or equals sign",
+            // The `toml` crate gives its errors no kind. Only the hint rests on its wording, and a
+            // test holds it to that.
+            let fix = if error.message().contains("duplicate") {
+                "keep one of the two, or rename it"
+            } else if near.contains(['“', '”', '‘', '’']) {
+                "use straight quotes (\")"
+            } else if near.contains('\u{a0}') {
+                "replace the no-break space with a plain one"
+            } else {
+                "look on this line for a missing quote, bracket, comma or equals sign"
             };
             Diagnostic::new(
                 self.file,
@@ -183,25 +186,6 @@ impl<'a> Document<'a> {
         };
         Ok(Node { key, at, value })
     }
-
-    fn parse_json(&self, text: &'a str) -> Result<Node<'a>, Diagnostic> {
-        let mut json = serde_json::Deserializer::from_str(text);
-        let root = JsonSeed {
-            text,
-            key: "".into(),
-            at: 0,
-            depth: 0,
-        }
-        .deserialize(&mut json);
-        root.and_then(|root| json.end().map(|()| root)).map_err(|error| {
-            let fix = match error.classify() {
-                serde_json::error::Category::Eof => "the text is cut short: write or send it again, whole",
-                serde_json::error::Category::Data => "remove what is repeated or too deep",
-                _ => "look on this line for a missing or stray quote, bracket or comma; JSON has no comments",
-            };
-            Diagnostic::new(self.file, error.line() as u32, format!("this is not valid JSON: {error}"), fix)
-        })
-    }
 }
 
 impl<'a> Node<'a> {
@@ -218,6 +202,13 @@ impl<'a> Node<'a> {
         self.entries()
             .iter()
             .find(|entry| entry.key == key && !matches!(entry.value, Value::Null))
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.value {
+            Value::Text(text) => Some(text),
+            _ => None,
+        }
     }
 
     /// The offset of the last thing written inside it.
@@ -266,104 +257,22 @@ impl<'a> Node<'a> {
     }
 }
 
-/// serde_json gives no positions, but a string that it borrows shows its own. Other values take their key's.
-struct JsonSeed<'a> {
-    text: &'a str,
-    key: Cow<'a, str>,
-    at: u32,
-    depth: usize,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'a> JsonSeed<'a> {
-    fn node<E>(self, value: Value<'a>) -> Result<Node<'a>, E> {
-        Ok(Node {
-            key: self.key,
-            at: self.at,
-            value,
-        })
-    }
-
-    fn child(&self, key: Cow<'a, str>, at: u32) -> Self {
-        Self {
-            text: self.text,
-            key,
-            at,
-            depth: self.depth + 1,
+    #[test]
+    fn a_toml_mistake_gets_the_fix_for_its_kind() {
+        for (text, fix) in [
+            ("a = 1\na = 2", "keep one of the two"),
+            ("[a]\n[a]", "keep one of the two"),
+            ("a = 1\nb = “x”", "use straight quotes"),
+            ("a = 1\nb =\u{a0}1", "no-break space"),
+            ("a = 1\nb = \"x", "missing quote"),
+        ] {
+            let diagnostic = Document::parse("test.toml", text).err().unwrap();
+            assert_eq!(diagnostic.line, 2, "{diagnostic}");
+            assert!(diagnostic.fix.contains(fix), "{diagnostic}");
         }
-    }
-}
-
-impl<'a> DeserializeSeed<'a> for JsonSeed<'a> {
-    type Value = Node<'a>;
-
-    fn deserialize<D: de::Deserializer<'a>>(self, json: D) -> Result<Node<'a>, D::Error> {
-        if self.depth > MAX_NESTING {
-            return Err(de::Error::custom(format!(
-                "values nest more than {MAX_NESTING} deep"
-            )));
-        }
-        json.deserialize_any(self)
-    }
-}
-
-impl<'a> Visitor<'a> for JsonSeed<'a> {
-    type Value = Node<'a>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a JSON value")
-    }
-
-    fn visit_unit<E>(self) -> Result<Node<'a>, E> {
-        self.node(Value::Null)
-    }
-
-    fn visit_bool<E>(self, value: bool) -> Result<Node<'a>, E> {
-        self.node(Value::Bool(value))
-    }
-
-    fn visit_i64<E>(self, number: i64) -> Result<Node<'a>, E> {
-        self.node(Value::Integer(number.into()))
-    }
-
-    fn visit_u64<E>(self, number: u64) -> Result<Node<'a>, E> {
-        self.node(Value::Integer(number.into()))
-    }
-
-    fn visit_f64<E>(self, number: f64) -> Result<Node<'a>, E> {
-        self.node(Value::Float(number))
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Node<'a>, E> {
-        self.node(Value::Text(text.to_owned().into()))
-    }
-
-    fn visit_borrowed_str<E>(self, text: &'a str) -> Result<Node<'a>, E> {
-        let at = (text.as_ptr().addr() - self.text.as_ptr().addr()) as u32;
-        Self { at, ..self }.node(Value::Text(text.into()))
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<Node<'a>, A::Error> {
-        let mut items: Vec<Node<'a>> = Vec::new();
-        while let Some(mut item) = array.next_element_seed(self.child(self.key.clone(), self.at))? {
-            item.at = item.entries().first().map_or(item.at, |first| first.at);
-            items.push(item);
-        }
-        items.shrink_to_fit();
-        self.node(Value::Array(items))
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<Node<'a>, A::Error> {
-        let (mut entries, mut seen) = (Vec::new(), HashSet::new());
-        while let Some(key) = object.next_key_seed(self.child("".into(), self.at))? {
-            let Value::Text(name) = key.value else {
-                return Err(de::Error::custom("a key must be a string"));
-            };
-            if !seen.insert(name.clone()) {
-                return Err(de::Error::custom(format!("duplicate key {name:?}")));
-            }
-            entries.push(object.next_value_seed(self.child(name, key.at))?);
-        }
-        entries.shrink_to_fit();
-        self.node(Value::Table(entries))
     }
 }

@@ -8,8 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::model::{ConfigName, Policy, Route, RuleSet, Tenant};
-use super::read::{Unparsed, UnparsedFields};
+use super::{ConfigName, ParsedRules, Policy, Route, RuleSet, Tenant, Unparsed, UnparsedFields};
 use crate::name::Name;
 use crate::net::Prefix;
 
@@ -87,55 +86,50 @@ fn lost_access(
         };
     };
     if unparsed.absent.contains(name) {
-        // Some of this tenant's tables are under a misspelt header, which most often holds its routes.
+        // Some of this tenant's tables are under a misspelt header, which most often holds its
+        // routes.
         unsure.routes = true;
     }
     if before.id.is_some() && before.id != after.id && !unsure.id {
         return vec![Access::Tenant];
     }
-    let minus = |old: &[Prefix], new: &[Prefix], unsure: bool| {
-        let kept: BTreeSet<&Prefix> = new.iter().collect();
-        old.iter()
-            .filter(|prefix| !unsure && !kept.contains(prefix))
-            .flat_map(|prefix| prefix.minus(new))
-            .collect::<Vec<_>>()
-    };
-    let mut lost: Vec<Access> = Vec::new();
-    lost.extend(
-        minus(&before.addresses, &after.addresses, unsure.addresses)
-            .into_iter()
-            .map(Access::Address),
-    );
-    lost.extend(
-        minus(&before.clients, &after.clients, unsure.clients)
-            .into_iter()
-            .map(Access::Clients),
-    );
+    let mut lost = Vec::new();
+    if !unsure.addresses {
+        lost.extend(lost_prefixes(&before.addresses, &after.addresses).map(Access::Address));
+    }
+    if !unsure.clients {
+        lost.extend(lost_prefixes(&before.clients, &after.clients).map(Access::Clients));
+    }
     lost.extend(lost_routes(before, after, &unsure));
     lost
 }
 
+/// The parts of `old` that `new` does not cover.
+fn lost_prefixes(old: &[Prefix], new: &[Prefix]) -> impl Iterator<Item = Prefix> {
+    let kept: BTreeSet<&Prefix> = new.iter().collect();
+    old.iter()
+        .filter(move |prefix| !kept.contains(prefix))
+        .flat_map(|prefix| prefix.minus(new))
+}
+
 fn lost_routes(before: &Tenant, after: &Tenant, unsure: &UnparsedFields) -> BTreeSet<Access> {
     let mut lost = BTreeSet::new();
-    // A pool that only a re-pointed route led to is not withdrawn: it is never put in `taken`.
-    let mut taken: BTreeSet<&ConfigName> = before.pools.iter().collect();
+    // A pool that only a re-pointed route led to is not withdrawn: it is never put in `removed`.
+    let mut removed: BTreeSet<&ConfigName> = before.pools.iter().collect();
     let mut kept: BTreeSet<&ConfigName> = after.granted_pools().collect();
-    for (zone, pool) in before
-        .routes
-        .iter()
-        .filter_map(|(zone, route)| Some((zone, route.pool()?)))
-    {
+    for (zone, route) in &before.routes {
+        let Some(pool) = route.pool() else { continue };
         let now = after.route(zone);
         if unsure.zones.contains(zone) || (unsure.routes && now.is_none()) {
             kept.insert(pool);
         } else if now.and_then(Route::pool).is_none() {
             lost.insert(Access::Zone(zone.clone()));
-            taken.insert(pool);
+            removed.insert(pool);
         }
     }
     if !unsure.pools {
         lost.extend(
-            taken
+            removed
                 .difference(&kept)
                 .map(|pool| Access::Pool((*pool).clone())),
         );
@@ -160,12 +154,8 @@ impl fmt::Display for Change {
 }
 
 /// Withdrawals first, then every other change.
-pub fn changes(
-    old: &RuleSet,
-    new: &RuleSet,
-    withdrawals: &[Withdrawal],
-    is_whole: bool,
-) -> Vec<Change> {
+pub fn changes(old: &RuleSet, parsed: &ParsedRules, withdrawals: &[Withdrawal]) -> Vec<Change> {
+    let new = &parsed.rules;
     let mut all = Vec::new();
     for Withdrawal { tenant, access, .. } in withdrawals {
         let description = match (access, new.tenants.get(tenant)) {
@@ -181,7 +171,7 @@ pub fn changes(
         });
     }
     // What a set with mistakes seems to change is mostly the mistakes.
-    if !is_whole {
+    if !parsed.diagnostics.is_empty() {
         return all;
     }
     let mut note = |subject: String, descriptions: Vec<String>| {

@@ -1,14 +1,30 @@
 //! Rule sets: their canonical form, how they are read, and how two of them differ.
+//!
+//! The JSON of the canonical form, with defaults left out, is what the digest covers and the disk
+//! keeps. So a new key needs a default that serialises to nothing, and no key may change its place.
 
 mod diff;
-mod model;
+mod endpoint;
+mod policy;
+mod pool;
 mod read;
-mod read_policy;
-mod read_pool;
-mod read_tenant;
+mod route;
 mod router;
+mod set;
+mod tenant;
+#[cfg(test)]
+mod tests;
 
 pub use diff::{Access, Change, Withdrawal, changes, withdrawals};
-pub use model::*;
-pub use read::{FileError, Files, MAX_RULES_BYTES, NoFiles, ParsedRules, Unparsed, UnparsedFields};
-pub use read_pool::MAX_BACKENDS;
+pub use endpoint::Endpoint;
+pub use policy::{Builtin, Mode, Module, OnFailure, Policy, Settings};
+pub use pool::{
+    BackendConfig, BackendTls, BackendTransport, Balance, Ecs, Health, Identity, MAX_BACKENDS,
+    Pool, TenantOption, WeightedEndpoint,
+};
+pub use read::{
+    FileError, Files, MAX_RULES_BYTES, MAX_VERSION, NoFiles, ParsedRules, Unparsed, UnparsedFields,
+};
+pub use route::{Action, Route};
+pub use set::{ConfigName, Labels, Line, RuleSet, is_default};
+pub use tenant::{Limits, Tenant, default_clients};

@@ -272,7 +272,7 @@ fn gives_same_answers(old: &Pool, new: &Pool) -> bool {
 
 fn tenant_option_codes(pools: &Pools) -> Vec<u16> {
     let options = pools.iter().filter_map(|pool| pool.config.edns.as_ref());
-    let mut codes: Vec<u16> = options.map(|option| option.code).collect();
+    let mut codes: Vec<u16> = options.map(|option| option.code.0).collect();
     codes.sort_unstable();
     codes.dedup();
     codes

@@ -190,12 +190,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
         let withdrawals = rules::withdrawals(&self.snapshot.rules, &draft.rules, &draft.unparsed);
         draft.diagnostics.extend(dropped_ids(&draft, &withdrawals));
-        let mut changes = rules::changes(
-            &self.snapshot.rules,
-            &draft.rules,
-            &withdrawals,
-            draft.diagnostics.is_empty(),
-        );
+        let mut changes = rules::changes(&self.snapshot.rules, &draft, &withdrawals);
         let more_changes = changes.len().saturating_sub(MAX_LISTED_CHANGES);
         changes.truncate(MAX_LISTED_CHANGES);
         let version = draft

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::ParseError;
-use namegate_core::document::{Document, Fields, Node, Reader, Value};
+use namegate_core::document::{Document, Fields, Node, Number, Reader, Value};
 use namegate_core::name::Name;
 use namegate_core::wire::{Answer, Record, parse_rcode};
 use serde_json::json;
@@ -175,7 +175,10 @@ fn read_case<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>, shared: &Scene) ->
     }
     let (transport, repeat) = (
         read_with(reader, &fields, "transport", str::parse),
-        reader.number::<1>(&fields, "repeat", 1..=100_000).0,
+        reader
+            .value::<Number<1, 100_000, 1>>(fields.key("repeat"))
+            .unwrap_or_default()
+            .0,
     );
     let query = reader.required(&fields, "query", "\"www.example A\"")?;
     let (name, qtype) = read_with(reader, &fields, "query", |text| {

@@ -1,0 +1,63 @@
+//! Reads the names of tenants, pools and policies, and labels.
+
+use super::{RulesContext, RulesReader};
+use crate::diagnostic::ParseError;
+use crate::document::{FromNode, Key, Node};
+use crate::keyword::Keyword;
+use crate::rules::{Action, ConfigName, Labels};
+
+impl FromNode<RulesContext<'_>> for ConfigName {
+    fn from_node<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Option<Self> {
+        let text = reader.text(node)?;
+        config_name(reader, node, text)
+    }
+}
+
+/// `text`, which stands at `node`, as the name of a tenant, pool, policy or list.
+pub fn config_name(
+    reader: &mut RulesReader<'_, '_>,
+    node: &Node<'_>,
+    text: &str,
+) -> Option<ConfigName> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte);
+    if (1..=128).contains(&text.len())
+        && text.bytes().all(is_allowed)
+        && text.bytes().any(|byte| byte != b'.')
+    {
+        return Some(text.into());
+    }
+    let fix = "use 1 to 128 ASCII letters, digits and the marks - _ . : @";
+    reader.check(node, text, Err(ParseError::new("cannot be a name", fix)))
+}
+
+/// The name of a pool that is defined.
+pub fn pool_name<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Option<ConfigName> {
+    let name = reader.text(node)?;
+    if let Some(found) = reader.context.pools.get(name) {
+        return Some(found.clone());
+    }
+    let mut known: Vec<&str> = reader.context.pools.iter().map(|pool| &**pool).collect();
+    known.sort_unstable();
+    let nearest = reader.suggest(name, known);
+    let fix = if Action::ALL.iter().any(|action| action.as_str() == name) {
+        format!("write {{ action = {name:?} }}")
+    } else if reader.context.pools.is_empty() || nearest.is_empty() {
+        format!("add a [pools.{name}] table")
+    } else {
+        format!("{nearest} (or add a [pools.{name}] table)")
+    };
+    reader.problem(node, format!("pool {name:?} is not defined"), fix);
+    None
+}
+
+pub fn labels<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Labels> {
+    let mut labels = Labels::new();
+    for entry in reader.entries_of(key) {
+        if let Some(value) = reader.text(entry) {
+            labels.push(((&*entry.key).into(), value.into()));
+        }
+    }
+    labels.sort_unstable();
+    labels.shrink_to_fit();
+    Some(labels)
+}
