@@ -114,17 +114,26 @@ fn lost_prefixes(old: &[Prefix], new: &[Prefix]) -> impl Iterator<Item = Prefix>
 
 fn lost_routes(before: &Tenant, after: &Tenant, unsure: &UnparsedFields) -> BTreeSet<Access> {
     let mut lost = BTreeSet::new();
-    // A pool that only a re-pointed route led to is not withdrawn: it is never put in `removed`.
+    // A pool that only a re-pointed route or fallback led to is not withdrawn, so it is never put
+    // in `removed`.
     let mut removed: BTreeSet<&ConfigName> = before.pools.iter().collect();
     let mut kept: BTreeSet<&ConfigName> = after.granted_pools().collect();
     for (zone, route) in &before.routes {
-        let Some(pool) = route.pool() else { continue };
         let now = after.route(zone);
         if unsure.zones.contains(zone) || (unsure.routes && now.is_none()) {
-            kept.insert(pool);
-        } else if now.and_then(Route::pool).is_none() {
+            kept.extend(route.pools());
+            continue;
+        }
+        if let Some(pool) = route.pool()
+            && now.and_then(Route::pool).is_none()
+        {
             lost.insert(Access::Zone(zone.clone()));
             removed.insert(pool);
+        }
+        if let Some(fallback) = route.fallback()
+            && now.and_then(Route::fallback).is_none()
+        {
+            removed.insert(fallback);
         }
     }
     if !unsure.pools {

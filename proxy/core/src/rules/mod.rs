@@ -27,4 +27,4 @@ pub use read::{
 };
 pub use route::{Action, Route};
 pub use set::{ConfigName, Labels, Line, RuleSet, is_default};
-pub use tenant::{Limits, Tenant, default_clients};
+pub use tenant::{FollowCnames, Limits, Tenant, default_clients};

@@ -36,6 +36,8 @@ crate::table! {
         /// Whether it gets series of its own in `/metrics`.
         #[serde(default, skip_serializing_if = "is_default")]
         pub metrics: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub follow_cnames: FollowCnames,
         /// The longest zone that holds a name decides.
         #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
         #[schemars(with = "BTreeMap<String, Route>")]
@@ -50,6 +52,13 @@ crate::table! {
     }
 }
 
+crate::keywords! {
+    /// When the proxy itself asks for a CNAME's target: if the reply lacks it (`dangling`), also if
+    /// the tenant's routes send it elsewhere (`always`), or not at all (`never`).
+    #[derive(Default)]
+    pub enum FollowCnames { #[default] Dangling = "dangling", Always = "always", Never = "never" }
+}
+
 impl Tenant {
     pub fn route(&self, zone: &Name) -> Option<&Route> {
         self.routes
@@ -62,7 +71,7 @@ impl Tenant {
     pub fn granted_pools(&self) -> impl Iterator<Item = &ConfigName> {
         self.pools
             .iter()
-            .chain(self.routes.iter().filter_map(|(_, route)| route.pool()))
+            .chain(self.routes.iter().flat_map(|(_, route)| route.pools()))
     }
 
     pub fn is_granted(&self, pool: &str) -> bool {

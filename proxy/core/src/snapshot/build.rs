@@ -235,10 +235,20 @@ impl Builder<'_> {
         let mut zone_lengths = 0;
         for (index, (zone, route)) in (0..).zip(&config.routes) {
             let target = match route {
-                Route::Pool(pool) => RouteTarget::Pool(slot_of(pool)),
+                Route::Pool(pool) | Route::WithFallback { pool, .. } => {
+                    RouteTarget::Pool(slot_of(pool))
+                }
                 Route::Action { action } => RouteTarget::Action(*action),
             };
-            routes.insert(zone.clone(), CompiledRoute { index, target });
+            let fallback = route.fallback().map(slot_of);
+            routes.insert(
+                zone.clone(),
+                CompiledRoute {
+                    index,
+                    target,
+                    fallback,
+                },
+            );
             zone_lengths |= 1 << (zone.wire().len() % 64);
         }
         Arc::new(CompiledTenant {

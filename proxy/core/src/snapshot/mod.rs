@@ -158,6 +158,8 @@ pub struct CompiledRoute {
     /// Its place in the tenant's `routes`.
     pub index: u32,
     pub target: RouteTarget,
+    /// The pool to ask when the target pool says that the name does not exist.
+    pub fallback: Option<PoolSlot>,
 }
 
 #[derive(Clone, Copy)]

@@ -220,7 +220,12 @@ impl<D: Disk> Store<D> {
     ) -> io::Result<()> {
         let needed = rules.tenants.iter().map(|(name, tenant)| {
             let per_gate = 128 + name.len() + tenant.id.as_ref().map_or(0, |id| id.len());
-            per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + tenant.pools.len())
+            let fallbacks = tenant
+                .routes
+                .iter()
+                .filter_map(|(_, route)| route.fallback());
+            let pools = tenant.pools.len() + fallbacks.count();
+            per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + pools)
         });
         let needed = (needed.sum::<usize>() + ledger.to_lines().len()).max(LEAST_GATE_SPACE);
         if needed > self.gate_space {

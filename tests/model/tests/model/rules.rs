@@ -31,6 +31,8 @@ struct Tenant {
     pools: BTreeSet<usize>,
     /// A pool, or else an action.
     routes: BTreeMap<usize, Option<usize>>,
+    /// By zone. Only a route to a pool has one, and it is another pool.
+    fallbacks: BTreeMap<usize, usize>,
 }
 
 fn some<T: Ord>(random: &mut Rng, all: impl IntoIterator<Item = T>) -> BTreeSet<T> {
@@ -39,10 +41,18 @@ fn some<T: Ord>(random: &mut Rng, all: impl IntoIterator<Item = T>) -> BTreeSet<
 
 impl Tenant {
     fn random(random: &mut Rng) -> Self {
-        let routes = some(random, 0..3)
+        let routes: BTreeMap<usize, Option<usize>> = some(random, 0..3)
             .into_iter()
             .map(|zone| (zone, pick(random, &[None, Some(0), Some(1), Some(2)])))
             .collect();
+        let mut fallbacks = BTreeMap::new();
+        for (zone, pool) in &routes {
+            if let Some(pool) = pool
+                && random.bool()
+            {
+                fallbacks.insert(*zone, (pool + random.usize(1..3)) % 3);
+            }
+        }
         let (id, clients) = (pick(random, &[None, Some(1), Some(2)]), random.u8(8..11));
         Self {
             id,
@@ -50,6 +60,7 @@ impl Tenant {
             clients,
             pools: some(random, 0..3),
             routes,
+            fallbacks,
         }
     }
 
@@ -57,6 +68,7 @@ impl Tenant {
         self.pools
             .iter()
             .chain(self.routes.values().flatten())
+            .chain(self.fallbacks.values())
             .copied()
             .collect()
     }
@@ -92,7 +104,11 @@ impl Set {
             (4, Some(tenant)) => tenant.addresses = fresh.addresses,
             (5, Some(tenant)) => tenant.clients = fresh.clients,
             (6, Some(tenant)) => tenant.pools = fresh.pools,
-            (_, Some(tenant)) => tenant.routes = fresh.routes,
+            (7, Some(tenant)) if random.bool() => tenant.fallbacks.clear(),
+            (_, Some(tenant)) => {
+                tenant.routes = fresh.routes;
+                tenant.fallbacks = fresh.fallbacks;
+            }
         }
         next
     }
@@ -122,10 +138,13 @@ impl Set {
             random.shuffle(&mut pools);
             let routes = tenant.routes.iter().map(|(zone, pool)| {
                 let action = json!({ "action": pick(random, &["refuse", "REFUSE"]) });
-                (
-                    pick(random, ZONES[*zone]),
-                    pool.map_or(action, |pool| POOLS[pool].into()),
-                )
+                let fallback = tenant.fallbacks.get(zone).map(|pool| POOLS[*pool]);
+                let route = match *pool {
+                    None => action,
+                    Some(pool) if fallback.is_none() && random.bool() => POOLS[pool].into(),
+                    Some(pool) => json!({ "pool": POOLS[pool], "fallback": fallback }),
+                };
+                (pick(random, ZONES[*zone]), route)
             });
             let routes: Value = routes.collect();
             let clients = pick(
@@ -229,8 +248,15 @@ fn lost(name: u8, old: &Tenant, new: Option<&Tenant>) -> Vec<Access> {
     let zones: Vec<usize> = (0..3)
         .filter(|zone| is_routed(old, zone) && !is_routed(new, zone))
         .collect();
+    let was_dropped_fallback = |pool: &usize| {
+        old.fallbacks
+            .iter()
+            .any(|(zone, fallback)| fallback == pool && !new.fallbacks.contains_key(zone))
+    };
     let was_only_repointed = |pool: &usize| {
-        !old.pools.contains(pool) && zones.iter().all(|zone| old.routes[zone] != Some(*pool))
+        !old.pools.contains(pool)
+            && !was_dropped_fallback(pool)
+            && zones.iter().all(|zone| old.routes[zone] != Some(*pool))
     };
     let pools = (&old.granted() - &new.granted())
         .into_iter()

@@ -3,7 +3,7 @@
 use super::RulesReader;
 use super::names::pool_name;
 use crate::diagnostic::ParseError;
-use crate::document::{Key, Node, Value};
+use crate::document::{Fields, Key, Node, Value};
 use crate::name::Name;
 use crate::rules::Route;
 
@@ -75,10 +75,48 @@ fn route<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Option<Rou
     if !matches!(node.value, Value::Table(_)) {
         return pool_name(reader, node).map(Route::Pool);
     }
-    let fields = reader.table(node, "a route", &["action"])?;
-    let action = reader.required(&fields, "action", "\"refuse\"")?;
-    let action = reader.parsed(action)?;
-    Some(Route::Action { action })
+    let fields = reader.table(node, "a route", &["action", "pool", "fallback"])?;
+    let pool_key = fields.get("pool").or(fields.get("fallback"));
+    match (fields.get("action"), pool_key) {
+        (Some(_), Some(beside)) => {
+            let cause = format!(
+                "{:?} cannot stand beside \"action\", which is final",
+                beside.key
+            );
+            reader.problem(beside, cause, "keep either the action or the pools");
+            None
+        }
+        (Some(action), None) => reader.parsed(action).map(|action| Route::Action { action }),
+        (None, Some(_)) => pool_route(reader, &fields),
+        (None, None) => {
+            // An unknown key was reported already, and is most likely one of the two.
+            if !fields.has_unknown_key {
+                reader.required(&fields, "action", "\"refuse\", or pool = \"NAME\"");
+            }
+            None
+        }
+    }
+}
+
+fn pool_route<'d>(reader: &mut RulesReader<'d, '_>, fields: &Fields<'d>) -> Option<Route> {
+    let pool = reader.required(fields, "pool", "\"NAME\"");
+    let pool = pool.and_then(|node| pool_name(reader, node));
+    let Some(fallback_node) = fields.get("fallback") else {
+        // An unknown key may be a misspelt fallback, which must not count as dropped.
+        return pool.filter(|_| !fields.has_unknown_key).map(Route::Pool);
+    };
+    let fallback = pool_name(reader, fallback_node)?;
+    let pool = pool?;
+    if fallback == pool {
+        let cause = format!("pool {pool:?} cannot be its own fallback");
+        reader.problem(
+            fallback_node,
+            cause,
+            "name another pool, or remove `fallback`",
+        );
+        return None;
+    }
+    Some(Route::WithFallback { pool, fallback })
 }
 
 fn parse_zone(text: &str) -> Result<Name, ParseError> {
@@ -96,13 +134,22 @@ fn parse_zone(text: &str) -> Result<Name, ParseError> {
 /// In TOML, `acme.internal = "private"` is a table `acme` with a key `internal`. Gives the zone
 /// that was meant.
 fn unquoted_zone(node: &Node<'_>) -> Option<String> {
-    let inner = node
+    let inner = node.entries().first()?;
+    if is_route_table(node, &inner.key) {
+        return None;
+    }
+    let rest = unquoted_zone(inner).unwrap_or_else(|| inner.key.to_string());
+    Some(format!("{}.{rest}", node.key))
+}
+
+/// Whether a table's keys were meant as a route's, and not as further labels of a zone.
+fn is_route_table(node: &Node<'_>, first_key: &str) -> bool {
+    let distance = |key| strsim::osa_distance(first_key, key);
+    // Many labels are near "pool", but a key with a dot in it was quoted.
+    let is_misspelt_pool = node.key.contains('.') && distance("pool") <= 1;
+    let has_pools = node
         .entries()
-        .first()
-        .filter(|inner| strsim::osa_distance(&inner.key, "action") > 2 && inner.key != "pool")?;
-    Some(format!(
-        "{}.{}",
-        node.key,
-        unquoted_zone(inner).unwrap_or_else(|| inner.key.to_string())
-    ))
+        .iter()
+        .any(|entry| ["pool", "fallback"].contains(&&*entry.key));
+    has_pools || is_misspelt_pool || distance("action") <= 2
 }
