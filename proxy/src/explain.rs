@@ -16,11 +16,11 @@ use namegate_core::rules::{ConfigName, Identity};
 use namegate_core::snapshot::Snapshot;
 use namegate_core::upstream::header_addresses;
 use namegate_core::wire::{self, Answer, ResponseBuilder, build_query, class, flag};
+use namegate_sandbox::{Effects, Step, Tracer};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
-use namegate_sandbox::{Runner, Step, Tracing};
 
 pub struct Question {
     pub name: Name,
@@ -108,20 +108,19 @@ pub struct ProxyHeader {
 }
 
 pub struct Explainer {
-    pub snapshot: Arc<Snapshot>,
-    runner: Runner,
+    snapshot: Arc<Snapshot>,
+    tracer: Tracer,
 }
 
 impl Explainer {
-    /// With `is_dry`, policies see their counters but leave them as they are.
-    pub fn new(snapshot: Arc<Snapshot>, is_dry: bool) -> Self {
-        let mut runner = Runner::new(1, crate::clock::FOR_POLICIES);
-        runner.install(&snapshot);
-        runner.tracing = Some(Tracing {
-            steps: Vec::new(),
-            is_dry,
-        });
-        Self { snapshot, runner }
+    pub fn new(snapshot: Arc<Snapshot>, effects: Effects) -> Self {
+        let mut tracer = Tracer::new(effects);
+        tracer.install(&snapshot);
+        Self { snapshot, tracer }
+    }
+
+    pub fn snapshot(&self) -> &Arc<Snapshot> {
+        &self.snapshot
     }
 
     /// `reply` is what the backend would say, for the response hooks to see.
@@ -130,12 +129,10 @@ impl Explainer {
         question: &Question,
         reply: Option<&Answer>,
     ) -> Result<Explanation, String> {
-        let (snapshot, client, bytes, mut matched) = (
-            &*self.snapshot,
-            &question.client,
-            question.to_wire(),
-            MatchResult::default(),
-        );
+        let snapshot = &*self.snapshot;
+        let client = &question.client;
+        let bytes = question.to_wire();
+        let mut matched = MatchResult::default();
         let query =
             pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
         let pipeline = Pipeline {
@@ -144,7 +141,7 @@ impl Explainer {
             client,
             now: clock::now(),
         };
-        let decision = pipeline.decide(&mut self.runner, RateLimits::Skip, &mut matched);
+        let decision = pipeline.decide(&mut self.tracer, RateLimits::Skip, &mut matched);
         let (pool, mut local) = match decision {
             Decision::Forward(slot) => (Some(&snapshot.pools[slot]), None),
             Decision::Respond(local) => (None, Some(local)),
@@ -155,7 +152,7 @@ impl Explainer {
                 transport: client.transport,
             })?;
             local = match pipeline.run_response_hooks(
-                &mut self.runner,
+                &mut self.tracer,
                 pool.slot,
                 &message,
                 reply.rcode,
@@ -184,12 +181,7 @@ impl Explainer {
                 zone: zone.clone(),
                 target: route.to_string(),
             }),
-            policies: self
-                .runner
-                .tracing
-                .as_mut()
-                .map(|tracing| std::mem::take(&mut tracing.steps))
-                .unwrap_or_default(),
+            policies: self.tracer.take_steps(),
             pool: pool.map(|pool| pool.name.clone()),
             identity: pool.map(|pool| pool.config.identity),
             backends: pool

@@ -1,13 +1,14 @@
 //! Policies as the pipeline sees them: what they are asked, and what they may spend.
 
-use std::sync::Arc;
-use std::time::Duration;
+mod quota;
 
+use std::sync::Arc;
+
+pub use self::quota::{BudgetClass, FREE_FUEL, FUEL_PER_SECOND, Quota, Usage};
 use crate::client::Client;
 use crate::ids::PoolSlot;
-use crate::limits::Bucket;
 use crate::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
-use crate::time::{Time, back_off};
+use crate::time::Time;
 use crate::verdict::{PolicyFailure, Verdict};
 use crate::wire::{Answer, MessageRef};
 
@@ -45,51 +46,5 @@ pub struct PolicyCall<'a> {
 impl<'a> PolicyCall<'a> {
     pub fn policy(&self) -> &'a CompiledPolicy {
         &self.tenant.chain[self.step]
-    }
-}
-
-/// The fuel that some of a tenant's policies may burn on one worker: about a twentieth of its time.
-#[derive(Clone, Copy, Default)]
-pub struct Budget(Bucket);
-
-impl Budget {
-    pub const FUEL_PER_SECOND: u64 = 200_000_000;
-    /// Each call's first fuel is free, so the rate of a cheap policy has no limit.
-    pub const FREE_FUEL: u64 = 8_000;
-    /// How far ahead of its income a tenant may spend.
-    const BURST: Duration = Duration::from_millis(100);
-
-    pub fn is_spent(&self, now: Time) -> bool {
-        self.0.debt(now) > Self::BURST
-    }
-
-    pub fn charge(&mut self, fuel: u64, now: Time) {
-        if fuel > Self::FREE_FUEL {
-            self.0
-                .spend(now, fuel - Self::FREE_FUEL, Self::FUEL_PER_SECOND);
-        }
-    }
-}
-
-/// Rests a policy that keeps failing for one tenant. One success discards it.
-#[derive(Clone, Copy, Default)]
-pub struct Breaker {
-    failures_in_a_row: u32,
-    resting_until: Time,
-}
-
-impl Breaker {
-    const PATIENCE: u32 = 16;
-
-    pub fn is_resting(&self, now: Time) -> bool {
-        now < self.resting_until
-    }
-
-    pub fn failed(&mut self, now: Time) {
-        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
-        if let Some(beyond) = self.failures_in_a_row.checked_sub(Self::PATIENCE) {
-            self.resting_until =
-                now + back_off(Duration::from_millis(50), beyond, Duration::from_secs(5));
-        }
     }
 }

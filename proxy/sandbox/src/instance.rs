@@ -1,23 +1,43 @@
 //! One running copy of a policy.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use namegate_core::diagnostic::printable;
 use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
-use wasmtime::{Store, StoreLimitsBuilder, Trap};
+use wasmtime::{Store, Trap};
 
 use crate::bindings::namegate::policy::types::{Query, Response};
 use crate::host::HostState;
 use crate::{
-    ConfiguredPolicy, FUEL_PER_RECORD, MEMORY_BYTES, QUERY_FUEL, START_FUEL, TRANSFER_BYTES,
-    query_hook, response_hook,
+    ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook,
+    response_hook,
 };
+
+/// Matching is not metered, so a hook that wants more types and codes than this sees every reply.
+const MAX_INTERESTS: usize = 32;
+
+namegate_core::keywords! {
+    #[derive(Default)]
+    pub enum HookKind {
+        #[default]
+        Query = "query",
+        Response = "response",
+    }
+}
+
+/// A hook to call, with what it is shown beside the query.
+#[derive(Clone, Copy)]
+pub(crate) enum Hook<'a> {
+    Query,
+    Response(&'a Answer),
+}
 
 pub(crate) struct Instance {
     store: Store<HostState>,
-    queries: query_hook::Guest,
-    responses: Option<response_hook::Guest>,
+    query_hook: query_hook::Guest,
+    response_hook: Option<response_hook::Guest>,
 }
 
 pub(crate) enum StartError {
@@ -27,103 +47,75 @@ pub(crate) enum StartError {
 }
 
 /// What a policy says of itself once it has its settings.
-#[derive(Clone, Default)]
 pub(crate) struct Declaration {
     pub pools: Vec<String>,
     pub interests: Option<Arc<Interests>>,
 }
 
+impl Hook<'_> {
+    pub fn kind(self) -> HookKind {
+        match self {
+            Self::Query => HookKind::Query,
+            Self::Response(_) => HookKind::Response,
+        }
+    }
+}
+
 impl Instance {
     /// Adds what it burns to `fuel`, whether or not it starts.
     pub fn start(
-        blueprint: &Arc<ConfiguredPolicy>,
+        policy: &ConfiguredPolicy,
         fuel: &mut u64,
     ) -> Result<(Self, Declaration), StartError> {
-        let limits = StoreLimitsBuilder::new()
-            .memory_size(MEMORY_BYTES)
-            .memories(1)
-            .table_elements(20_000)
-            .tables(4)
-            .instances(8);
-        let state = HostState {
-            blueprint: blueprint.clone(),
-            limits: limits.trap_on_grow_failure(true).build(),
-            context: None,
-            options: Vec::new(),
-            host_fuel: 0,
-            logs: Vec::new(),
-            panic: None,
-            wire_name: Vec::new(),
-        };
-        let compiled = &blueprint.compiled;
-        let mut store = Store::new(compiled.linked.engine(), state);
-        store.limiter(|state| &mut state.limits);
+        let module = &policy.module;
+        let mut store = Store::new(module.linked.engine(), HostState::new(policy));
+        store.limiter(|host| host.limits());
         store.set_hostcall_fuel(TRANSFER_BYTES);
         // The contract has no resources, and their handles would be memory that no limit covers.
         store.set_max_component_handles(0);
         let hooks = metered(&mut store, QUERY_FUEL, fuel, |store| {
-            let instance = compiled.linked.instantiate(&mut *store)?;
-            let responses = compiled
-                .responses
-                .as_ref()
-                .map(|hook| hook.load(&mut *store, &instance))
-                .transpose()?;
-            Ok((compiled.queries.load(store, &instance)?, responses))
+            let instance = module.linked.instantiate(&mut *store)?;
+            let response_hook = match &module.response_hook {
+                Some(hook) => Some(hook.load(&mut *store, &instance)?),
+                None => None,
+            };
+            Ok((module.query_hook.load(store, &instance)?, response_hook))
         });
-        let (queries, responses) = hooks.map_err(StartError::Failed)?;
+        let (query_hook, response_hook) = hooks.map_err(StartError::Failed)?;
         let mut instance = Self {
             store,
-            queries,
-            responses,
+            query_hook,
+            response_hook,
         };
-        let declaration = instance.configure(blueprint, fuel)?;
+        let declaration = instance.configure(policy, fuel)?;
         Ok((instance, declaration))
     }
 
+    /// `policy` must be of the module that this instance was started from.
     pub fn configure(
         &mut self,
-        blueprint: &Arc<ConfiguredPolicy>,
+        policy: &ConfiguredPolicy,
         fuel: &mut u64,
     ) -> Result<Declaration, StartError> {
-        self.state().blueprint = blueprint.clone();
+        self.host().set_lists(policy);
         let declared = metered(&mut self.store, START_FUEL, fuel, |store| {
             let pools = match self
-                .queries
-                .call_configure(&mut *store, blueprint.settings.json())?
+                .query_hook
+                .call_configure(&mut *store, policy.settings.json())?
             {
                 Ok(pools) => pools,
                 Err(why) => return Ok(Err(StartError::Settings(printable(&why)))),
             };
-            let wanted = self
-                .responses
-                .as_ref()
-                .map(|hook| hook.call_wanted(store))
-                .transpose()?;
-            let interests = wanted.map(|wanted| {
-                let distinct = |codes: Vec<u16>| {
-                    std::collections::BTreeSet::from_iter(codes)
-                        .into_iter()
-                        .collect::<Vec<_>>()
-                };
-                let (rtypes, rcodes) = (distinct(wanted.rtypes), distinct(wanted.rcodes));
-                // Matching is not metered, so a long list is not searched: the hook then sees every reply.
-                Interests {
-                    always: wanted.always || rtypes.len() + rcodes.len() > 32,
-                    rtypes,
-                    rcodes,
-                }
-            });
-            Ok(Ok(Declaration {
-                pools,
-                interests: interests
-                    .filter(|it| *it != Interests::default())
-                    .map(Arc::new),
-            }))
+            let interests = match &self.response_hook {
+                Some(hook) => read_interests(hook.call_wanted(store)?),
+                None => None,
+            };
+            Ok(Ok(Declaration { pools, interests }))
         });
         declared.map_err(StartError::Failed)?
     }
 
-    pub fn state(&mut self) -> &mut HostState {
+    pub fn host(&mut self) -> &mut HostState {
         self.store.data_mut()
     }
 
@@ -131,48 +123,65 @@ impl Instance {
     pub fn call(
         &mut self,
         query: &Query,
-        response: Option<&Answer>,
+        hook: Hook<'_>,
         fuel: &mut u64,
     ) -> Result<Verdict, PolicyFailure> {
-        let Some((response, hook)) = response.zip(self.responses.as_ref()) else {
-            return metered(&mut self.store, QUERY_FUEL, fuel, |store| {
-                self.queries.call_on_query(store, query)
-            })
-            .map(Verdict::from);
-        };
-        let allowance = QUERY_FUEL + FUEL_PER_RECORD * response.records.len() as u64;
-        let response = Response {
-            rcode: response.rcode,
-            records: response.records.iter().map(Into::into).collect(),
-        };
-        metered(&mut self.store, allowance, fuel, |store| {
-            hook.call_on_response(store, query, &response)
-        })
-        .map(Verdict::from)
+        match hook {
+            Hook::Query => metered(&mut self.store, QUERY_FUEL, fuel, |store| {
+                Ok(self.query_hook.call_on_query(store, query)?.into())
+            }),
+            Hook::Response(answer) => {
+                let Some(guest) = &self.response_hook else {
+                    return Ok(Verdict::Pass);
+                };
+                let response = Response::from(answer);
+                metered(&mut self.store, allowance_for(answer), fuel, |store| {
+                    Ok(guest.call_on_response(store, query, &response)?.into())
+                })
+            }
+        }
     }
 }
 
-/// Runs guest code with `allowance` fuel for itself, and as much again for the work that it asks of the host.
+fn allowance_for(shown: &Answer) -> u64 {
+    QUERY_FUEL + FUEL_PER_RECORD * shown.records.len() as u64
+}
+
+/// `None` if the hook wants no reply.
+fn read_interests(wanted: response_hook::Interests) -> Option<Arc<Interests>> {
+    let distinct = |codes: Vec<u16>| Vec::from_iter(BTreeSet::from_iter(codes));
+    let rtypes = distinct(wanted.rtypes);
+    let rcodes = distinct(wanted.rcodes);
+    let interests = Interests {
+        always: wanted.always || rtypes.len() + rcodes.len() > MAX_INTERESTS,
+        rtypes,
+        rcodes,
+    };
+    (interests != Interests::default()).then(|| Arc::new(interests))
+}
+
+/// Runs guest code with `allowance` fuel for itself, and as much again for the work that it asks of
+/// the host.
 fn metered<T>(
     store: &mut Store<HostState>,
     allowance: u64,
     burnt: &mut u64,
     run: impl FnOnce(&mut Store<HostState>) -> wasmtime::Result<T>,
 ) -> Result<T, PolicyFailure> {
-    store.data_mut().host_fuel = allowance;
+    store.data_mut().set_fuel(allowance);
     let result = store.set_fuel(allowance).and_then(|()| run(store));
-    *burnt += 2 * allowance - store.get_fuel().unwrap_or(0) - store.data().host_fuel;
-    result.map_err(
-        |error| match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
-            (Some(panic), _) => PolicyFailure::new(FailureKind::Trap, panic),
-            (None, Some(Trap::OutOfFuel)) => PolicyFailure::new(
-                FailureKind::Fuel,
-                format!("it ran out of its {allowance} units of fuel"),
-            ),
-            (None, _) => PolicyFailure::new(
+    *burnt += 2 * allowance - store.get_fuel().unwrap_or(0) - store.data().fuel();
+    result.map_err(|error| {
+        if let Some(panic) = store.data_mut().take_panic() {
+            PolicyFailure::new(FailureKind::Trap, panic)
+        } else if error.downcast_ref() == Some(&Trap::OutOfFuel) {
+            let why = format!("it ran out of its {allowance} units of fuel");
+            PolicyFailure::new(FailureKind::Fuel, why)
+        } else {
+            PolicyFailure::new(
                 FailureKind::Trap,
                 printable(&error.root_cause().to_string()),
-            ),
-        },
-    )
+            )
+        }
+    })
 }

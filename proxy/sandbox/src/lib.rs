@@ -1,31 +1,49 @@
-//! Runs policies in WebAssembly, under limits on fuel, memory and stack.
+//! Runs namegate's policies in WebAssembly, under limits on fuel, memory and stack.
+//!
+//! [`ModuleCache`] loads the policies of a rule set. Workers call them through a [`Runner`], and
+//! the tools through a [`Tracer`].
+//!
+//! This library exists for the `namegate` binary. It is not a stable interface.
 
 pub mod compile;
+mod contract;
+mod convert;
 mod host;
 mod instance;
+mod instances;
 mod module_cache;
 mod runner;
+mod tracer;
 
 use std::sync::Arc;
 
+use namegate_core::ids::PolicySerial;
 use namegate_core::list::List;
 use namegate_core::rules::{Builtin, ConfigName, Settings};
-use wasmtime::component::{HasSelf, InstancePre, Linker};
+use namegate_core::snapshot::CompiledPolicy;
+use namegate_core::verdict::{FailureKind, PolicyFailure};
+use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Config, Engine, OperatorCost};
 
 use self::bindings::exports::namegate::policy::{query_hook, response_hook};
+pub use self::contract::{
+    CONTRACT, CONTRACT_VERSION, CompiledModule, Interfaces, MAX_MODULE_BYTES,
+};
+pub use self::host::Effects;
 use self::host::HostState;
-pub use self::module_cache::{LoadError, ModuleCache};
-pub use self::runner::{Clocks, Runner, Step, Tracing};
+pub use self::instance::HookKind;
+pub use self::module_cache::{LoadError, LoadedPolicy, ModuleCache};
+pub use self::runner::{Clocks, Runner};
+pub use self::tracer::{Step, Tracer};
 
 mod bindings {
-    wasmtime::component::bindgen!({ path: "assets/wit", world: "policy-with-responses", imports: { default: trappable } });
+    wasmtime::component::bindgen!({
+        path: "assets/wit",
+        world: "policy-with-responses",
+        imports: { default: trappable },
+    });
 }
 
-pub const CONTRACT: &str = include_str!("../assets/wit/policy.wit");
-pub const CONTRACT_VERSION: &str = "1.0.0";
-
-pub const MAX_MODULE_BYTES: usize = 4 << 20;
 /// About 50 µs.
 pub const QUERY_FUEL: u64 = 200_000;
 const FUEL_PER_RECORD: u64 = 4_000;
@@ -68,46 +86,52 @@ impl Sandbox {
     }
 }
 
-/// These leave the compiled code for the runtime, and take hundreds of times as long as other instructions.
+/// These leave the compiled code for the runtime, and take hundreds of times as long as other
+/// instructions.
 fn operator_cost() -> OperatorCost {
     let mut cost = OperatorCost::new();
-    [
-        cost.RefFunc,
-        cost.MemoryGrow,
-        cost.MemoryInit,
-        cost.DataDrop,
-        cost.variable.memory_grow_per_page,
-    ] = [u8::MAX; _];
-    [
-        cost.TableGrow,
-        cost.TableCopy,
-        cost.TableFill,
-        cost.TableInit,
-        cost.ElemDrop,
-    ] = [u8::MAX; _];
-    [
-        cost.MemoryCopy,
-        cost.MemoryFill,
-        cost.variable.table_copy_per_element,
-        cost.variable.table_init_per_element,
-    ] = [32; _];
+    cost.RefFunc = u8::MAX;
+    cost.MemoryGrow = u8::MAX;
+    cost.MemoryInit = u8::MAX;
+    cost.DataDrop = u8::MAX;
+    cost.TableGrow = u8::MAX;
+    cost.TableCopy = u8::MAX;
+    cost.TableFill = u8::MAX;
+    cost.TableInit = u8::MAX;
+    cost.ElemDrop = u8::MAX;
+    cost.MemoryCopy = 32;
+    cost.MemoryFill = 32;
+    cost.variable.memory_grow_per_page = u8::MAX;
+    cost.variable.table_copy_per_element = 32;
+    cost.variable.table_init_per_element = 32;
     cost
 }
 
-/// A component that compiled, and that fits the contract.
-pub struct CompiledModule {
-    linked: InstancePre<HostState>,
-    queries: query_hook::GuestIndices,
-    responses: Option<response_hook::GuestIndices>,
+/// A policy's lists, in the order of their names.
+type Lists = Arc<[(ConfigName, Arc<List>)]>;
+
+/// All that an instance is made from. The handle of a snapshot's `Program` holds one.
+struct ConfiguredPolicy {
+    serial: PolicySerial,
+    module: Arc<CompiledModule>,
+    settings: Settings,
+    lists: Lists,
 }
 
-/// All that an instance is made from. A [`namegate_core::snapshot::Program`]'s handle holds one.
-struct ConfiguredPolicy {
-    /// Never reused.
-    serial: u64,
-    compiled: Arc<CompiledModule>,
-    settings: Settings,
-    lists: Vec<(ConfigName, Arc<List>)>,
+impl ConfiguredPolicy {
+    #[inline]
+    fn of(policy: &CompiledPolicy) -> Result<&Self, PolicyFailure> {
+        let program = policy.program.as_ref();
+        program
+            .and_then(|program| program.handle.downcast_ref())
+            .ok_or_else(|| PolicyFailure::new(FailureKind::Start, "its module is not loaded"))
+    }
+
+    fn is_in(chain: &[Arc<CompiledPolicy>], serial: PolicySerial) -> bool {
+        chain
+            .iter()
+            .any(|policy| Self::of(policy).is_ok_and(|known| known.serial == serial))
+    }
 }
 
 pub fn builtin_bytes(module: Builtin) -> &'static [u8] {

@@ -1,11 +1,12 @@
-//! Loads the policies of a rule set. Each module is compiled once and each list parsed once, however often it is named.
+//! Loads the policies of a rule set. Each module is compiled once and each list parsed once,
+//! however often it is named.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hashbrown::{HashMap, HashSet};
 use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
+use namegate_core::ids::PolicySerial;
 use namegate_core::list::List;
 use namegate_core::rules::{Module, Policy, RuleSet};
 use namegate_core::snapshot::Program;
@@ -32,9 +33,23 @@ impl LoadError {
             fix,
         };
         match self {
-            Self::Invalid(mistake) => Self::Invalid(reword(mistake)),
-            Self::Transient(mistake) => Self::Transient(reword(mistake)),
+            Self::Invalid(error) => Self::Invalid(reword(error)),
+            Self::Transient(error) => Self::Transient(reword(error)),
             Self::Interrupted => Self::Interrupted,
+        }
+    }
+}
+
+impl From<StartError> for LoadError {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Settings(message) => {
+                Self::Invalid(split_cause_and_fix(&message)).about("it refuses its settings:")
+            }
+            StartError::Failed(failure) => Self::Invalid(ParseError::new(
+                format!("it fails to start: {failure}"),
+                "try it with `namegate policy run`, and mend it",
+            )),
         }
     }
 }
@@ -46,29 +61,30 @@ pub struct LoadedPolicy {
 }
 
 pub struct ModuleCache {
-    pub sandbox: Sandbox,
-    pub compiler: Compiler,
+    sandbox: Sandbox,
+    compiler: Compiler,
     modules: HashMap<Module, Arc<CompiledModule>>,
     lists: HashMap<Digest, Arc<List>>,
     /// By fingerprint.
     loaded: HashMap<Digest, LoadedPolicy>,
-    /// Modules that failed in this pass, so that a slow one is not compiled again for each tenant that names it.
+    /// Modules that failed in this pass, so that a slow one is not compiled again for each tenant
+    /// that names it.
     failed: HashMap<Module, LoadError>,
-    /// A bundled policy can be configured again and again, so one instance checks any number of settings.
+    /// A bundled policy can be configured again and again, so one instance checks any number of
+    /// settings.
     checkers: HashMap<Module, Instance>,
 }
 
 impl ModuleCache {
     pub fn new(compiler: Compiler) -> anyhow::Result<Self> {
-        let (modules, lists, loaded, failed, checkers) = Default::default();
         Ok(Self {
             sandbox: Sandbox::new()?,
             compiler,
-            modules,
-            lists,
-            loaded,
-            failed,
-            checkers,
+            modules: HashMap::new(),
+            lists: HashMap::new(),
+            loaded: HashMap::new(),
+            failed: HashMap::new(),
+            checkers: HashMap::new(),
         })
     }
 
@@ -82,28 +98,23 @@ impl ModuleCache {
             if !keep_going() {
                 return Err(LoadError::Interrupted);
             }
-            static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
-            let compiled = self
+            let module = self
                 .module(policy.module, files, keep_going)
                 .map_err(|error| error.about("its module"))?;
             let mut lists = Vec::new();
             for (name, digest) in &policy.lists {
-                lists.push((
-                    name.clone(),
-                    self.list(digest, files)
-                        .map_err(|error| error.about(&format!("its list {name:?}")))?,
-                ));
+                let list = self
+                    .list(digest, files)
+                    .map_err(|error| error.about(&format!("its list {name:?}")))?;
+                lists.push((name.clone(), list));
             }
-            let serial = LAST_SERIAL.fetch_add(1, Relaxed) + 1;
-            let loaded = self.check(
-                policy.module,
-                Arc::new(ConfiguredPolicy {
-                    serial,
-                    compiled,
-                    settings: policy.settings.clone(),
-                    lists,
-                }),
-            )?;
+            let configured = ConfiguredPolicy {
+                serial: PolicySerial::fresh(),
+                module,
+                settings: policy.settings.clone(),
+                lists: lists.into(),
+            };
+            let loaded = self.check(policy.module, configured)?;
             self.loaded.insert(policy.fingerprint, loaded);
         }
         Ok(&self.loaded[&policy.fingerprint])
@@ -117,74 +128,56 @@ impl ModuleCache {
     ) -> Result<Arc<CompiledModule>, LoadError> {
         if let Some(compiled) = self.modules.get(&module) {
             return Ok(compiled.clone());
-        } else if let Some(error) = self.failed.get(&module) {
+        }
+        if let Some(error) = self.failed.get(&module) {
             return Err(error.clone());
         }
-        let compiled = match module {
-            Module::Builtin(name) => {
-                self.compiler
-                    .compile(&self.sandbox, builtin_bytes(name), keep_going)
-            }
-            Module::Stored(digest) => {
-                self.compiler
-                    .compile(&self.sandbox, &fetch(&digest, files)?, keep_going)
-            }
+        let wasm = match module {
+            Module::Builtin(name) => builtin_bytes(name),
+            Module::Stored(digest) => &fetch(&digest, files)?,
         };
-        let compiled =
-            Arc::new(compiled.inspect_err(|error| _ = self.failed.insert(module, error.clone()))?);
-        self.modules.insert(module, compiled.clone());
-        Ok(compiled)
+        match self.compiler.compile(&self.sandbox, wasm, keep_going) {
+            Ok(compiled) => {
+                let compiled = Arc::new(compiled);
+                self.modules.insert(module, compiled.clone());
+                Ok(compiled)
+            }
+            Err(error) => {
+                self.failed.insert(module, error.clone());
+                Err(error)
+            }
+        }
     }
 
     fn list(&mut self, digest: &Digest, files: FileSource<'_>) -> Result<Arc<List>, LoadError> {
         if !self.lists.contains_key(digest) {
-            let list = List::parse(&fetch(digest, files)?).map_err(
-                |(line, ParseError { cause, fix })| {
-                    LoadError::Invalid(ParseError {
-                        cause: format!("has a mistake on line {line}: {cause}"),
-                        fix,
-                    })
-                },
-            )?;
+            let list = List::parse(&fetch(digest, files)?).map_err(|(line, error)| {
+                LoadError::Invalid(error).about(&format!("has a mistake on line {line}:"))
+            })?;
             self.lists.insert(*digest, Arc::new(list));
         }
         Ok(self.lists[digest].clone())
     }
 
+    /// Lets the policy read its settings.
     fn check(
         &mut self,
         module: Module,
-        blueprint: Arc<ConfiguredPolicy>,
+        policy: ConfiguredPolicy,
     ) -> Result<LoadedPolicy, LoadError> {
-        let started = match self.checkers.remove(&module) {
-            Some(mut instance) => instance
-                .configure(&blueprint, &mut 0)
-                .map(|declaration| (instance, declaration)),
-            None => Instance::start(&blueprint, &mut 0),
+        let (instance, declaration) = match self.checkers.remove(&module) {
+            Some(mut instance) => {
+                let declaration = instance.configure(&policy, &mut 0)?;
+                (instance, declaration)
+            }
+            None => Instance::start(&policy, &mut 0)?,
         };
-        let (instance, declaration) = started.map_err(|error| {
-            LoadError::Invalid(match error {
-                StartError::Settings(why) => match why.split_once("; ") {
-                    Some((cause, fix)) => {
-                        ParseError::new(format!("it refuses its settings: {cause}"), fix)
-                    }
-                    None => ParseError::new(
-                        format!("it refuses its settings: {why}"),
-                        "correct its `settings`",
-                    ),
-                },
-                StartError::Failed(failure) => ParseError::new(
-                    format!("it fails to start: {failure}"),
-                    "try it with `namegate policy run`, and mend it",
-                ),
-            })
-        })?;
         if matches!(module, Module::Builtin(_)) {
             self.checkers.insert(module, instance);
         }
         Ok(LoadedPolicy {
             program: Program {
-                handle: blueprint,
+                handle: Arc::new(policy),
                 interests: declaration.interests,
             },
             pools: declaration.pools,
@@ -214,6 +207,14 @@ impl ModuleCache {
             Module::Stored(digest) => digest,
         });
         self.compiler.sweep(&self.sandbox, digests);
+    }
+}
+
+/// By the contract, an error from `configure` is "CAUSE; FIX", or only a cause.
+fn split_cause_and_fix(message: &str) -> ParseError {
+    match message.split_once("; ") {
+        Some((cause, fix)) => ParseError::new(cause, fix),
+        None => ParseError::new(message, "correct its `settings`"),
     }
 }
 

@@ -48,8 +48,10 @@ pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
         call.parameter("from")?,
         transport,
     );
-    let explanation =
-        http::off_thread(move || Explainer::new(snapshot, true).explain(&question, None)).await;
+    let explanation = http::off_thread(move || {
+        Explainer::new(snapshot, namegate_sandbox::Effects::DryRun).explain(&question, None)
+    })
+    .await;
     Ok(http::json(
         StatusCode::OK,
         &explanation.map_err(|why| ApiError::bad_request(why, "ask something else"))?,

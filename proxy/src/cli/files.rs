@@ -148,7 +148,7 @@ pub fn explain(Explain { query, to, rules }: Explain, config: &Config, output: O
         query.from,
         query.transport,
     );
-    let explanation = Explainer::new(snapshot, true)
+    let explanation = Explainer::new(snapshot, namegate_sandbox::Effects::DryRun)
         .explain(&question, None)
         .map_err(anyhow::Error::msg)?;
     output.show(&explanation, || output::explanation_lines(&explanation));

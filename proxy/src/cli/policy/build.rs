@@ -5,16 +5,21 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow};
 use namegate_core::digest::Digest;
+use namegate_sandbox::CONTRACT;
 use serde_json::{Value, json};
 use wit_component::{ComponentEncoder, StringEncoding};
 
-use super::rig;
+use super::harness;
 use crate::cli::output::{Exit, Failure, Output};
 use crate::cli::{Outcome, files};
-use namegate_sandbox::compile::Compiler;
-use namegate_sandbox::{CONTRACT, Sandbox};
 
 const TARGET: &str = "wasm32-unknown-unknown";
+
+macro_rules! asset {
+    ($path:literal) => {
+        include_str!(concat!("../../../assets/", $path))
+    };
+}
 
 pub fn new_project(directory: &Path, output: Output) -> Outcome {
     let folder = std::path::absolute(directory)?
@@ -22,41 +27,29 @@ pub fn new_project(directory: &Path, output: Output) -> Outcome {
         .map(|name| name.to_string_lossy().to_lowercase())
         .unwrap_or_default();
     let name = folder.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-    let manifest = include_str!("../../../assets/new-policy/manifest.toml")
-        .replace("POLICY_NAME", &format!("policy-{name}"));
+    let manifest =
+        asset!("new-policy/manifest.toml").replace("POLICY_NAME", &format!("policy-{name}"));
     let all = [
         ("Cargo.toml", &*manifest),
-        (
-            "src/lib.rs",
-            include_str!("../../../assets/new-policy/lib.rs"),
-        ),
-        (
-            "cases.toml",
-            include_str!("../../../assets/new-policy/cases.toml"),
-        ),
+        ("src/lib.rs", asset!("new-policy/lib.rs")),
+        ("cases.toml", asset!("new-policy/cases.toml")),
         (".gitignore", "/target\n/policy.wasm\n"),
-        ("sdk/Cargo.toml", include_str!("../../../assets/sdk.toml")),
-        ("sdk/src/lib.rs", include_str!("../../../assets/sdk/lib.rs")),
-        ("sdk/src/dns.rs", include_str!("../../../assets/sdk/dns.rs")),
-        (
-            "sdk/src/glue.rs",
-            include_str!("../../../assets/sdk/glue.rs"),
-        ),
-        (
-            "sdk/src/host.rs",
-            include_str!("../../../assets/sdk/host.rs"),
-        ),
-        (
-            "sdk/src/settings.rs",
-            include_str!("../../../assets/sdk/settings.rs"),
-        ),
+        ("sdk/Cargo.toml", asset!("sdk.toml")),
+        ("sdk/src/lib.rs", asset!("sdk/lib.rs")),
+        ("sdk/src/dns.rs", asset!("sdk/dns.rs")),
+        ("sdk/src/glue.rs", asset!("sdk/glue.rs")),
+        ("sdk/src/host.rs", asset!("sdk/host.rs")),
+        ("sdk/src/settings.rs", asset!("sdk/settings.rs")),
         ("sdk/wit/policy.wit", CONTRACT),
     ];
     let written = files::write_new(directory, &all)?;
     output.show(&json!({ "written": written }), || {
         let directory = directory.display();
         vec![
-            format!("The policy is {directory}/src/lib.rs, and its cases are {directory}/cases.toml. Next:\n"),
+            format!(
+                "The policy is {directory}/src/lib.rs, and its cases are \
+                 {directory}/cases.toml. Next:\n"
+            ),
             format!("  cd {directory}\n  namegate policy build\n  namegate policy test"),
         ]
     });
@@ -69,58 +62,56 @@ pub fn build(source: &Path, target: Option<PathBuf>, output: Output) -> Outcome 
     } else {
         (source.into(), source.parent().unwrap_or(source))
     };
-    let (shown, target) = (
-        core_path.display().to_string(),
-        target.unwrap_or_else(|| home.join(rig::DEFAULT_MODULE)),
-    );
-    if std::fs::canonicalize(&target)
-        .is_ok_and(|target| std::fs::canonicalize(&core_path).is_ok_and(|core| core == target))
-    {
+    let shown = core_path.display().to_string();
+    let target = target.unwrap_or_else(|| home.join(harness::DEFAULT_MODULE));
+    if is_same_file(&target, &core_path) {
         return Err(Failure::bad_input(
             format!("the component would overwrite {shown}"),
             "name another file with --output",
         ));
     }
-    let component = componentise(rig::module_bytes(&shown)?).map_err(|error| {
-        let why = format!("{error:#}");
-        let fix = if why.contains("wasi") {
-            "a policy has no WASI: build for wasm32-unknown-unknown"
-        } else {
-            "export what wit/policy.wit asks for; in Rust, call `export_policy!`"
-        };
-        Failure::bad_input(format!("{shown} cannot be made a policy: {why}"), fix)
+    let module = harness::read_module(&shown)?;
+    let fix = if mentions(&module, "wasi_snapshot") || mentions(&module, "wasi:") {
+        "a policy has no WASI: build for wasm32-unknown-unknown"
+    } else {
+        "export what wit/policy.wit asks for; in Rust, call `export_policy!`"
+    };
+    let component = componentise(module).map_err(|error| {
+        Failure::bad_input(format!("{shown} cannot be made a policy: {error:#}"), fix)
     })?;
-    Compiler::new(crate::sys::own_program(), None)
-        .compile(&Sandbox::new()?, &component, &|| true)
-        .map_err(|error| rig::unloadable(&shown, error))?;
+    harness::compile(&shown, &component)?;
     // A proxy that watches the file never sees half of it.
     let beside = target.with_extension("wasm.new");
     std::fs::write(&beside, &component)
         .and_then(|()| std::fs::rename(&beside, &target))
         .with_context(|| format!("{} cannot be written", target.display()))?;
     let digest = Digest::of(&component);
-    output.show(
-        &json!({ "module": target, "bytes": component.len(), "digest": digest }),
-        || {
-            vec![format!(
-                "built {} ({} KiB, {digest})",
-                target.display(),
-                component.len().div_ceil(1024)
-            )]
-        },
-    );
+    let result = json!({ "module": target, "bytes": component.len(), "digest": digest });
+    output.show(&result, || {
+        let size = component.len().div_ceil(1024);
+        vec![format!("built {} ({size} KiB, {digest})", target.display())]
+    });
     Ok(Exit::Done)
 }
 
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    match (a.canonicalize(), b.canonicalize()) {
+        (Ok(a), Ok(b)) => a == b,
+        _ => false,
+    }
+}
+
+/// Whether `name` is among a module's bytes, as those of its imports, exports and sections are.
+fn mentions(module: &[u8], name: &str) -> bool {
+    module
+        .windows(name.len())
+        .any(|window| window == name.as_bytes())
+}
+
 fn componentise(mut module: Vec<u8>) -> anyhow::Result<Vec<u8>> {
-    let has = |text: &str| {
-        module
-            .windows(text.len())
-            .any(|window| window == text.as_bytes())
-    };
-    // A module from a toolchain that knows nothing of components does not say which world it is for.
-    if !has("component-type") {
-        let world = if has("namegate:policy/response-hook@") {
+    // A module from a toolchain that knows nothing of components does not name its world.
+    if !mentions(&module, "component-type") {
+        let world = if mentions(&module, "namegate:policy/response-hook@") {
             "policy-with-responses"
         } else {
             "policy"
@@ -150,23 +141,15 @@ fn cargo_build(project: &Path) -> Result<PathBuf, Failure> {
         ));
     }
     ensure_target(project)?;
-    let mut cargo = Command::new("cargo");
-    cargo.args([
-        "build",
-        "--release",
-        "--target",
-        TARGET,
-        "--message-format=json-render-diagnostics",
-        "--config",
-    ]);
-    cargo
-        .arg(format!(
-            "target.{TARGET}.rustflags={}",
-            json!(path_remaps())
-        ))
+    let rustflags = format!("target.{TARGET}.rustflags={}", json!(path_remaps()));
+    let built = Command::new("cargo")
+        .args(["build", "--release", "--target", TARGET])
+        .arg("--message-format=json-render-diagnostics")
+        .args(["--config", &rustflags])
         .current_dir(project)
-        .stderr(Stdio::inherit());
-    let built = cargo.output().context("cargo cannot be run")?;
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cargo cannot be run")?;
     if !built.status.success() {
         return Err(anyhow!("the build failed; cargo's errors are above").into());
     }
@@ -202,31 +185,26 @@ fn ensure_target(project: &Path) -> Result<(), Failure> {
         .map_err(|_| anyhow!("Rust is not installed\n  fix: see https://rustup.rs"))?;
     let is_there = Path::new(String::from_utf8_lossy(&library.stdout).trim()).is_dir()
         || run("rustup", &["target", "add", TARGET]).is_ok_and(|added| added.status.success());
-    if is_there {
-        Ok(())
-    } else {
-        Err(
-            anyhow!("this Rust cannot build for {TARGET}\n  fix: rustup target add {TARGET}")
-                .into(),
-        )
+    if !is_there {
+        let fix = format!("rustup target add {TARGET}");
+        return Err(anyhow!("this Rust cannot build for {TARGET}\n  fix: {fix}").into());
     }
+    Ok(())
 }
 
-/// Panic messages hold source paths, which must not tell whoever gets the module where its author keeps things.
+/// Panic messages hold source paths, which must not tell whoever gets the module where its author
+/// keeps things.
 fn path_remaps() -> Vec<String> {
     let cargo_home = std::env::var_os("CARGO_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
-    let registries = cargo_home
-        .iter()
-        .flat_map(|home| std::fs::read_dir(home.join("registry/src")))
-        .flatten()
-        .flatten();
-    let places = cargo_home
-        .clone()
-        .into_iter()
-        .chain(registries.map(|registry| registry.path()));
-    places
-        .map(|place| format!("--remap-path-prefix={}=crates", place.display()))
-        .collect()
+    let Some(cargo_home) = cargo_home else {
+        return Vec::new();
+    };
+    let remap = |place: &Path| format!("--remap-path-prefix={}=crates", place.display());
+    let mut remaps = vec![remap(&cargo_home)];
+    if let Ok(registries) = std::fs::read_dir(cargo_home.join("registry/src")) {
+        remaps.extend(registries.flatten().map(|registry| remap(&registry.path())));
+    }
+    remaps
 }

@@ -1,0 +1,129 @@
+//! Policies as the tools run them: each call is written down, and none is budgeted or logged.
+
+use std::sync::Arc;
+
+use namegate_core::diagnostic::printable;
+use namegate_core::policy::{Policies, PolicyCall};
+use namegate_core::rules::Mode;
+use namegate_core::snapshot::Snapshot;
+use namegate_core::verdict::{PolicyFailure, Verdict};
+use namegate_core::wire::{Answer, rcode_text};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::ConfiguredPolicy;
+use crate::host::Effects;
+use crate::instance::{Hook, HookKind};
+use crate::instances::Instances;
+
+pub struct Tracer {
+    instances: Instances,
+    steps: Vec<Step>,
+}
+
+/// What one call of a policy did.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
+pub struct Step {
+    pub policy: String,
+    /// `query` or `response`.
+    #[schemars(with = "String")]
+    pub hook: HookKind,
+    pub shadow: bool,
+    /// Like `pass`, `pool private` or `refuse NXDOMAIN`; `failure` if it gave none that counts.
+    pub verdict: String,
+    /// A refusal's reason, or what went wrong.
+    pub detail: Option<String>,
+    pub records: Vec<String>,
+    pub fuel: u64,
+    pub logs: Vec<String>,
+    #[serde(skip)]
+    pub has_failed: bool,
+}
+
+impl Tracer {
+    pub fn new(effects: Effects) -> Self {
+        Self {
+            instances: Instances::new(1, effects),
+            steps: Vec::new(),
+        }
+    }
+
+    /// The calls since the last time, in order.
+    pub fn take_steps(&mut self) -> Vec<Step> {
+        std::mem::take(&mut self.steps)
+    }
+
+    fn run(&mut self, call: &PolicyCall<'_>, hook: Hook<'_>) -> Result<Verdict, PolicyFailure> {
+        let policy = call.policy();
+        let mut step = Step {
+            policy: policy.config.name.to_string(),
+            hook: hook.kind(),
+            shadow: policy.config.mode == Mode::Shadow,
+            ..Step::default()
+        };
+        let result = ConfiguredPolicy::of(policy).and_then(|configured| {
+            let run = self.instances.call(configured, call, hook);
+            step.fuel = run.fuel;
+            step.logs = run.logs;
+            run.result
+        });
+        self.steps.push(step);
+        result
+    }
+}
+
+impl Policies for Tracer {
+    fn on_query(&mut self, call: &PolicyCall<'_>) -> Result<Verdict, PolicyFailure> {
+        self.run(call, Hook::Query)
+    }
+
+    fn on_response(
+        &mut self,
+        call: &PolicyCall<'_>,
+        response: &Answer,
+    ) -> Result<Verdict, PolicyFailure> {
+        self.run(call, Hook::Response(response))
+    }
+
+    /// The pipeline reports each call before it makes the next, so this is about the last step.
+    fn report(&mut self, _: &PolicyCall<'_>, result: Result<&Verdict, &PolicyFailure>) {
+        let Some(step) = self.steps.last_mut() else {
+            return;
+        };
+        match result {
+            Ok(verdict) => step.set_verdict(verdict),
+            Err(failure) => {
+                step.verdict = "failure".into();
+                step.detail = Some(failure.to_string());
+                step.has_failed = true;
+            }
+        }
+    }
+
+    fn install(&mut self, snapshot: &Arc<Snapshot>) {
+        self.instances.install(snapshot);
+    }
+}
+
+impl Step {
+    fn set_verdict(&mut self, verdict: &Verdict) {
+        // The contract has other words for what a hook does with a reply.
+        let is_about_reply = self.hook != HookKind::Query;
+        self.verdict = match verdict {
+            Verdict::Pass if is_about_reply => "keep".into(),
+            Verdict::Answer(answer) if is_about_reply => {
+                format!("replace {}", rcode_text(answer.rcode))
+            }
+            _ => verdict.to_string(),
+        };
+        match verdict {
+            Verdict::Refuse { reason, .. } if !reason.is_empty() => {
+                self.detail = Some(printable(reason));
+            }
+            Verdict::Answer(answer) => {
+                self.records = answer.records.iter().map(ToString::to_string).collect();
+            }
+            _ => {}
+        }
+    }
+}

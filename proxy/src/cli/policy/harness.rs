@@ -1,0 +1,258 @@
+//! One policy, set in a rule set of one tenant and loaded by the proxy's own loader.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use namegate_core::client::Transport;
+use namegate_core::diagnostic::{Diagnostic, ParseError};
+use namegate_core::digest::Digest;
+use namegate_core::name::Name;
+use namegate_core::rules::Builtin;
+use namegate_core::snapshot::{Resources, Snapshot};
+use namegate_core::wire::Answer;
+use namegate_sandbox::compile::Compiler;
+use namegate_sandbox::{
+    CompiledModule, Effects, LoadError, ModuleCache, Sandbox, Step, builtin_bytes,
+};
+use serde_json::{Value, json};
+
+use crate::cli::output::Failure;
+use crate::control::{MAX_FILE_BYTES, Source};
+use crate::explain::{Explainer, Question};
+use crate::fs::read_limited;
+
+pub const DEFAULT_MODULE: &str = "policy.wasm";
+/// The address of the one tenant.
+const TENANT_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 53));
+
+/// A policy and what surrounds it.
+#[derive(Clone)]
+pub struct Fixture {
+    /// The file that describes it, where its paths start. Empty for the command line.
+    pub file: PathBuf,
+    /// The line that errors name; 0 for the command line.
+    pub line: u32,
+    pub module: String,
+    pub settings: Value,
+    pub lists: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    /// The first is the default.
+    pub pools: Vec<String>,
+    pub tenant: String,
+}
+
+pub struct Harness {
+    explainer: Explainer,
+}
+
+impl Default for Fixture {
+    fn default() -> Self {
+        Self {
+            file: PathBuf::new(),
+            line: 0,
+            module: DEFAULT_MODULE.into(),
+            settings: json!({}),
+            lists: BTreeMap::new(),
+            labels: BTreeMap::new(),
+            pools: vec!["default".into()],
+            tenant: "acme".into(),
+        }
+    }
+}
+
+impl Fixture {
+    fn to_rules(&self) -> Value {
+        let mut pools = json!({});
+        for name in &self.pools {
+            pools[name] = json!({ "backends": ["192.0.2.1"] });
+        }
+        let mut routes = json!({});
+        if let Some(default) = self.pools.first() {
+            routes["."] = json!(default);
+        }
+        let policy = json!({
+            "name": "under-test",
+            "module": self.module,
+            "settings": self.settings,
+            "lists": self.lists,
+        });
+        let tenant = json!({
+            "addresses": [TENANT_ADDRESS],
+            "clients": ["0.0.0.0/0", "::/0"],
+            "labels": self.labels,
+            "pools": self.pools,
+            "routes": routes,
+            "policies": [policy],
+        });
+        json!({ "pools": pools, "tenants": { &self.tenant: tenant } })
+    }
+
+    fn load(&self, modules: &mut ModuleCache) -> Result<Snapshot, Vec<ParseError>> {
+        self.check_default_module().map_err(|error| vec![error])?;
+        let without_places = |diagnostics: Vec<Diagnostic>| -> Vec<ParseError> {
+            diagnostics
+                .into_iter()
+                .map(|it| ParseError::new(it.cause, it.fix))
+                .collect()
+        };
+        let source = Source::from_text(&self.file, self.to_rules().to_string());
+        let parsed = source.draft.map_err(without_places)?;
+        let mut errors = without_places(parsed.diagnostics);
+        let mut resources = Resources::default();
+        let files = |digest: &Digest| source.contents.get(digest).cloned();
+        for policy in parsed.rules.all_policies() {
+            match modules.load(policy, &files, &|| true) {
+                Ok(loaded) => {
+                    errors.extend(self.undefined_pools(&loaded.pools));
+                    resources
+                        .programs
+                        .insert(policy.fingerprint, loaded.program.clone());
+                }
+                Err(error) => errors.push(describe(error)),
+            }
+        }
+        modules.end_pass();
+        if !errors.is_empty() {
+            return Err(errors);
+        }
+        let digest = Digest::of(&parsed.rules.canonical_json());
+        Ok(Snapshot::default().next(0, digest, parsed.rules.into(), &resources, 0))
+    }
+
+    /// If the default module is missing, it has most likely not been built yet.
+    fn check_default_module(&self) -> Result<(), ParseError> {
+        if self.module == DEFAULT_MODULE
+            && let Err(error) = std::fs::File::open(
+                self.file
+                    .parent()
+                    .unwrap_or(&self.file)
+                    .join(DEFAULT_MODULE),
+            )
+        {
+            return Err(ParseError::new(
+                format!("{DEFAULT_MODULE:?} cannot be read: {error}"),
+                "run `namegate policy build` first, or give --module",
+            ));
+        }
+        Ok(())
+    }
+
+    fn undefined_pools(&self, named: &[String]) -> impl Iterator<Item = ParseError> {
+        let undefined = named.iter().filter(|pool| !self.pools.contains(pool));
+        undefined.map(|pool| {
+            ParseError::new(
+                format!("it names pool {pool:?}, which is not defined"),
+                "grant it with `pools = [...]` in the cases, or with --pool",
+            )
+        })
+    }
+
+    /// The author never saw the rule set, so an error points at what they did write.
+    fn locate(&self, error: &ParseError) -> Diagnostic {
+        let place = match self.line {
+            0 => self.module.clone(),
+            _ => self.file.display().to_string(),
+        };
+        Diagnostic::new(&place, self.line, &error.cause, &error.fix)
+    }
+}
+
+impl Harness {
+    pub fn new(modules: &mut ModuleCache, fixture: &Fixture) -> Result<Self, Failure> {
+        let snapshot = fixture.load(modules).map_err(|errors| {
+            Failure::Diagnostics(errors.iter().map(|error| fixture.locate(error)).collect())
+        })?;
+        Ok(Self {
+            explainer: Explainer::new(snapshot.into(), Effects::Apply),
+        })
+    }
+
+    pub fn snapshot(&self) -> &Arc<Snapshot> {
+        self.explainer.snapshot()
+    }
+
+    pub fn question(
+        &self,
+        name: Name,
+        qtype: u16,
+        from: Option<IpAddr>,
+        transport: Transport,
+    ) -> Question {
+        Question::new(
+            self.snapshot(),
+            name,
+            qtype,
+            TENANT_ADDRESS,
+            from,
+            transport,
+        )
+    }
+
+    /// The query hook's step, then the response hook's if it was shown the reply.
+    pub fn ask(
+        &mut self,
+        question: &Question,
+        reply: Option<&Answer>,
+    ) -> Result<Vec<Step>, Failure> {
+        let has_hook = self
+            .snapshot()
+            .tenants
+            .iter()
+            .any(|tenant| tenant.has_response_hook);
+        if reply.is_some() && !has_hook {
+            return Err(Failure::bad_input(
+                "there is a reply, but the policy has no response hook to show it to",
+                "export one with `export_policy!(MyPolicy, responses)`, and see that its \
+                 `interests` ask for something",
+            ));
+        }
+        match self.explainer.explain(question, reply) {
+            Ok(explanation) => Ok(explanation.policies),
+            Err(why) => Err(Failure::bad_input(why, "correct the reply")),
+        }
+    }
+}
+
+pub fn module_cache() -> anyhow::Result<ModuleCache> {
+    ModuleCache::new(compiler())
+}
+
+/// `module` is a path or `builtin:NAME`.
+pub fn read_module(module: &str) -> Result<Vec<u8>, Failure> {
+    match module.strip_prefix("builtin:") {
+        Some(name) => match name.parse::<Builtin>() {
+            Ok(builtin) => Ok(builtin_bytes(builtin).into()),
+            Err(error) => Err(bad_module(module, &error)),
+        },
+        None => read_limited(Path::new(module), MAX_FILE_BYTES).map_err(|error| {
+            Failure::bad_input(
+                format!("{module} cannot be read: {error}"),
+                "check the path, or run `namegate policy build`",
+            )
+        }),
+    }
+}
+
+/// Errors call it `module`.
+pub fn compile(module: &str, wasm: &[u8]) -> Result<CompiledModule, Failure> {
+    compiler()
+        .compile(&Sandbox::new()?, wasm, &|| true)
+        .map_err(|error| bad_module(module, &describe(error)))
+}
+
+fn compiler() -> Compiler {
+    Compiler::new(crate::sys::own_program(), None)
+}
+
+fn bad_module(module: &str, error: &ParseError) -> Failure {
+    Failure::bad_input(format!("{module} {}", error.cause), &error.fix)
+}
+
+fn describe(error: LoadError) -> ParseError {
+    match error {
+        LoadError::Invalid(error) | LoadError::Transient(error) => error,
+        LoadError::Interrupted => unreachable!("the kit never asks to stop"),
+    }
+}

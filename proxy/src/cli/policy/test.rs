@@ -1,0 +1,143 @@
+//! `namegate policy test`: runs a file of cases.
+
+use std::path::Path;
+
+use namegate_core::diagnostic::printable;
+use namegate_sandbox::Step;
+use serde::Serialize;
+use serde_json::json;
+
+use super::cases::{Case, Cases, DEFAULT_FILE};
+use super::harness::{self, Fixture, Harness};
+use crate::cli::Outcome;
+use crate::cli::output::{Exit, Failure, Output};
+
+#[derive(Serialize)]
+struct CaseResult<'a> {
+    name: &'a str,
+    line: u32,
+    failure: Option<String>,
+}
+
+pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
+    let path = if path.is_dir() {
+        path.join(DEFAULT_FILE)
+    } else {
+        path.into()
+    };
+    let Cases { fixture, cases } = Cases::read(&path)?;
+    if cases.is_empty() {
+        return Err(Failure::bad_input(
+            format!("{} has no cases", path.display()),
+            "add a [[case]] with `query` and `expect`",
+        ));
+    }
+    let module = match module {
+        Some(module) if module.starts_with("builtin:") => module,
+        // A module on the command line is relative to here, not to the file.
+        Some(module) => std::path::absolute(module)?.display().to_string(),
+        None => fixture.module.clone(),
+    };
+    let mut modules = harness::module_cache()?;
+    let mut load = |fixture: &Fixture| {
+        let fixture = Fixture {
+            module: module.clone(),
+            ..fixture.clone()
+        };
+        Harness::new(&mut modules, &fixture)
+    };
+    let mut shared = load(&fixture)?;
+    let mut results = Vec::new();
+    for case in &cases {
+        let steps = match &case.fixture {
+            Some(own) => run(case, &mut load(own)?)?,
+            None => run(case, &mut shared)?,
+        };
+        results.push(CaseResult {
+            name: &case.title,
+            line: case.line,
+            failure: check(case, &steps).err(),
+        });
+    }
+
+    let failed = results.iter().filter(|it| it.failure.is_some()).count();
+    let passed = results.len() - failed;
+    let summary = json!({ "passed": passed, "failed": failed, "cases": results });
+    output.show(&summary, || {
+        let mut lines = Vec::new();
+        for CaseResult {
+            name,
+            line,
+            failure,
+        } in &results
+        {
+            lines.push(printable(&match failure {
+                None => format!("ok    {name}"),
+                Some(why) => format!("FAIL  {}:{line}: {name}: {why}", path.display()),
+            }));
+        }
+        lines.push(format!("{passed} passed, {failed} failed"));
+        lines
+    });
+    Ok(if failed == 0 {
+        Exit::Done
+    } else {
+        Exit::Failed
+    })
+}
+
+/// Gives the steps of the last repeat.
+fn run(case: &Case, harness: &mut Harness) -> Result<Vec<Step>, Failure> {
+    let question = harness.question(case.name.clone(), case.qtype, case.client, case.transport);
+    let mut steps = Vec::new();
+    for _ in 0..case.repeat {
+        steps = harness.ask(&question, case.reply.as_ref())?;
+    }
+    Ok(steps)
+}
+
+/// Fails with the first thing that is not as the case expects.
+fn check(case: &Case, steps: &[Step]) -> Result<(), String> {
+    let on_query = steps.first().map_or("pass".into(), describe);
+    if !fits(&case.expect, &on_query) {
+        return Err(format!("expected {}, got {on_query}", case.expect));
+    }
+    if let Some(expected) = &case.expect_reply {
+        let on_reply = steps.get(1).map_or("keep".into(), describe);
+        if !fits(expected, &on_reply) {
+            return Err(format!("expected {expected} for the reply, got {on_reply}"));
+        }
+    }
+    if let Some(expected) = &case.records {
+        let expected: Vec<String> = expected.iter().map(ToString::to_string).collect();
+        let records = steps.last().map_or(&[][..], |step| &step.records);
+        if expected != records {
+            return Err(format!(
+                "expected the records {expected:?}, got {records:?}"
+            ));
+        }
+    }
+    if let Some(wanted) = &case.log {
+        let logs: Vec<&String> = steps.iter().flat_map(|step| &step.logs).collect();
+        if !logs.iter().any(|line| line.contains(wanted)) {
+            return Err(format!("expected a log with {wanted:?}, got {logs:?}"));
+        }
+    }
+    Ok(())
+}
+
+fn describe(step: &Step) -> String {
+    match &step.detail {
+        Some(detail) => format!("{}: {detail}", step.verdict),
+        None => step.verdict.clone(),
+    }
+}
+
+/// An expectation may stop early: "refuse" fits "refuse NXDOMAIN".
+fn fits(expected: &str, actual: &str) -> bool {
+    let words = |text: &str| -> Vec<String> {
+        let words = text.split([' ', ':']).filter(|word| !word.is_empty());
+        words.map(str::to_lowercase).collect()
+    };
+    !expected.trim().is_empty() && words(actual).starts_with(&words(expected))
+}
