@@ -1,4 +1,5 @@
-//! A mock backend on TCP and UDP. Its TXT answers say what it was told, and a name's first label can make it misbehave.
+//! A mock backend on TCP and UDP. Its TXT answers say what it was told, and a name's first label
+//! can make it misbehave.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -8,8 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use namegate_core::name;
-use namegate_core::wire::proxy;
-use namegate_core::wire::write_frame;
+use namegate_core::wire::{proxy, write_frame};
 use parking_lot::Mutex;
 
 use crate::{Act, Seen, free_port, pause};
@@ -36,25 +36,22 @@ impl Backend {
     }
 
     pub fn start_at(name: &'static str, address: SocketAddr) -> Self {
-        let (seen, streams, is_stopped) = Default::default();
-        let behaviour: Mutex<Behaviour> = Mutex::new(Arc::new(Seen::as_named));
         let state = Arc::new(State {
             name,
-            behaviour,
-            seen,
-            streams,
-            is_stopped,
+            behaviour: Mutex::new(Arc::new(Seen::as_named)),
+            seen: Mutex::default(),
+            streams: Mutex::default(),
+            is_stopped: false.into(),
             listeners: 2.into(),
         });
-        let (listener, socket) = (
-            TcpListener::bind(address).unwrap(),
-            UdpSocket::bind(address).unwrap(),
-        );
+        let listener = TcpListener::bind(address).unwrap();
+        let socket = UdpSocket::bind(address).unwrap();
         socket2::SockRef::from(&listener).listen(4096).unwrap();
         socket2::SockRef::from(&socket)
             .set_recv_buffer_size(4 << 20)
             .unwrap();
-        let (for_tcp, for_udp) = (state.clone(), state.clone());
+        let for_tcp = state.clone();
+        let for_udp = state.clone();
         thread::spawn(move || for_tcp.accept(listener));
         thread::spawn(move || for_udp.serve_datagrams(socket));
         Self { address, state }
@@ -94,11 +91,9 @@ impl Backend {
     }
 
     pub fn close_connections(&self) {
-        self.state
-            .streams
-            .lock()
-            .iter()
-            .for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+        for stream in self.state.streams.lock().iter() {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
     }
 
     /// As a killed process does, it closes its ports and its connections.
@@ -150,10 +145,14 @@ impl State {
         let behaviour = self.behaviour.lock().clone();
         match behaviour(&seen) {
             Act::Reply(reply) => send(&reply),
-            Act::Later(millis, replies) => drop(thread::spawn(move || {
-                thread::sleep(Duration::from_millis(millis));
-                replies.iter().for_each(|reply| send(reply));
-            })),
+            Act::Later(millis, replies) => {
+                thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(millis));
+                    for reply in &replies {
+                        send(reply);
+                    }
+                });
+            }
             Act::Ignore => {}
             Act::Close => return false,
         }
@@ -161,15 +160,14 @@ impl State {
     }
 
     fn serve_datagrams(&self, socket: UdpSocket) {
-        let (socket, mut buffer) = (Arc::new(socket), [0; 8192]);
-        while let Some((length, peer)) = socket
-            .recv_from(&mut buffer)
-            .ok()
-            .filter(|_| !self.is_stopped.load(SeqCst))
+        let socket = Arc::new(socket);
+        let mut buffer = [0; 8192];
+        while let Ok((length, peer)) = socket.recv_from(&mut buffer)
+            && !self.is_stopped.load(SeqCst)
         {
             let socket = socket.clone();
             self.react(buffer[..length].into(), &[], peer, true, move |reply| {
-                _ = socket.send_to(reply, peer)
+                let _ = socket.send_to(reply, peer);
             });
         }
         drop(socket);
@@ -177,12 +175,11 @@ impl State {
     }
 
     fn accept(self: Arc<Self>, listener: TcpListener) {
-        while let Some((stream, peer)) = listener
-            .accept()
-            .ok()
-            .filter(|_| !self.is_stopped.load(SeqCst))
+        while let Ok((stream, peer)) = listener.accept()
+            && !self.is_stopped.load(SeqCst)
         {
-            let (state, stream) = (self.clone(), Arc::new(stream));
+            let state = self.clone();
+            let stream = Arc::new(stream);
             self.streams.lock().push(stream.clone());
             thread::spawn(move || {
                 let _ = state.serve_stream(&stream, peer);
@@ -204,7 +201,8 @@ impl State {
             let mut bytes = vec![0; count];
             reader.read_exact(&mut bytes).map(|()| bytes)
         };
-        let (mut header, mut length) = (Vec::new(), take(2)?);
+        let mut header = Vec::new();
+        let mut length = take(2)?;
         if length == b"\r\n" {
             header = [length, take(proxy::FIXED_SIZE - 2)?].concat();
             header.extend(take(

@@ -20,20 +20,19 @@ impl Load {
     /// One client for each target. Each asks again a millisecond after its reply.
     pub fn start(targets: impl IntoIterator<Item = Target>, name: &str) -> Self {
         let is_stopped = Arc::<AtomicBool>::default();
-        let start = |target: Target| {
-            let (asked, is_stopped, query) = (
-                Arc::<AtomicU64>::default(),
-                is_stopped.clone(),
-                Query::from(name).bytes(),
-            );
-            (
-                asked.clone(),
-                std::thread::spawn(move || keep_asking(&target, &query, &asked, &is_stopped)),
-            )
-        };
+        let mut clients = Vec::new();
+        for target in targets {
+            let asked = Arc::<AtomicU64>::default();
+            let counter = asked.clone();
+            let is_stopped = is_stopped.clone();
+            let query = Query::from(name).bytes();
+            let thread =
+                std::thread::spawn(move || keep_asking(&target, &query, &counter, &is_stopped));
+            clients.push((asked, thread));
+        }
         let load = Self {
-            clients: targets.into_iter().map(start).collect(),
             is_stopped,
+            clients,
         };
         load.wait_for(5);
         load
@@ -80,7 +79,8 @@ impl Drop for Load {
 }
 
 fn keep_asking(target: &Target, query: &[u8], asked: &AtomicU64, is_stopped: &AtomicBool) -> Tally {
-    let (mut tally, mut client) = (Tally::new(), Client::try_connect(target));
+    let mut tally = Tally::new();
+    let mut client = Client::try_connect(target);
     let ask = |client: &mut Option<Client>| client.as_mut()?.send(query, PATIENCE / 5);
     while !is_stopped.load(Relaxed) {
         let mut reply = ask(&mut client);

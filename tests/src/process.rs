@@ -118,7 +118,8 @@ impl Drop for Process {
     }
 }
 
-/// A port below the range that the system hands out, so that it stays free while its server is down.
+/// A port below the range that the system hands out, so that it stays free while its server is
+/// down.
 pub fn free_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let first = 20_000 + (std::process::id() % 10) as u16 * 1000;

@@ -63,7 +63,8 @@ impl Proxy {
         Self::prepare(settings, rules).started()
     }
 
-    /// Writes the files, and starts nothing. `settings` are top-level lines, which replace the defaults for their keys.
+    /// Writes the files, and starts nothing. `settings` are top-level lines, which replace the
+    /// defaults for their keys.
     pub fn prepare(settings: &str, rules: &Value) -> Self {
         let proxy = Self {
             process: None,
@@ -234,10 +235,8 @@ impl Proxy {
                 .send(request, body.as_ref().to_vec().into())
                 .await
                 .ok()?;
-            let (status, body) = (
-                response.status().as_u16(),
-                response.collect().await.ok()?.to_bytes(),
-            );
+            let status = response.status().as_u16();
+            let body = response.collect().await.ok()?.to_bytes();
             Some((
                 status,
                 serde_json::from_slice(&body)
@@ -263,13 +262,12 @@ impl Proxy {
         self.get("/metrics").as_str().unwrap().into()
     }
 
-    /// The sum of the series of `namegate_NAME` that have a label with this value, or of all if it is empty.
+    /// The sum of the series of `namegate_NAME` that have a label with this value, or of all if it
+    /// is empty.
     pub fn metric(&self, name: &str, value: &str) -> u64 {
-        let (text, name, label) = (
-            self.metrics(),
-            format!("namegate_{name}"),
-            format!("=\"{value}\""),
-        );
+        let text = self.metrics();
+        let name = format!("namegate_{name}");
+        let label = format!("=\"{value}\"");
         let series = text
             .lines()
             .filter(|line| line.split(['{', ' ']).next() == Some(&name));
