@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use namegate::tls;
-use namegate_core::wire::{flag, rtype, set_u16};
+use namegate_core::wire::{flag, rtype};
 use namegate_tests::*;
 use rustix::process::Signal;
 
@@ -356,25 +356,4 @@ fn the_proxy_is_never_its_own_backend() {
         &proxy.apply(&looping, "rejected").to_string(),
         &["this proxy itself"],
     );
-}
-
-#[test]
-fn a_late_reply_is_never_taken_for_a_later_query() {
-    let (backend, proxy) = start(json!({ "timeout_ms": 100, "max_connections": 1 }));
-    backend.behave(|seen| {
-        let mut late = seen.reply(NXDOMAIN, [&[], &[]], &[]);
-        set_u16(&mut late, 0, seen.view().id());
-        if seen.view().flags() & flag::CD != 0 {
-            Act::Later(250, vec![late])
-        } else {
-            Act::Later(30, vec![seen.answer()])
-        }
-    });
-    let load = Load::start([proxy.target(Transport::Udp, ACME)], "a.test");
-    assert_eq!(
-        proxy.ask(ACME, Query::from("a.test").flags(flag::CD)).why(),
-        (SERVFAIL, Some(22))
-    );
-    load.wait_for(15);
-    assert!(!load.results().contains(&"127.0.1.1: NXDOMAIN".into()));
 }

@@ -1,6 +1,4 @@
-//! Balancing, health checks and retries.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! Health checks, and backends whose sockets fail. Balancing and retries are in the scenarios.
 
 use namegate_tests::*;
 
@@ -9,12 +7,6 @@ fn pair(pool: Value) -> (Backend, Backend, Value) {
     let pool = patched(&json!({ "backends": [a.address, b.address] }), pool);
     let rules = patched(&two_tenants(&a), json!({ "pools": { "main": pool } }));
     (a, b, rules)
-}
-
-fn shares(proxy: &Proxy, names: impl Iterator<Item = String>) -> BTreeMap<String, usize> {
-    let (mut client, mut shares) = (proxy.client(Transport::Udp, ACME), BTreeMap::new());
-    names.for_each(|name| *shares.entry(client.ask(name).backend()).or_default() += 1);
-    shares
 }
 
 fn everyone(proxy: &Proxy) -> Load {
@@ -85,51 +77,6 @@ fn backends_come_and_go_by_apply_without_losing_a_query() {
         a.open_connections() == 0
     });
     assert_all_answered(load);
-}
-
-#[test]
-fn each_way_of_balancing_does_what_it_says() {
-    let (a, b, rules) = pair(json!({}));
-    let with = |pool: Value| patched(&rules, json!({ "pools": { "main": pool } }));
-    let same = || (0..40).map(|_| "a.test".to_owned());
-    let proxy = Proxy::start_with(
-        "workers = 1",
-        &with(json!({ "balance": "failover", "backends": [b.address, a.address] })),
-    );
-    assert_eq!(shares(&proxy, same()), [("b".into(), 40)].into());
-
-    proxy.apply(
-        &with(json!({ "balance": "round-robin", "backends": [{ "address": a.address, "weight": 3 }, b.address] })),
-        "applied",
-    );
-    assert!((29..=31).contains(&shares(&proxy, same())["a"]));
-
-    proxy.apply(&with(json!({ "balance": "hash" })), "applied");
-    assert_eq!(shares(&proxy, same().chain(["A.TEST".into()])).len(), 1);
-    assert!(
-        shares(&proxy, (0..100).map(|n| format!("n{n}.test")))
-            .values()
-            .all(|share| (25..=75).contains(share))
-    );
-
-    proxy.apply(&with(json!({ "timeout_ms": 20_000 })), "applied");
-    a.behave(|seen| {
-        if seen.name == "a.test" {
-            Act::Ignore
-        } else {
-            seen.as_named()
-        }
-    });
-    let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
-    for _ in 0..4 {
-        stream.write(&Query::from("a.test").frame());
-        pause(20);
-    }
-    assert_eq!(
-        shares(&proxy, (0..40).map(|_| "b.test".into())),
-        [("b".into(), 40)].into(),
-        "least outstanding"
-    );
 }
 
 #[test]
@@ -215,70 +162,4 @@ fn idle_closes_go_unnoticed() {
         backend.close_connections();
         assert_eq!(client.ask("a.test").tenant(), ACME);
     }
-}
-
-#[test]
-fn a_backend_that_answers_serially_gets_more_connections() {
-    let backend = Backend::start("main");
-    backend.behave(|seen| {
-        pause(if seen.name == "stuck.test" { 3000 } else { 0 });
-        seen.as_named()
-    });
-    let proxy = Proxy::start_with("workers = 1", &two_tenants(&backend));
-    let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
-    stream.write(
-        &["stuck.test", "a.test", "b.test"]
-            .map(|name| Query::from(name).frame())
-            .concat(),
-    );
-    let first_two: BTreeSet<String> = (0..2)
-        .map(|_| stream.reply().unwrap())
-        .map(|it| format!("{} {}", it.message.queries[0].name, it.tenant()))
-        .collect();
-    assert_eq!(
-        first_two,
-        ["a.test. 127.0.1.1".into(), "b.test. 127.0.1.1".into()].into()
-    );
-}
-
-#[test]
-fn a_connection_that_is_accepted_but_never_served_is_given_up() {
-    let backend = Backend::start("main");
-    let proxy = Proxy::start_with("workers = 1", &two_tenants(&backend));
-    let dead = std::sync::OnceLock::new();
-    backend.behave(move |seen| {
-        if seen.name == "a.test" && *dead.get_or_init(|| seen.peer) == seen.peer {
-            Act::Ignore
-        } else {
-            seen.as_named()
-        }
-    });
-    let mut client = proxy.client(Transport::Udp, GLOBEX);
-    (0..10).for_each(|_| assert_eq!(client.ask("a.test").tenant(), GLOBEX));
-    assert_eq!(
-        backend.seen("a.test").len(),
-        11,
-        "only the first query went to it"
-    );
-}
-
-#[test]
-fn retries_cannot_swamp_a_sick_pool() {
-    let backend = Backend::start("main");
-    let proxy = Proxy::start_with(
-        "workers = 1\nlimits = { streams = 1000 }",
-        &patched(
-            &two_tenants(&backend),
-            json!({ "pools": { "main": { "timeout_ms": 600 } } }),
-        ),
-    );
-    let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
-    stream.write(&Query::from("silent.test").frame().repeat(1000));
-    (0..1000).for_each(|_| assert_eq!(stream.reply().unwrap().rcode(), SERVFAIL));
-    assert!(
-        (1010..1400).contains(&backend.seen("silent.test").len()),
-        "{}",
-        backend.seen("silent.test").len()
-    );
-    assert!(proxy.metric("backend_retries_total", "over_budget") > 0);
 }

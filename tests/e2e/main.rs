@@ -7,7 +7,6 @@ mod cache;
 mod cli;
 mod encrypted;
 mod failover;
-mod fairness;
 mod hostile_policies;
 mod lifecycle;
 mod manual;

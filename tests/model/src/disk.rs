@@ -1,6 +1,6 @@
 //! A disk that fails on demand, and knows what a power cut would leave of it.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
@@ -8,55 +8,100 @@ use std::rc::Rc;
 
 use namegate_core::state::{Disk, MODULES};
 
+/// Clones are the same disk.
 #[derive(Clone, Default)]
 pub struct SimulatedDisk(Rc<RefCell<State>>);
 
+/// What a swap does with the file that had the name.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Rename {
+    /// It takes the other name, as with `RENAME_EXCHANGE`.
+    #[default]
+    Exchanges,
+    /// It is gone, as on a file system that has only a plain rename.
+    Replaces,
+}
+
 #[derive(Clone, Default)]
 struct State {
+    /// Each name's place in `files`.
     names: BTreeMap<String, usize>,
     synced_names: BTreeMap<String, usize>,
-    /// What each file holds, and whether that is synced.
-    files: Vec<(Vec<u8>, bool)>,
+    files: Vec<File>,
+    rename: Rename,
     steps: usize,
     failing: Range<usize>,
 }
 
+#[derive(Clone, Default)]
+struct File {
+    bytes: Vec<u8>,
+    is_synced: bool,
+}
+
 impl SimulatedDisk {
-    /// Makes these steps fail, counting from now. A write that fails is torn.
+    pub fn new(rename: Rename) -> Self {
+        Self::from_state(State {
+            rename,
+            ..State::default()
+        })
+    }
+
+    /// Makes these steps fail, counting from now. If the first is a write, it is torn.
     pub fn fail(&self, steps: Range<usize>) {
         let mut state = self.0.borrow_mut();
-        (state.steps, state.failing) = (0, steps);
+        state.steps = 0;
+        state.failing = steps;
     }
 
     pub fn has_failed(&self) -> bool {
-        self.0.borrow().steps > self.0.borrow().failing.start
+        let state = self.0.borrow();
+        state.steps > state.failing.start
     }
 
-    /// What a restart may find: after a kill, and after a power cut that kept all of the unsynced names, or none.
+    /// What a restart may find: after a kill, after a power cut that kept all of the unsynced
+    /// names, and after one that kept none.
     pub fn after_crashes(&self) -> [Self; 3] {
-        let killed = State {
-            failing: 0..0,
-            ..self.0.borrow().clone()
-        };
-        let mut cut = killed.clone();
-        cut.files
-            .iter_mut()
-            .filter(|(_, is_synced)| !is_synced)
-            .for_each(|(bytes, _)| bytes.truncate(10));
-        let forgetful = State {
-            names: cut.synced_names.clone(),
-            ..cut.clone()
-        };
-        [killed, cut, forgetful].map(|state| Self(Rc::new(state.into())))
+        let mut killed = self.0.borrow().clone();
+        killed.failing = 0..0;
+        let mut with_names = killed.clone();
+        for file in &mut with_names.files {
+            if !file.is_synced {
+                file.bytes.truncate(10);
+            }
+        }
+        let mut without_names = with_names.clone();
+        without_names.names = with_names.synced_names.clone();
+        [killed, with_names, without_names].map(Self::from_state)
     }
 
-    fn step(&self) -> io::Result<std::cell::RefMut<'_, State>> {
+    fn from_state(state: State) -> Self {
+        Self(Rc::new(state.into()))
+    }
+
+    fn step(&self) -> io::Result<RefMut<'_, State>> {
         let mut state = self.0.borrow_mut();
+        let fails = state.failing.contains(&state.steps);
         state.steps += 1;
-        if state.failing.contains(&(state.steps - 1)) {
-            Err(io::ErrorKind::StorageFull.into())
-        } else {
-            Ok(state)
+        if fails {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        Ok(state)
+    }
+}
+
+impl State {
+    fn store(&mut self, name: &str, bytes: &[u8]) {
+        let file = File {
+            bytes: bytes.into(),
+            is_synced: false,
+        };
+        match self.names.get(name) {
+            Some(&at) => self.files[at] = file,
+            None => {
+                self.names.insert(name.into(), self.files.len());
+                self.files.push(file);
+            }
         }
     }
 }
@@ -67,66 +112,52 @@ impl Disk for SimulatedDisk {
         Ok(state
             .names
             .get(name)
-            .map(|file| state.files[*file].0.clone()))
+            .map(|at| state.files[*at].bytes.clone()))
     }
 
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let result = self.step().map(drop);
-        let State {
-            names,
-            files,
-            steps,
-            failing,
-            ..
-        } = &mut *self.0.borrow_mut();
-        if result.is_ok() || *steps == failing.start + 1 {
-            let file = *names.entry(name.into()).or_insert(files.len());
-            files.resize(files.len().max(file + 1), Default::default());
-            files[file] = (
-                bytes[..if result.is_ok() {
-                    bytes.len()
-                } else {
-                    bytes.len() / 2
-                }]
-                    .into(),
-                false,
-            );
+        let mut state = self.0.borrow_mut();
+        if result.is_ok() {
+            state.store(name, bytes);
+        } else if state.steps == state.failing.start + 1 {
+            state.store(name, &bytes[..bytes.len() / 2]);
         }
         result
     }
 
     fn sync(&mut self, name: &str) -> io::Result<()> {
-        let State { names, files, .. } = &mut *self.step()?;
-        files[names[name]].1 = true;
+        let mut state = self.step()?;
+        let at = state.names[name];
+        state.files[at].is_synced = true;
         Ok(())
     }
 
     fn sync_names(&mut self) -> io::Result<()> {
-        self.step()
-            .map(|mut state| state.synced_names = state.names.clone())
+        let mut state = self.step()?;
+        state.synced_names = state.names.clone();
+        Ok(())
     }
 
     fn swap(&mut self, from: &str, to: &str) -> io::Result<()> {
-        let names = &mut self.step()?.names;
-        let moved = names.remove(from).ok_or(io::ErrorKind::NotFound)?;
-        names
-            .insert(to.into(), moved)
-            .map(|displaced| names.insert(from.into(), displaced));
+        let mut state = self.step()?;
+        let moved = state.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
+        if let Some(displaced) = state.names.insert(to.into(), moved)
+            && state.rename == Rename::Exchanges
+        {
+            state.names.insert(from.into(), displaced);
+        }
         Ok(())
     }
 
     fn remove(&mut self, name: &str) -> io::Result<()> {
-        self.step().map(|mut state| _ = state.names.remove(name))
+        self.step()?.names.remove(name);
+        Ok(())
     }
 
     fn list_modules(&self) -> io::Result<Vec<String>> {
-        Ok(self
-            .0
-            .borrow()
-            .names
-            .keys()
-            .filter(|name| name.starts_with(MODULES))
-            .cloned()
-            .collect())
+        let state = self.0.borrow();
+        let modules = state.names.keys().filter(|name| name.starts_with(MODULES));
+        Ok(modules.cloned().collect())
     }
 }

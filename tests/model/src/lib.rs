@@ -1,8 +1,12 @@
-//! Test helpers that need only the core: messages, a simulated disk, and seeds.
+//! Test helpers that need only the core: messages, a simulated proxy, and seeds.
 
 mod disk;
+mod history;
 mod messages;
+mod policies;
+mod runtime;
 mod seen;
+mod world;
 
 use std::panic::{RefUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -10,12 +14,16 @@ use std::path::{Path, PathBuf};
 use fastrand::Rng;
 use namegate_core::rules::{NoFiles, ParsedRules};
 
-pub use disk::SimulatedDisk;
+pub use disk::{Rename, SimulatedDisk};
+pub use history::{BackendQuery, ClientQuery, Connection, Decision, Ending};
 pub use messages::{Query, Reply};
 pub use namegate_core::client::Transport;
 pub use namegate_core::wire::rcode::*;
+pub use policies::{PolicyResult, ScriptedPolicies};
+pub use runtime::{Compile, KEY, SimulatedRuntime};
 pub use seen::{Act, KEYED_CODE, Seen};
 pub use serde_json::{Value, json};
+pub use world::{Backends, Delivery, START, World};
 
 pub const TRANSPORTS: [Transport; 5] = [
     Transport::Udp,
@@ -42,6 +50,20 @@ pub fn for_seeds(count: u64, check: impl Fn(&mut Rng) + RefUnwindSafe) {
 
 pub fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())].clone()
+}
+
+/// `bytes`, which must not be empty, with a few small changes.
+pub fn mutated(mut bytes: Vec<u8>, random: &mut Rng) -> Vec<u8> {
+    for _ in 0..random.usize(1..4) {
+        let at = random.usize(..bytes.len());
+        match random.u8(..8) {
+            0 => bytes.truncate(at + 1),
+            1 => bytes.insert(at, random.u8(..)),
+            2 | 3 => bytes[at] = pick(random, &[0, 1, 12, 41, 0xc0, 250]),
+            _ => bytes[at] ^= 1 << random.u8(..8),
+        }
+    }
+    bytes
 }
 
 /// Parses rules that must have no error and no warning.

@@ -2,7 +2,7 @@
 
 use hickory_proto::op::Message;
 use hickory_proto::rr::RData;
-use namegate_core::wire::{MessageRef, edns, flag, get_u16, parse_type, write_frame};
+use namegate_core::wire::{MessageRef, class, edns, flag, get_u16, parse_type, write_frame};
 
 #[derive(Clone)]
 pub struct Query {
@@ -23,11 +23,15 @@ impl<T: AsRef<str>> From<T> for Query {
             .as_ref()
             .split_once(' ')
             .unwrap_or((text.as_ref(), "TXT"));
-        let labels = name.split('.').filter(|label| !label.is_empty());
-        let mut question: Vec<u8> = labels
-            .flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()))
-            .collect();
-        question.extend([&[0][..], &parse_type(qtype).unwrap().to_be_bytes(), &[0, 1]].concat());
+        let mut question = Vec::new();
+        for label in name.split('.').filter(|label| !label.is_empty()) {
+            let label = unescape(label);
+            question.push(label.len() as u8);
+            question.extend(label);
+        }
+        question.push(0);
+        question.extend(parse_type(qtype).unwrap().to_be_bytes());
+        question.extend(class::IN.to_be_bytes());
         Self {
             id: 0,
             flags: flag::RD,
@@ -37,6 +41,18 @@ impl<T: AsRef<str>> From<T> for Query {
             after: Vec::new(),
         }
     }
+}
+
+/// `\DDD` stands for the byte with that decimal value.
+fn unescape(label: &str) -> Vec<u8> {
+    let mut parts = label.split('\\');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let (digits, rest) = part.split_at(3);
+        bytes.push(digits.parse().expect("an escape is three decimal digits"));
+        bytes.extend(rest.bytes());
+    }
+    bytes
 }
 
 impl Query {

@@ -32,7 +32,7 @@ pub enum Act {
 
 impl Seen {
     pub fn view(&self) -> MessageRef<'_> {
-        MessageRef::parse(&self.bytes).expect("the proxy relays only sound queries")
+        MessageRef::parse(&self.bytes).expect("the proxy relays only well-formed queries")
     }
 
     pub fn option(&self, code: u16) -> Option<&[u8]> {
@@ -90,6 +90,14 @@ impl Seen {
         .concat()
     }
 
+    pub fn txt(ttl: u32, text: &str) -> Vec<u8> {
+        Self::record(
+            rtype::TXT,
+            ttl,
+            &[&[text.len() as u8], text.as_bytes()].concat(),
+        )
+    }
+
     pub fn soa(ttl: u32, minimum: u32) -> Vec<u8> {
         Self::record(
             rtype::SOA,
@@ -108,20 +116,17 @@ impl Seen {
             .map_or(format!("- {keyed}"), |(source, asked)| {
                 format!("{} {}", source.ip(), asked.ip())
             });
-        let text = format!("{} {told}", self.backend);
-        Self::record(
-            rtype::TXT,
-            ttl,
-            &[&[text.len() as u8], text.as_bytes()].concat(),
-        )
+        Self::txt(ttl, &format!("{} {told}", self.backend))
     }
 
-    /// The usual answer. It echoes the query's options, so that tests see which of them the proxy removes.
+    /// The usual answer. It echoes the query's options, so that tests see which of them the proxy
+    /// removes.
     pub fn answer(&self) -> Vec<u8> {
         self.reply(0, [&[self.told(300)], &[]], self.view().options())
     }
 
-    /// What the name's first label asks for: `slow-MS`, `ttl-SECONDS`, `big-RECORDS`, `nx`, `fail`, `silent` or `close`.
+    /// What the name's first label asks for: `slow-MS`, `ttl-SECONDS`, `big-RECORDS`, `nx`, `fail`,
+    /// `silent` or `close`.
     pub fn as_named(&self) -> Act {
         let label = self.name.split('.').next().unwrap();
         let (word, number) = label.split_once('-').map_or((label, 0), |(word, number)| {
