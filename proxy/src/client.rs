@@ -1,4 +1,5 @@
-//! A plain DNS client for every transport, one query at a time. Health checks, the demo and the tests ask with it.
+//! A plain DNS client for every transport, one query at a time. Health checks, the demo and the
+//! tests use it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use namegate_core::client::Transport;
-use namegate_core::wire::{MAX_MESSAGE, proxy, write_frame};
+use namegate_core::wire::{MAX_MESSAGE, write_frame};
 use quinn::crypto::rustls::QuicClientConfig;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -47,14 +48,10 @@ pub enum Connection {
 
 /// Any address of the family that reaches `peer`.
 pub fn unbound_address(peer: SocketAddr) -> SocketAddr {
-    SocketAddr::new(
-        if peer.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        },
-        0,
-    )
+    match peer {
+        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    }
 }
 
 impl Target {
@@ -69,9 +66,10 @@ impl Target {
     }
 
     fn local_address(&self) -> SocketAddr {
-        self.source.map_or(unbound_address(self.address), |source| {
-            SocketAddr::new(source, 0)
-        })
+        match self.source {
+            Some(source) => SocketAddr::new(source, 0),
+            None => unbound_address(self.address),
+        }
     }
 
     fn tls(&self) -> (Arc<ClientConfig>, String) {
@@ -90,14 +88,13 @@ impl Target {
                 Connection::Udp(socket, self.header.clone())
             }
             Transport::Tcp | Transport::Dot => Connection::Stream(self.stream().await?),
-            Transport::Doq => Connection::Quic(
-                self.quic(&quinn::Endpoint::client(self.local_address())?)
-                    .await?,
-            ),
+            Transport::Doq => {
+                let endpoint = quinn::Endpoint::client(self.local_address())?;
+                Connection::Quic(self.quic(&endpoint).await?)
+            }
             Transport::Doh => {
-                let (sender, driver) =
-                    http2::handshake(TokioExecutor::new(), TokioIo::new(self.stream().await?))
-                        .await?;
+                let stream = TokioIo::new(self.stream().await?);
+                let (sender, driver) = http2::handshake(TokioExecutor::new(), stream).await?;
                 tokio::spawn(driver);
                 Connection::Http(sender)
             }
@@ -121,11 +118,9 @@ impl Target {
             return Ok(Box::new(stream));
         }
         let (config, name) = self.tls();
-        Ok(Box::new(
-            TlsConnector::from(config)
-                .connect(ServerName::try_from(name)?, stream)
-                .await?,
-        ))
+        let name = ServerName::try_from(name)?;
+        let tls = TlsConnector::from(config).connect(name, stream).await?;
+        Ok(Box::new(tls))
     }
 
     pub async fn quic(&self, endpoint: &quinn::Endpoint) -> anyhow::Result<quinn::Connection> {
@@ -157,12 +152,8 @@ impl Connection {
                 let (mut send, mut receive) = connection.open_bi().await?;
                 send.write_all(&frame).await?;
                 send.finish()?;
-                Ok(receive
-                    .read_to_end(2 + MAX_MESSAGE)
-                    .await?
-                    .get(2..)
-                    .context("the reply is empty")?
-                    .into())
+                let frame = receive.read_to_end(2 + MAX_MESSAGE).await?;
+                Ok(frame.get(2..).context("the reply is empty")?.into())
             }
             Self::Http(sender) => {
                 let request = hyper::Request::post(format!("https://localhost{DOH_PATH}"))
@@ -185,16 +176,4 @@ pub async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> std::io::Resul
     let mut message = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut message).await?;
     Ok(message)
-}
-
-/// Reads exactly a PROXY v2 header, and nothing after it.
-pub async fn read_proxy_header(stream: &mut (impl AsyncRead + Unpin)) -> Option<Vec<u8>> {
-    let mut header = vec![0; proxy::FIXED_SIZE];
-    stream.read_exact(&mut header).await.ok()?;
-    header.resize(proxy::header_size(&header)?, 0);
-    stream
-        .read_exact(&mut header[proxy::FIXED_SIZE..])
-        .await
-        .ok()?;
-    Some(header)
 }

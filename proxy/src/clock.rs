@@ -13,14 +13,16 @@ pub const FOR_POLICIES: Clocks = Clocks {
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 /// The core reads time 0 as "long ago", so the clock starts well after it.
-const HEAD_START: Time = Time(3_600_000_000_000);
+const TIME_AT_START: Time = Time(3_600_000_000_000);
+/// Stands for [`Time::NEVER`], which an `Instant` may not be able to hold.
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 pub fn now() -> Time {
-    HEAD_START + START.elapsed()
+    TIME_AT_START + START.elapsed()
 }
 
 pub fn instant(time: Time) -> tokio::time::Instant {
-    (*START + (time - HEAD_START).min(Duration::from_secs(100 * 365 * 86_400))).into()
+    (*START + (time - TIME_AT_START).min(CENTURY)).into()
 }
 
 /// The wall clock, as RFC 3339 in UTC.

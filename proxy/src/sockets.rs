@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -17,8 +17,12 @@ use crate::settings::{Listen, Settings};
 use crate::sys;
 
 const BACKLOG: i32 = 4096;
+/// A port that the system chose for UDP may be taken for TCP, so port 0 is tried again.
+const PORT_RETRIES: usize = 8;
+const TAKEOVER_PURPOSE: &str = "takeover";
 
-/// Descriptors by what they are for, as [`Sockets::for_successor`] names them.
+/// Descriptors by what they are for, as [`Sockets::for_new_process`] names them. A
+/// process reads the names that the previous release wrote, so they never change.
 pub type Inheritance = Vec<(String, OwnedFd)>;
 
 /// One protocol at one address.
@@ -37,7 +41,22 @@ pub struct Sockets {
     pub metrics: Option<Socket>,
     pub admin: UnixListener,
     pub takeover: UnixListener,
-    purposes: [String; 3],
+    metrics_purpose: String,
+    admin_purpose: String,
+}
+
+/// Whether an IPv6 wildcard takes IPv4 too.
+#[derive(Clone, Copy, PartialEq)]
+enum Ipv6Mode {
+    DualStack,
+    V6Only,
+}
+
+/// Whether other sockets may bind the same port (SO_REUSEPORT).
+#[derive(Clone, Copy, PartialEq)]
+enum PortUse {
+    Exclusive,
+    Shared,
 }
 
 impl Sockets {
@@ -46,67 +65,64 @@ impl Sockets {
         let inherited = &mut inherited;
         let mut listeners = Vec::new();
         for (index, listen) in settings.listen.iter().enumerate() {
-            // A port that the system chose for UDP may be taken for TCP.
-            let mut tries =
-                std::iter::repeat_with(|| open_listeners(settings, index, listen, inherited));
-            let retries = if listen.address.port() == 0 { 8 } else { 0 };
-            let opened = tries
-                .by_ref()
-                .take(retries)
-                .find(Result::is_ok)
-                .or_else(|| tries.next());
-            listeners.extend(opened.expect("the iterator has no end")?);
+            let mut opened = open_listeners(settings, index, listen, inherited);
+            for _ in 0..PORT_RETRIES {
+                if opened.is_ok() || listen.address.port() != 0 {
+                    break;
+                }
+                opened = open_listeners(settings, index, listen, inherited);
+            }
+            listeners.extend(opened?);
         }
+
         let metrics_address = settings.metrics.as_ref().map(|metrics| metrics.address);
-        let admin_path = std::path::absolute(&settings.admin.socket)?;
-        let purposes = [
-            format!("metrics {metrics_address:?}"),
-            format!("admin {}", admin_path.display()),
-            "takeover".into(),
-        ];
-        let metrics = match (metrics_address, take(inherited, &purposes[0]).pop()) {
-            (Some(address), None) => Some(
-                bind(address, Type::STREAM, false, false)
-                    .map_err(|error| explain("metrics", address, error))?,
-            ),
-            (_, adopted) => adopted.map(Socket::from),
-        };
-        let mut unix = |purpose, path: &Path| match take(inherited, purpose).pop() {
-            Some(adopted) => Ok(adopted.into()),
-            None => bind_unix(path).with_context(|| format!("cannot listen on {}", path.display())),
-        };
-        let admin = unix(&purposes[1], &settings.admin.socket)?;
-        let takeover = unix(&purposes[2], &takeover_path(settings))?;
+        let metrics_purpose = format!("metrics {metrics_address:?}");
+        let mut metrics = take(inherited, &metrics_purpose).pop().map(Socket::from);
+        if metrics.is_none()
+            && let Some(address) = metrics_address
+        {
+            let bound = bind(
+                address,
+                Type::STREAM,
+                Ipv6Mode::DualStack,
+                PortUse::Exclusive,
+            );
+            metrics = Some(bound.map_err(|error| explain("metrics", address, error))?);
+        }
+
+        let admin_path = &settings.admin.socket;
+        let admin_purpose = format!("admin {}", std::path::absolute(admin_path)?.display());
+        let admin = open_unix(admin_path, &admin_purpose, inherited)?;
+        let takeover = open_unix(&takeover_path(settings), TAKEOVER_PURPOSE, inherited)?;
         Ok(Self {
             listeners,
             metrics,
             admin,
             takeover,
-            purposes,
+            metrics_purpose,
+            admin_purpose,
         })
     }
 
-    pub fn for_successor(&self) -> io::Result<Inheritance> {
-        use std::os::fd::AsFd;
-        let dns = self.listeners.iter().flat_map(|listener| {
-            listener
-                .sockets
-                .iter()
-                .map(|socket| (&listener.purpose, socket.as_fd()))
-        });
-        let others = [
-            self.metrics.as_ref().map(AsFd::as_fd),
-            Some(self.admin.as_fd()),
-            Some(self.takeover.as_fd()),
-        ];
-        let others = self
-            .purposes
-            .iter()
-            .zip(others)
-            .filter_map(|(purpose, socket)| Some((purpose, socket?)));
-        dns.chain(others)
-            .map(|(purpose, socket)| Ok((purpose.clone(), socket.try_clone_to_owned()?)))
-            .collect()
+    /// A copy of each descriptor, for the process that takes over.
+    pub fn for_new_process(&self) -> io::Result<Inheritance> {
+        let mut sockets = Vec::new();
+        for listener in &self.listeners {
+            for socket in &listener.sockets {
+                sockets.push((listener.purpose.as_str(), socket.as_fd()));
+            }
+        }
+        if let Some(metrics) = &self.metrics {
+            sockets.push((&self.metrics_purpose, metrics.as_fd()));
+        }
+        sockets.push((&self.admin_purpose, self.admin.as_fd()));
+        sockets.push((TAKEOVER_PURPOSE, self.takeover.as_fd()));
+
+        let mut copies = Inheritance::new();
+        for (purpose, socket) in sockets {
+            copies.push((purpose.to_owned(), socket.try_clone_to_owned()?));
+        }
+        Ok(copies)
     }
 }
 
@@ -129,10 +145,15 @@ fn open_listeners(
 ) -> anyhow::Result<Vec<Listener>> {
     let mut address = listen.address;
     // `[::]` serves IPv4 too, unless the settings give IPv4 a listener of its own on that port.
-    let is_v6_only = settings
+    let has_ipv4_listener = settings
         .listen
         .iter()
         .any(|other| other.address.is_ipv4() && other.address.port() == address.port());
+    let mode = if has_ipv4_listener {
+        Ipv6Mode::V6Only
+    } else {
+        Ipv6Mode::DualStack
+    };
     let which = if address.port() == 0 {
         format!("{address} {index}")
     } else {
@@ -145,26 +166,9 @@ fn open_listeners(
             .into_iter()
             .map(Socket::from)
             .collect();
-        let kind = if transport.is_datagram() {
-            Type::DGRAM
-        } else {
-            Type::STREAM
-        };
-        let mut fill = || -> io::Result<()> {
-            if sockets.is_empty() {
-                // SO_REUSEPORT would let a second proxy share the port in silence, so first see that it is free.
-                let alone = bind(address, kind, is_v6_only, false)?;
-                address = local_address(&alone)?;
-                sockets.extend((transport == Transport::Doq).then_some(alone));
-            } else {
-                address = local_address(&sockets[0])?;
-            }
-            while transport != Transport::Doq && sockets.len() < settings.workers {
-                sockets.push(bind(address, kind, is_v6_only, true)?);
-            }
-            Ok(())
-        };
-        fill().map_err(|error| explain(&transport.to_string(), listen.address, error))?;
+        // The entry's later protocols get the port that its first one got.
+        address = bind_missing(&mut sockets, transport, address, mode, settings.workers)
+            .map_err(|error| explain(&transport.to_string(), listen.address, error))?;
         listeners.push(Listener {
             transport,
             address,
@@ -176,6 +180,38 @@ fn open_listeners(
     Ok(listeners)
 }
 
+/// Adds the sockets that a listener lacks, and gives the address that they all have.
+fn bind_missing(
+    sockets: &mut Vec<Socket>,
+    transport: Transport,
+    address: SocketAddr,
+    mode: Ipv6Mode,
+    workers: usize,
+) -> io::Result<SocketAddr> {
+    let kind = if transport.is_datagram() {
+        Type::DGRAM
+    } else {
+        Type::STREAM
+    };
+    let address = match sockets.first() {
+        Some(adopted) => local_address(adopted)?,
+        None => {
+            // SO_REUSEPORT would let a second proxy share the port in silence, so first see that
+            // it is free.
+            let exclusive = bind(address, kind, mode, PortUse::Exclusive)?;
+            let address = local_address(&exclusive)?;
+            if transport == Transport::Doq {
+                sockets.push(exclusive);
+            }
+            address
+        }
+    };
+    while transport != Transport::Doq && sockets.len() < workers {
+        sockets.push(bind(address, kind, mode, PortUse::Shared)?);
+    }
+    Ok(address)
+}
+
 pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
     socket
         .local_addr()?
@@ -183,20 +219,21 @@ pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
         .ok_or_else(|| io::Error::other("not an IP socket"))
 }
 
-fn bind(address: SocketAddr, kind: Type, is_v6_only: bool, is_shared: bool) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+fn bind(address: SocketAddr, kind: Type, mode: Ipv6Mode, port: PortUse) -> io::Result<Socket> {
+    let domain = Domain::for_address(address);
+    let socket = Socket::new(domain, kind, None)?;
     socket.set_nonblocking(true)?;
-    socket.set_reuse_port(is_shared)?;
+    socket.set_reuse_port(port == PortUse::Shared)?;
     if address.is_ipv6() {
-        socket.set_only_v6(is_v6_only)?;
+        socket.set_only_v6(mode == Ipv6Mode::V6Only)?;
     }
     if kind == Type::STREAM {
         socket.set_reuse_address(true)?;
         socket.set_tcp_nodelay(true)?;
     } else {
-        sys::tune_listener(&socket, address.is_ipv6());
+        sys::tune_listener(&socket, domain);
         if address.ip().is_unspecified() {
-            sys::report_destinations(&socket, address.is_ipv6())?;
+            sys::report_destinations(&socket, domain)?;
         }
     }
     socket.bind(&address.into())?;
@@ -209,7 +246,8 @@ fn bind(address: SocketAddr, kind: Type, is_v6_only: bool, is_shared: bool) -> i
 fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
     let fix = match error.kind() {
         io::ErrorKind::AddrInUse => {
-            "stop what uses it, choose another port, or replace a running namegate with `run --takeover`"
+            "stop what uses it, choose another port, or replace a running namegate with \
+             `run --takeover`"
         }
         io::ErrorKind::PermissionDenied => "use a port above 1023, or grant CAP_NET_BIND_SERVICE",
         io::ErrorKind::AddrNotAvailable => "give this host that address, or listen on the wildcard",
@@ -218,7 +256,8 @@ fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
     anyhow!("cannot listen for {what} on {address}: {error}\n  fix: {fix}")
 }
 
-/// A socket's path may have only about 100 bytes, so a longer one is reached through its directory's descriptor.
+/// A socket's path may have only about 100 bytes, so a longer one is reached through its
+/// directory's descriptor.
 fn with_short_path<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) if path.as_os_str().len() > 100 && cfg!(target_os = "linux") => {
@@ -231,6 +270,17 @@ fn with_short_path<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) ->
 
 pub fn connect_unix(path: &Path) -> io::Result<UnixStream> {
     with_short_path(path, |path| UnixStream::connect(path))
+}
+
+fn open_unix(
+    path: &Path,
+    purpose: &str,
+    inherited: &mut Inheritance,
+) -> anyhow::Result<UnixListener> {
+    match take(inherited, purpose).pop() {
+        Some(adopted) => Ok(adopted.into()),
+        None => bind_unix(path).with_context(|| format!("cannot listen on {}", path.display())),
+    }
 }
 
 fn bind_unix(path: &Path) -> io::Result<UnixListener> {

@@ -40,7 +40,8 @@ fn provider() -> Arc<CryptoProvider> {
     })
 }
 
-/// Whatever the order, a rustls server picks P-384 if both sides have it, and spends a round trip to ask for it.
+/// Whatever the order, a rustls server picks P-384 if both sides have it, and spends a round trip
+/// to ask for it.
 fn listener_provider() -> Arc<CryptoProvider> {
     let mut provider = Arc::unwrap_or_clone(provider());
     provider
@@ -63,24 +64,25 @@ pub fn alpn(transport: Transport) -> Vec<Vec<u8>> {
     }
 }
 
-/// The listeners' certificates. Replacing them touches no open connection.
+/// The listeners' certificates. The first is the default. Replacing them touches no open
+/// connection.
 #[derive(Debug)]
 pub struct Certificates(ArcSwap<Vec<Arc<CertifiedKey>>>);
 
 impl Certificates {
     pub fn load(settings: &Tls) -> anyhow::Result<Self> {
         let certificates = Self(ArcSwap::default());
-        certificates.reload(settings).map(|()| certificates)
+        certificates.reload(settings)?;
+        Ok(certificates)
     }
 
     /// Keeps the old ones unless all the new ones load.
     pub fn reload(&self, settings: &Tls) -> anyhow::Result<()> {
-        let default = settings.default_certificate();
-        let all = [&default]
-            .into_iter()
-            .chain(&settings.more)
-            .map(load_certificate);
-        self.0.store(Arc::new(all.collect::<Result<_, _>>()?));
+        let mut all = vec![load_certificate(&settings.default_certificate())?];
+        for files in &settings.more {
+            all.push(load_certificate(files)?);
+        }
+        self.0.store(Arc::new(all));
         Ok(())
     }
 
@@ -110,16 +112,19 @@ impl Certificates {
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let all = self.0.load();
-        let wanted = hello
-            .server_name()
-            .and_then(|name| ServerName::try_from(name).ok());
-        let covers = |key: &&Arc<CertifiedKey>| {
-            let leaf = ParsedCertificate::try_from(&key.cert[0]).ok();
-            leaf.zip(wanted.as_ref())
-                .is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, name).is_ok())
-        };
-        all[1..].iter().find(covers).or(all.first()).cloned()
+        let (default, others) = all.split_first()?;
+        if let Some(Ok(name)) = hello.server_name().map(ServerName::try_from)
+            && let Some(key) = others.iter().find(|key| covers(key, &name))
+        {
+            return Some(key.clone());
+        }
+        Some(default.clone())
     }
+}
+
+fn covers(key: &CertifiedKey, name: &ServerName<'_>) -> bool {
+    ParsedCertificate::try_from(&key.cert[0])
+        .is_ok_and(|leaf| rustls::client::verify_server_name(&leaf, name).is_ok())
 }
 
 fn load_certificate(files: &Certificate) -> anyhow::Result<Arc<CertifiedKey>> {
@@ -161,17 +166,18 @@ fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 /// Trusts the roots in `pem`, or else the system's.
 pub fn trusting(pem: Option<&[u8]>) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(pem.map_or_else(
-        || Ok(rustls_native_certs::load_native_certs().certs),
-        certificates,
-    )?);
+    roots.add_parsable_certificates(match pem {
+        Some(pem) => certificates(pem)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
     ensure!(!roots.is_empty(), "there is no usable root certificate");
     Ok(client_builder()
         .with_root_certificates(roots)
         .with_no_client_auth())
 }
 
-/// Accepts any certificate. For the proxy's probes of its own listeners and for load tests, never for backends.
+/// Accepts any certificate. For the proxy's probes of its own listeners and for load tests, never
+/// for backends.
 pub fn unverified() -> ClientConfig {
     let verifier = Arc::new(AnyCertificate(provider()));
     client_builder()

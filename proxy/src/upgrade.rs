@@ -98,7 +98,7 @@ impl Handover {
         stream.set_nonblocking(false)?;
         self.admin_open.send_replace(false);
         let ledger = String::from_utf8(self.control.pause().await.to_lines())?;
-        let mut descriptors = self.sockets.for_successor()?;
+        let mut descriptors = self.sockets.for_new_process()?;
         descriptors.push((LOCK.into(), self.lock.try_clone()?));
         tracing::info!("a successor is taking over");
         tokio::task::spawn_blocking(move || {

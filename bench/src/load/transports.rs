@@ -26,7 +26,7 @@ pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
                     SocketAddr::new(source, 0)
                 });
             let socket = socket2::Socket::from(UdpSocket::bind(local)?);
-            sys::tune_listener(&socket, local.is_ipv6());
+            sys::tune_listener(&socket, socket2::Domain::for_address(local));
             socket.set_nonblocking(true)?;
 
             spawn_local(datagrams(
@@ -61,7 +61,7 @@ async fn reconnect<T, F: Future<Output = anyhow::Result<T>>>(connect: impl Fn() 
 
 async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
     thread_local!(static RECEIVER: std::cell::RefCell<Receiver> = Default::default());
-    let mut waiting = Datagrams::with_trains();
+    let mut waiting = Datagrams::with_gso();
     loop {
         let ready = tokio::select! {
             biased;

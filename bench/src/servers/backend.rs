@@ -38,7 +38,7 @@ impl Backend {
             socket2::Socket::from(UdpSocket::bind(address)?),
         );
         socket2::SockRef::from(&listener).listen(4096)?;
-        sys::tune_listener(&socket, false);
+        sys::tune_listener(&socket, socket2::Domain::IPV4);
         listener
             .set_nonblocking(true)
             .and(socket.set_nonblocking(true))?;

@@ -19,8 +19,8 @@ struct Link {
 
 pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Result<()> {
     let socket = socket2::Socket::from(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?);
-    sys::tune_listener(&socket, false);
-    sys::report_destinations(&socket, false)?;
+    sys::tune_listener(&socket, socket2::Domain::IPV4);
+    sys::report_destinations(&socket, socket2::Domain::IPV4)?;
     let (socket, poller) = (
         UdpSocket::from(socket),
         epoll::create(epoll::CreateFlags::CLOEXEC)?,
@@ -36,7 +36,7 @@ pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Resu
     let (mut askers, mut next_id) = (vec![(backend, 0); 1 << 16], 0u16);
     let (mut receiver, mut events) = (Receiver::default(), Vec::with_capacity(1024));
     let mut replies = if makes_trains {
-        Datagrams::with_trains()
+        Datagrams::with_gso()
     } else {
         Datagrams::default()
     };

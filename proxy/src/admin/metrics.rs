@@ -20,7 +20,7 @@ use namegate_core::verdict::{FailureKind, VerdictKind};
 use super::AdminState;
 use crate::health::PoolState;
 use crate::sys;
-use crate::worker::{Shed, WorkerHandle};
+use crate::worker::{RejectReason, WorkerHandle};
 
 /// These keep the default under 1,000 series, however many tenants, pools and policies there are.
 const MAX_POOLS: usize = 100;
@@ -140,11 +140,11 @@ impl Scrape<'_> {
                 );
             }
         }
-        self.by::<Shed>(
+        self.by::<RejectReason>(
             "namegate_clients_shed_total",
             "Client connections and datagrams turned away or cut off.",
             "reason",
-            |it| &it.listeners.shed,
+            |it| &it.listeners.rejected,
         );
         let open = self.state.permits.open_connections();
         self.gauge(

@@ -17,9 +17,10 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::output::{Exit, Failure, Output};
 use super::{Outcome, files, serve};
-use crate::client::{Target, read_frame, read_proxy_header};
+use crate::client::{Target, read_frame};
 use crate::server::StartMode;
 use crate::settings::Settings;
+use crate::worker::read_proxy_header;
 use crate::{telemetry, tls};
 
 const TENANTS: [(&str, Ipv4Addr); 2] = [

@@ -3,11 +3,11 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use super::{Outgoing, Sender, can_segment};
+use super::{Outgoing, Sender, supports_gso};
 
-/// Linux takes 64 datagrams in a train, and under 64 KiB.
-const LONGEST_TRAIN: usize = 48;
-const LARGEST_IN_TRAIN: usize = 1232;
+/// Linux takes 64 datagrams in a GSO batch, and under 64 KiB.
+const MAX_SEGMENTS: usize = 48;
+const MAX_SEGMENT_SIZE: usize = 1232;
 
 #[derive(Default)]
 pub struct Datagrams {
@@ -15,15 +15,15 @@ pub struct Datagrams {
     bytes: Vec<u8>,
     queue: Vec<Outgoing>,
     count: usize,
-    makes_trains: bool,
+    uses_gso: bool,
 }
 
 impl Datagrams {
-    /// Neighbours of one size for one peer then pass through the network stack as a single train, which is cut up at
-    /// its end (UDP GSO). The stack is most of what a query costs.
-    pub fn with_trains() -> Self {
+    /// Consecutive datagrams of one size for one peer then pass through the network stack as one
+    /// batch, which is cut up at its end (UDP GSO). The stack is most of what a query costs.
+    pub fn with_gso() -> Self {
         Self {
-            makes_trains: can_segment(),
+            uses_gso: supports_gso(),
             ..Self::default()
         }
     }
@@ -32,38 +32,30 @@ impl Datagrams {
         self.count
     }
 
-    /// `peer` is `None` on a connected socket. `source` is the address to send from, on a wildcard one.
+    /// `peer` is `None` on a connected socket. `source` is the address to send from, on a
+    /// wildcard socket.
     pub fn push(&mut self, parts: &[&[u8]], peer: Option<SocketAddr>, source: Option<IpAddr>) {
         let start = self.bytes.len();
-        parts
-            .iter()
-            .for_each(|part| self.bytes.extend_from_slice(part));
-        let (end, size) = (self.bytes.len(), self.bytes.len() - start);
-        let is_train_for = |last: &&mut Outgoing| {
-            // Only a train's last datagram may be shorter than the others.
-            (last.peer, last.source) == (peer, source)
-                && (size..=LARGEST_IN_TRAIN).contains(&last.size)
-                && last.bytes.len().is_multiple_of(last.size)
-                && last.bytes.len() < LONGEST_TRAIN * last.size
+        for part in parts {
+            self.bytes.extend_from_slice(part);
+        }
+        let datagram = Outgoing {
+            bytes: start..self.bytes.len(),
+            size: self.bytes.len() - start,
+            peer,
+            source,
         };
-        match self
-            .queue
-            .last_mut()
-            .filter(|_| self.makes_trains)
-            .filter(is_train_for)
-        {
-            Some(train) => train.bytes.end = end,
-            None => self.queue.push(Outgoing {
-                bytes: start..end,
-                size,
-                peer,
-                source,
-            }),
+        match self.queue.last_mut() {
+            Some(last) if self.uses_gso && can_join(last, &datagram) => {
+                last.bytes.end = datagram.bytes.end;
+            }
+            _ => self.queue.push(datagram),
         }
         self.count += 1;
     }
 
-    /// Shows each datagram that the kernel refuses to `refused`, which may give another to send in its place.
+    /// Shows each datagram that the kernel refuses to `refused`, which may give another to send in
+    /// its place.
     pub fn flush(
         &mut self,
         socket: &UdpSocket,
@@ -79,9 +71,12 @@ impl Datagrams {
                 Err(error) => error,
             };
             let mut failed = self.queue[sent].clone();
-            if failed.is_train() {
-                // This is how a device that cannot checksum a train says so.
-                self.makes_trains &= error.raw_os_error() != Some(libc::EIO);
+            if failed.is_gso_batch() {
+                // This is how a device that cannot checksum a batch says so.
+                if error.raw_os_error() == Some(libc::EIO) {
+                    self.uses_gso = false;
+                }
+                // Its first datagram is tried alone, to find which one the kernel refuses.
                 self.queue[sent].bytes.start += failed.size;
                 failed.bytes.end = failed.bytes.start + failed.size;
                 self.queue.insert(sent, failed);
@@ -101,4 +96,13 @@ impl Datagrams {
         self.queue.clear();
         self.count = 0;
     }
+}
+
+/// Only the last datagram of a GSO batch may be shorter than the others.
+fn can_join(batch: &Outgoing, next: &Outgoing) -> bool {
+    batch.peer == next.peer
+        && batch.source == next.source
+        && (next.size..=MAX_SEGMENT_SIZE).contains(&batch.size)
+        && batch.bytes.len().is_multiple_of(batch.size)
+        && batch.bytes.len() < MAX_SEGMENTS * batch.size
 }

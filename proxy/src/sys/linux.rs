@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use libc::{c_int, cmsghdr, in_pktinfo, in6_pktinfo, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
-use socket2::{SockRef, Socket};
+use socket2::{Domain, SockRef, Socket};
 
 use super::{BATCH, Incoming, Outgoing, SLOT};
 
@@ -18,11 +18,11 @@ const SOCKET_BUFFER: c_int = 4 << 20;
 /// What one message's header points to, beside its bytes.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Envelope {
+struct MessageStorage {
     address: Address,
     /// With `control` straight after it, since either or both may be sent.
-    train: Train,
-    control: Control,
+    segment: SegmentControl,
+    control: PacketInfoControl,
     bytes: iovec,
 }
 
@@ -33,10 +33,10 @@ union Address {
     v6: sockaddr_in6,
 }
 
-/// The control message that gives the size of a train's datagrams.
+/// The control message that gives the size of a GSO batch's datagrams.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Train {
+struct SegmentControl {
     header: cmsghdr,
     size: u16,
 }
@@ -44,7 +44,7 @@ struct Train {
 /// One control message, laid out as the kernel does.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Control {
+struct PacketInfoControl {
     header: cmsghdr,
     info: PacketInfo,
 }
@@ -58,17 +58,17 @@ union PacketInfo {
 
 struct Batch {
     headers: [mmsghdr; BATCH],
-    envelopes: [Envelope; BATCH],
+    storage: [MessageStorage; BATCH],
 }
 
 impl Batch {
     fn new() -> Box<Self> {
-        // SAFETY: these are C structures of integers and pointers, for which all zeroes is a valid value.
+        // SAFETY: these are C structures of integers and pointers, for which all zeroes is valid.
         Box::new(unsafe { zeroed() })
     }
 
-    /// Points header `index` at its envelope and at `bytes`.
-    fn aim(
+    /// Points header `index` at its storage and at `bytes`.
+    fn point_header(
         &mut self,
         index: usize,
         bytes: *mut u8,
@@ -76,31 +76,35 @@ impl Batch {
         address_length: usize,
         control_length: usize,
     ) {
-        let (header, envelope) = (&mut self.headers[index].msg_hdr, &mut self.envelopes[index]);
-        envelope.bytes = iovec {
+        let header = &mut self.headers[index].msg_hdr;
+        let storage = &mut self.storage[index];
+        storage.bytes = iovec {
             iov_base: bytes.cast(),
             iov_len: length,
         };
-        (header.msg_iov, header.msg_iovlen) = (&raw mut envelope.bytes, 1);
+        header.msg_iov = &raw mut storage.bytes;
+        header.msg_iovlen = 1;
         header.msg_name = if address_length == 0 {
             std::ptr::null_mut()
         } else {
-            (&raw mut envelope.address).cast()
+            (&raw mut storage.address).cast()
         };
         header.msg_namelen = address_length as _;
-        (header.msg_control, header.msg_controllen) =
-            ((&raw mut envelope.control).cast(), control_length as _);
+        header.msg_control = (&raw mut storage.control).cast();
+        header.msg_controllen = control_length as _;
     }
 
-    /// Puts one more control message before the one that header `index` was aimed at.
-    fn make_train(&mut self, index: usize, size: usize, control_length: usize) {
-        let (header, envelope) = (&mut self.headers[index].msg_hdr, &mut self.envelopes[index]);
-        let train = &mut envelope.train;
-        (train.header.cmsg_level, train.header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
-        (train.header.cmsg_len, train.size) =
-            ((size_of::<cmsghdr>() + size_of::<u16>()) as _, size as u16);
-        header.msg_control = (&raw mut envelope.train).cast();
-        header.msg_controllen = (control_length + size_of::<Train>()) as _;
+    /// Puts one more control message before the one that header `index` points to.
+    fn set_segment_size(&mut self, index: usize, size: usize, control_length: usize) {
+        let header = &mut self.headers[index].msg_hdr;
+        let storage = &mut self.storage[index];
+        let segment = &mut storage.segment;
+        segment.header.cmsg_level = libc::SOL_UDP;
+        segment.header.cmsg_type = libc::UDP_SEGMENT;
+        segment.header.cmsg_len = (size_of::<cmsghdr>() + size_of::<u16>()) as _;
+        segment.size = size as u16;
+        header.msg_control = (&raw mut storage.segment).cast();
+        header.msg_controllen = (control_length + size_of::<SegmentControl>()) as _;
     }
 }
 
@@ -117,36 +121,32 @@ impl Default for Receiver {
             buffer: vec![0; BATCH * SLOT].into(),
             received: BATCH,
         };
-        receiver.rearm();
+        receiver.reset_headers();
         receiver
     }
 }
 
 impl Receiver {
     /// The kernel shortens the lengths of the headers that it used.
-    fn rearm(&mut self) {
-        for (index, slot) in self
-            .buffer
-            .chunks_exact_mut(SLOT)
-            .enumerate()
-            .take(std::mem::take(&mut self.received))
-        {
-            self.batch.aim(
+    fn reset_headers(&mut self) {
+        let used = std::mem::take(&mut self.received);
+        for (index, slot) in self.buffer.chunks_exact_mut(SLOT).take(used).enumerate() {
+            self.batch.point_header(
                 index,
                 slot.as_mut_ptr(),
                 SLOT,
                 size_of::<Address>(),
-                size_of::<Control>(),
+                size_of::<PacketInfoControl>(),
             );
         }
     }
 
     /// Takes what is there now, up to a batch. It never waits to fill one.
     pub fn receive(&mut self, socket: &UdpSocket) -> io::Result<usize> {
-        self.rearm();
+        self.reset_headers();
         let headers = self.batch.headers.as_mut_ptr();
-        // SAFETY: each header points into `batch` and `buffer`, with their true lengths. Both are on the heap and owned
-        // by `self`, so they have not moved since `rearm` aimed the headers.
+        // SAFETY: each header points into `batch` and `buffer`, with their true lengths. Both are
+        // on the heap and owned by `self`, so they have not moved since the headers were set.
         let count = unsafe {
             libc::recvmmsg(
                 socket.as_raw_fd(),
@@ -167,39 +167,15 @@ impl Receiver {
 
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
         (0..self.received).map(|index| {
-            let (
-                header,
-                Envelope {
-                    address, control, ..
-                },
-            ) = (&self.batch.headers[index], &self.batch.envelopes[index]);
-            // SAFETY: all members of these unions are plain integers, and every byte was zeroed or written since.
-            let (v4, v6, info_v4, info_v6) =
-                unsafe { (address.v4, address.v6, control.info.v4, control.info.v6) };
-            let peer = if c_int::from(v4.sin_family) == libc::AF_INET {
-                SocketAddr::from((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)))
-            } else {
-                SocketAddrV6::new(
-                    v6.sin6_addr.s6_addr.into(),
-                    u16::from_be(v6.sin6_port),
-                    0,
-                    v6.sin6_scope_id,
-                )
-                .into()
-            };
-            let destination = match (control.header.cmsg_level, control.header.cmsg_type) {
-                _ if header.msg_hdr.msg_controllen == 0 => None,
-                (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
-                    Some(Ipv4Addr::from(info_v4.ipi_addr.s_addr.to_ne_bytes()).into())
-                }
-                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
-                    Some(Ipv6Addr::from(info_v6.ipi6_addr.s6_addr).into())
-                }
-                _ => None,
+            let header = &self.batch.headers[index];
+            let storage = &self.batch.storage[index];
+            let destination = match header.msg_hdr.msg_controllen {
+                0 => None,
+                _ => storage.control.destination(),
             };
             Incoming {
                 bytes: &self.buffer[index * SLOT..][..header.msg_len as usize],
-                peer,
+                peer: storage.address.get(),
                 destination,
             }
         })
@@ -224,26 +200,27 @@ impl Sender {
     ) -> io::Result<usize> {
         let datagrams = &datagrams[..datagrams.len().min(BATCH)];
         for (index, datagram) in datagrams.iter().enumerate() {
-            let envelope = &mut self.0.envelopes[index];
-            let address_length = datagram.peer.map_or(0, |peer| envelope.address.set(peer));
+            let storage = &mut self.0.storage[index];
+            let address_length = datagram.peer.map_or(0, |peer| storage.address.set(peer));
             let control_length = datagram
                 .source
-                .map_or(0, |source| envelope.control.set_source(source));
+                .map_or(0, |source| storage.control.set_source(source));
             let bytes = &buffer[datagram.bytes.clone()];
-            self.0.aim(
+            self.0.point_header(
                 index,
                 bytes.as_ptr().cast_mut(),
                 bytes.len(),
                 address_length,
                 control_length,
             );
-            if datagram.is_train() {
-                self.0.make_train(index, datagram.size, control_length);
+            if datagram.is_gso_batch() {
+                self.0
+                    .set_segment_size(index, datagram.size, control_length);
             }
         }
         let headers = self.0.headers.as_mut_ptr();
-        // SAFETY: the headers that it is told of were aimed just now at memory that outlives the call, and it only
-        // reads `buffer`.
+        // SAFETY: the headers that it is told of were just pointed at memory that outlives the
+        // call, and it only reads `buffer`.
         let count = unsafe {
             libc::sendmmsg(
                 socket.as_raw_fd(),
@@ -257,6 +234,18 @@ impl Sender {
 }
 
 impl Address {
+    fn get(&self) -> SocketAddr {
+        // SAFETY: both members are plain integers, and every byte was zeroed or written since.
+        let v4 = unsafe { self.v4 };
+        if c_int::from(v4.sin_family) == libc::AF_INET {
+            return (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into();
+        }
+        // SAFETY: as above.
+        let v6 = unsafe { self.v6 };
+        let port = u16::from_be(v6.sin6_port);
+        SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), port, 0, v6.sin6_scope_id).into()
+    }
+
     fn set(&mut self, address: SocketAddr) -> usize {
         let port = address.port().to_be();
         match address {
@@ -273,14 +262,11 @@ impl Address {
                 size_of::<sockaddr_in>()
             }
             SocketAddr::V6(v6) => {
-                let (sin6_family, sin6_addr) = (
-                    libc::AF_INET6 as _,
-                    libc::in6_addr {
-                        s6_addr: v6.ip().octets(),
-                    },
-                );
+                let sin6_addr = libc::in6_addr {
+                    s6_addr: v6.ip().octets(),
+                };
                 self.v6 = sockaddr_in6 {
-                    sin6_family,
+                    sin6_family: libc::AF_INET6 as _,
                     sin6_port: port,
                     sin6_flowinfo: 0,
                     sin6_addr,
@@ -292,20 +278,31 @@ impl Address {
     }
 }
 
-impl Control {
+impl PacketInfoControl {
+    fn destination(&self) -> Option<IpAddr> {
+        match (self.header.cmsg_level, self.header.cmsg_type) {
+            (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                // SAFETY: it is plain integers, and every byte was zeroed or written since.
+                let info = unsafe { self.info.v4 };
+                Some(Ipv4Addr::from(info.ipi_addr.s_addr.to_ne_bytes()).into())
+            }
+            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                // SAFETY: as above.
+                let info = unsafe { self.info.v6 };
+                Some(Ipv6Addr::from(info.ipi6_addr.s6_addr).into())
+            }
+            _ => None,
+        }
+    }
+
     fn set_source(&mut self, source: IpAddr) -> usize {
         let (level, kind, size) = match source {
             IpAddr::V4(v4) => {
-                let (source, none) = (
-                    libc::in_addr {
-                        s_addr: v4.to_bits().to_be(),
-                    },
-                    libc::in_addr { s_addr: 0 },
-                );
+                let s_addr = v4.to_bits().to_be();
                 self.info.v4 = in_pktinfo {
                     ipi_ifindex: 0,
-                    ipi_spec_dst: source,
-                    ipi_addr: none,
+                    ipi_spec_dst: libc::in_addr { s_addr },
+                    ipi_addr: libc::in_addr { s_addr: 0 },
                 };
                 (libc::IPPROTO_IP, libc::IP_PKTINFO, size_of::<in_pktinfo>())
             }
@@ -324,11 +321,9 @@ impl Control {
             }
         };
         let length = size_of::<cmsghdr>() + size;
-        (
-            self.header.cmsg_level,
-            self.header.cmsg_type,
-            self.header.cmsg_len,
-        ) = (level, kind, length as _);
+        self.header.cmsg_level = level;
+        self.header.cmsg_type = kind;
+        self.header.cmsg_len = length as _;
         length
     }
 }
@@ -351,17 +346,18 @@ fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::R
     }
 }
 
-/// A kernel that does not know of trains would send each as one datagram.
-pub(super) fn can_segment() -> bool {
-    let socket = Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None);
+/// A kernel that does not know of GSO would send each batch as one datagram.
+pub(super) fn supports_gso() -> bool {
+    let socket = Socket::new(Domain::IPV4, socket2::Type::DGRAM, None);
     socket
         .and_then(|socket| set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 512))
         .is_ok()
 }
 
-/// Makes a wildcard socket say which address each datagram was for, and lets it reply from any local one.
-pub fn report_destinations(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
-    if !is_ipv6 {
+/// Makes a wildcard socket say which address each datagram was for, and lets it reply from any
+/// local one.
+pub fn report_destinations(socket: &Socket, domain: Domain) -> io::Result<()> {
+    if domain == Domain::IPV4 {
         return set_option(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1);
     }
     // Without this, IPv6 refuses a source that is local only by an AnyIP route.
@@ -370,13 +366,14 @@ pub fn report_destinations(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
 }
 
 /// Best effort: large buffers, and no fragments or path MTU discovery (RFC 9715 §3.1).
-pub fn tune_listener(socket: &Socket, is_ipv6: bool) {
+pub fn tune_listener(socket: &Socket, domain: Domain) {
     for (forced, capped) in [
         (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
         (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
     ] {
-        let set = |name| set_option(socket, libc::SOL_SOCKET, name, SOCKET_BUFFER);
-        let _ = set(forced).or_else(|_| set(capped));
+        if set_option(socket, libc::SOL_SOCKET, forced, SOCKET_BUFFER).is_err() {
+            let _ = set_option(socket, libc::SOL_SOCKET, capped, SOCKET_BUFFER);
+        }
     }
     let _ = set_option(
         socket,
@@ -384,7 +381,7 @@ pub fn tune_listener(socket: &Socket, is_ipv6: bool) {
         libc::IP_MTU_DISCOVER,
         libc::IP_PMTUDISC_INTERFACE,
     );
-    if is_ipv6 {
+    if domain == Domain::IPV6 {
         let _ = set_option(
             socket,
             libc::IPPROTO_IPV6,
@@ -411,7 +408,8 @@ pub fn kernel_drops(socket: BorrowedFd<'_>) -> u64 {
     figures[libc::SK_MEMINFO_DROPS as usize].into()
 }
 
-/// A backend that uses Nagle's algorithm holds its next reply until the last is acknowledged, which can take 40 ms.
+/// A backend that uses Nagle's algorithm holds its next reply until the last is acknowledged,
+/// which can take 40 ms.
 pub fn acknowledge_now(socket: BorrowedFd<'_>) {
     let _ = SockRef::from(&socket).set_tcp_quickack(true);
 }
@@ -425,7 +423,8 @@ pub fn release_free_memory() {
     }
 }
 
-/// The CPU time that this thread has used. Unlike the wall clock, it stands still while the thread is descheduled.
+/// The CPU time that this thread has used. Unlike the wall clock, it stands still while the
+/// thread is descheduled.
 pub fn thread_time() -> Duration {
     let mut time = libc::timespec {
         tv_sec: 0,

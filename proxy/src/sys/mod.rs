@@ -1,5 +1,5 @@
-//! System calls that the standard library lacks. Linux has the tuned ones; elsewhere a plain fallback lets policy
-//! authors build and run the tools.
+//! System calls that the standard library lacks. Linux has the tuned ones; elsewhere a plain
+//! fallback lets policy authors build and run the tools.
 
 mod datagrams;
 #[cfg(target_os = "linux")]
@@ -25,7 +25,8 @@ use tokio::io::unix::AsyncFd;
 
 /// How many datagrams one system call moves.
 pub const BATCH: usize = 64;
-/// Room for the largest query behind a PROXY header. It is no power of two, so slots do not crowd the same cache sets.
+/// Room for the largest query behind a PROXY header. It is no power of two, so slots do not crowd
+/// the same cache sets.
 const SLOT: usize = 4096 + 576;
 
 pub struct Incoming<'a> {
@@ -35,7 +36,7 @@ pub struct Incoming<'a> {
     pub destination: Option<IpAddr>,
 }
 
-/// One datagram, or a train of them.
+/// One datagram, or a GSO batch of them.
 #[derive(Clone)]
 struct Outgoing {
     /// Its place in a shared buffer.
@@ -47,15 +48,16 @@ struct Outgoing {
 }
 
 impl Outgoing {
-    fn is_train(&self) -> bool {
+    fn is_gso_batch(&self) -> bool {
         self.bytes.len() > self.size
     }
 }
 
-/// Registers a socket with the runtime. tokio's own UDP socket also asks to hear when it is writable, which would
-/// wake the worker after every send.
+/// Registers a socket with the runtime. tokio's own UDP socket also asks to hear when it is
+/// writable, which would wake the worker after every send.
 #[expect(unsafe_code)]
 pub fn register(socket: UdpSocket, interest: Interest) -> io::Result<AsyncFd<UdpSocket>> {
-    // SAFETY: the socket owns its descriptor, which stays open and the same until the `AsyncFd` drops it.
+    // SAFETY: the socket owns its descriptor, which stays open and the same until the `AsyncFd`
+    // drops it.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }

@@ -5,25 +5,30 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
-use socket2::Socket;
+use socket2::{Domain, Socket};
 
 use super::{Incoming, Outgoing, SLOT};
 
 #[derive(Default)]
-pub struct Receiver(Vec<u8>, Option<SocketAddr>);
+pub struct Receiver {
+    buffer: Vec<u8>,
+    /// Set while `buffer` holds a datagram.
+    peer: Option<SocketAddr>,
+}
 
 impl Receiver {
     pub fn receive(&mut self, socket: &UdpSocket) -> io::Result<usize> {
-        self.0.resize(SLOT, 0);
-        let (length, peer) = socket.recv_from(&mut self.0)?;
-        self.0.truncate(length);
-        self.1 = Some(peer);
+        self.peer = None;
+        self.buffer.resize(SLOT, 0);
+        let (length, peer) = socket.recv_from(&mut self.buffer)?;
+        self.buffer.truncate(length);
+        self.peer = Some(peer);
         Ok(1)
     }
 
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
-        self.1.into_iter().map(|peer| Incoming {
-            bytes: &self.0,
+        self.peer.into_iter().map(|peer| Incoming {
+            bytes: &self.buffer,
             peer,
             destination: None,
         })
@@ -45,24 +50,25 @@ impl Sender {
         datagrams: &[Outgoing],
     ) -> io::Result<usize> {
         let bytes = &buffer[datagrams[0].bytes.clone()];
-        datagrams[0]
-            .peer
-            .map_or_else(|| socket.send(bytes), |peer| socket.send_to(bytes, peer))
-            .map(|_| 1)
+        match datagrams[0].peer {
+            Some(peer) => socket.send_to(bytes, peer)?,
+            None => socket.send(bytes)?,
+        };
+        Ok(1)
     }
 }
 
-pub(super) fn can_segment() -> bool {
+pub(super) fn supports_gso() -> bool {
     false
 }
 
-pub fn report_destinations(_: &Socket, _is_ipv6: bool) -> io::Result<()> {
+pub fn report_destinations(_: &Socket, _: Domain) -> io::Result<()> {
     Err(io::Error::other(
         "a wildcard listener needs Linux; list each address",
     ))
 }
 
-pub fn tune_listener(socket: &Socket, _is_ipv6: bool) {
+pub fn tune_listener(socket: &Socket, _: Domain) {
     let _ = socket.set_recv_buffer_size(4 << 20);
 }
 

@@ -1,5 +1,6 @@
 //! The task behind one backend connection. It moves bytes; the engine decides all else.
 
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::UdpSocket;
@@ -14,6 +15,7 @@ use namegate_core::wire::frames;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
+use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -21,30 +23,54 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Worker;
-use super::io::LinkSignal;
-use super::udp::poll_datagrams;
+use super::waker::TaskWaker;
 use crate::client::unbound_address;
-use crate::sys::{self, Datagrams};
+use crate::sys::{self, Datagrams, Receiver};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Link {
-    worker: Rc<Worker>,
-    id: ConnectionId,
-    signal: Rc<LinkSignal>,
+thread_local! {
+    // All of a worker's UDP sockets use these, which are empty between uses.
+    static QUERIES: RefCell<Datagrams> = Datagrams::with_gso().into();
+    static RECEIVER: RefCell<Receiver> = RefCell::default();
 }
 
-trait Wire: AsyncRead + AsyncWrite + Unpin {
+/// How the engine reaches a backend connection's task.
+#[derive(Default)]
+pub(super) struct ConnectionSignal {
+    waker: TaskWaker,
+    /// Set once the engine has closed the connection.
+    closed: Cell<Option<CloseMode>>,
+}
+
+impl ConnectionSignal {
+    pub fn wake(&self) {
+        self.waker.wake();
+    }
+
+    pub fn close(&self, mode: CloseMode) {
+        self.closed.set(Some(mode));
+        self.waker.wake();
+    }
+}
+
+struct BackendConnection {
+    worker: Rc<Worker>,
+    id: ConnectionId,
+    signal: Rc<ConnectionSignal>,
+}
+
+trait BackendStream: AsyncRead + AsyncWrite + Unpin {
     fn socket(&self) -> BorrowedFd<'_>;
 }
 
-impl Wire for TcpStream {
+impl BackendStream for TcpStream {
     fn socket(&self) -> BorrowedFd<'_> {
         self.as_fd()
     }
 }
 
-impl Wire for TlsStream<TcpStream> {
+impl BackendStream for TlsStream<TcpStream> {
     fn socket(&self) -> BorrowedFd<'_> {
         self.get_ref().0.as_fd()
     }
@@ -53,28 +79,32 @@ impl Wire for TlsStream<TcpStream> {
 pub(super) async fn run(
     worker: Rc<Worker>,
     id: ConnectionId,
-    dial: ConnectParams,
-    signal: Rc<LinkSignal>,
+    params: ConnectParams,
+    signal: Rc<ConnectionSignal>,
 ) {
-    let link = Link { worker, id, signal };
-    let result = match &dial.backend.key.tls {
-        _ if dial.datagram => link.exchange_datagrams(&dial).await,
+    let connection = BackendConnection { worker, id, signal };
+    let result = match &params.backend.key.tls {
+        _ if params.datagram => connection.exchange_datagrams(&params).await,
         // Boxed, so that plain connections do not pay for the size of a TLS session.
-        Some((name, _)) => Box::pin(link.exchange_over_tls(&dial, name)).await,
-        None => link.exchange_over_tcp(&dial).await,
+        Some((name, _)) => Box::pin(connection.exchange_over_tls(&params, name)).await,
+        None => connection.exchange_over_tcp(&params).await,
     };
-    if let (Err(error), None) = (result, link.signal.closed.get()) {
-        tracing::debug!(backend = %dial.backend.key.address, %error, "backend connection ended");
-        link.worker.feed(|engine, now| engine.on_closed(id, now));
+    if let Err(error) = result
+        && connection.signal.closed.get().is_none()
+    {
+        tracing::debug!(backend = %params.backend.key.address, %error, "backend connection ended");
+        connection
+            .worker
+            .feed(|engine, now| engine.on_closed(id, now));
     }
 }
 
-impl Link {
-    /// Runs `work` until it ends, or until the engine closes the link.
+impl BackendConnection {
+    /// Runs `work` until it ends, or until the engine closes the connection.
     async fn unless_closed<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let mut work = std::pin::pin!(work);
         poll_fn(|context| {
-            self.signal.bell.listen(context.waker());
+            self.signal.waker.register(context.waker());
             if self.signal.closed.get().is_some() {
                 Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()))
             } else {
@@ -84,26 +114,21 @@ impl Link {
         .await
     }
 
-    async fn connect(&self, dial: &ConnectParams) -> io::Result<TcpStream> {
-        let stream = self
-            .unless_closed(async {
-                timeout(
-                    CONNECT_TIMEOUT,
-                    TcpStream::connect(dial.backend.key.address),
-                )
-                .await?
-            })
-            .await?;
-        stream.set_nodelay(true).map(|()| stream)
+    async fn connect(&self, params: &ConnectParams) -> io::Result<TcpStream> {
+        let connecting = TcpStream::connect(params.backend.key.address);
+        let connecting = async { timeout(CONNECT_TIMEOUT, connecting).await? };
+        let stream = self.unless_closed(connecting).await?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
     }
 
-    async fn exchange_over_tcp(&self, dial: &ConnectParams) -> io::Result<()> {
-        let stream = self.connect(dial).await?;
-        self.exchange(stream, &dial.header).await
+    async fn exchange_over_tcp(&self, params: &ConnectParams) -> io::Result<()> {
+        let stream = self.connect(params).await?;
+        self.exchange(stream, &params.header).await
     }
 
-    async fn exchange_over_tls(&self, dial: &ConnectParams, name: &str) -> io::Result<()> {
-        let config = dial
+    async fn exchange_over_tls(&self, params: &ConnectParams, name: &str) -> io::Result<()> {
+        let config = params
             .backend
             .trust
             .clone()
@@ -111,9 +136,9 @@ impl Link {
         let connector =
             TlsConnector::from(config.ok_or_else(|| io::Error::other("no roots to trust"))?);
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        let mut stream = self.connect(dial).await?;
+        let mut stream = self.connect(params).await?;
         let handshake = async {
-            stream.write_all(&dial.header).await?;
+            stream.write_all(&params.header).await?;
             timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await?
         };
         self.exchange(self.unless_closed(handshake).await?, &[])
@@ -121,7 +146,7 @@ impl Link {
     }
 
     /// `header` leaves in one write with the first queries.
-    async fn exchange(&self, mut stream: impl Wire, mut header: &[u8]) -> io::Result<()> {
+    async fn exchange(&self, mut stream: impl BackendStream, mut header: &[u8]) -> io::Result<()> {
         self.worker.engine.borrow_mut().on_connected(self.id);
         let exchange = poll_fn(|context| {
             self.write(&mut stream, &mut header, context);
@@ -134,7 +159,12 @@ impl Link {
         result
     }
 
-    fn write(&self, stream: &mut impl Wire, header: &mut &[u8], context: &mut Context<'_>) {
+    fn write(
+        &self,
+        stream: &mut impl BackendStream,
+        header: &mut &[u8],
+        context: &mut Context<'_>,
+    ) {
         let mut engine = self.worker.engine.borrow_mut();
         loop {
             let output = engine.output(self.id);
@@ -161,7 +191,11 @@ impl Link {
         let _ = Pin::new(stream).poll_flush(context);
     }
 
-    fn poll_read(&self, stream: &mut impl Wire, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        &self,
+        stream: &mut impl BackendStream,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
         loop {
             let mut buffer = self.worker.read_buffer.borrow_mut();
             let mut read = ReadBuf::new(&mut buffer);
@@ -169,37 +203,28 @@ impl Link {
             if read.filled().is_empty() {
                 return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
             }
-            if self
+            let expects_more = self
                 .worker
-                .feed(|engine, now| engine.on_data(self.id, read.filled(), now))
-            {
+                .feed(|engine, now| engine.on_data(self.id, read.filled(), now));
+            if expects_more {
                 sys::acknowledge_now(stream.socket());
             }
         }
     }
 
-    async fn exchange_datagrams(&self, dial: &ConnectParams) -> io::Result<()> {
+    async fn exchange_datagrams(&self, params: &ConnectParams) -> io::Result<()> {
         // The kernel picks a random port, and a connected socket hears only from the backend.
-        let socket = UdpSocket::bind(unbound_address(dial.backend.key.address))?;
-        socket.connect(dial.backend.key.address)?;
+        let socket = UdpSocket::bind(unbound_address(params.backend.key.address))?;
+        socket.connect(params.backend.key.address)?;
         socket.set_nonblocking(true)?;
         let socket = sys::register(socket, Interest::READABLE | Interest::ERROR)?;
         let exchange = poll_fn(|context| {
             self.send_datagrams(socket.get_ref())?;
-            let take = |receiver: &sys::Receiver| {
-                self.worker.feed(|engine, now| {
-                    receiver
-                        .datagrams()
-                        .for_each(|reply| engine.on_reply(self.id, reply.bytes, now))
-                });
-            };
-            poll_datagrams(&socket, context, take).map(Err)
+            self.poll_datagrams(&socket, context)
         });
         let unreachable = async {
-            socket
-                .ready(Interest::ERROR)
-                .await
-                .and(Err(io::ErrorKind::ConnectionRefused.into()))
+            let _ready = socket.ready(Interest::ERROR).await?;
+            Err(io::ErrorKind::ConnectionRefused.into())
         };
         self.unless_closed(async {
             tokio::select! { biased; result = exchange => result, result = unreachable => result }
@@ -207,14 +232,46 @@ impl Link {
         .await
     }
 
+    /// Reads the socket until it is empty. It resolves only with an error.
+    fn poll_datagrams(
+        &self,
+        socket: &AsyncFd<UdpSocket>,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
+        RECEIVER.with_borrow_mut(|receiver| {
+            loop {
+                let mut ready = ready!(socket.poll_read_ready(context))?;
+                match receiver.receive(socket.get_ref()) {
+                    Ok(_) => {
+                        self.take_replies(receiver);
+                        if !receiver.may_have_more() {
+                            ready.clear_ready();
+                        }
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready.clear_ready(),
+                    Err(error) => return Poll::Ready(Err(error)),
+                }
+            }
+        })
+    }
+
+    fn take_replies(&self, receiver: &Receiver) {
+        self.worker.feed(|engine, now| {
+            for reply in receiver.datagrams() {
+                engine.on_reply(self.id, reply.bytes, now);
+            }
+        });
+    }
+
     fn send_datagrams(&self, socket: &UdpSocket) -> io::Result<()> {
-        thread_local!(static WAITING: std::cell::RefCell<Datagrams> = Datagrams::with_trains().into());
         let mut engine = self.worker.engine.borrow_mut();
         let output = engine.output(self.id);
         let mut result = Ok(());
-        WAITING.with_borrow_mut(|waiting| {
-            frames(output).for_each(|query| waiting.push(&[query], None, None));
-            waiting.flush(socket, |_, error| {
+        QUERIES.with_borrow_mut(|queries| {
+            for query in frames(output) {
+                queries.push(&[query], None, None);
+            }
+            queries.flush(socket, |_, error| {
                 // A full buffer loses datagrams, as the network may; retries see to both.
                 if error.kind() != io::ErrorKind::WouldBlock {
                     result = Err(error);

@@ -1,8 +1,8 @@
 //! DNS over HTTPS (RFC 8484), on HTTP/2 and HTTP/1.1.
 
-use std::cell::Cell;
 use std::convert::Infallible;
-use std::pin::pin;
+use std::error::Error as _;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,210 +11,210 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Incoming};
-use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
+use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use namegate_core::client::Client;
-use namegate_core::wire::{HEADER, MAX_QUERY, MessageRef, flag, get_u16, get_u32, rcode, rtype};
+use namegate_core::wire::{MAX_QUERY, MessageRef, Section, is_query, rcode};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
 use tokio_rustls::server::TlsStream;
 
-use super::{Shed, Worker, drained};
+use super::activity::Activity;
+use super::io::ReplyTarget;
+use super::{RejectReason, Worker};
 use crate::client::{DNS_MESSAGE, DOH_PATH};
-use crate::settings::millis;
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
+const CONNECTION_WINDOW: u32 = 256 << 10;
+const STREAM_WINDOW: u32 = 16 << 10;
 /// How long requests in flight get once the connection is to close.
-const FAREWELL: Duration = Duration::from_secs(3);
-
-#[derive(Clone)]
-struct ThisWorker;
-
-impl<F: Future + 'static> hyper::rt::Executor<F> for ThisWorker {
-    fn execute(&self, task: F) {
-        tokio::task::spawn_local(task);
-    }
-}
-
-struct Session {
-    worker: Rc<Worker>,
-    client: Client,
-    queried_at: Cell<Instant>,
-}
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) async fn serve(
     worker: &Rc<Worker>,
     tls: TlsStream<TcpStream>,
     client: Client,
-    mut signal: watch::Receiver<bool>,
-) -> Result<(), Shed> {
-    let limits = &worker.shared.limits;
+) -> Result<(), RejectReason> {
     let session = Rc::new(Session {
         worker: worker.clone(),
         client,
-        queried_at: Cell::new(Instant::now()),
+        activity: Activity::new(worker.idle_timeout()),
     });
     let service = service_fn(|request| session.clone().respond(request));
-    let idle = async {
-        while session.queried_at.get().elapsed() < millis(limits.idle_timeout_ms) {
-            sleep_until(session.queried_at.get() + millis(limits.idle_timeout_ms)).await;
-        }
-    };
-    let closing = async {
-        tokio::select! { () = idle => {}, () = drained(&mut signal) => {} }
-    };
-    // The two connection types share these methods by name only.
-    macro_rules! run {
-        ($connection:expr) => {{
-            let mut connection = pin!($connection);
-            tokio::select! {
-                biased;
-                result = &mut connection => result,
-                () = closing => {
-                    connection.as_mut().graceful_shutdown();
-                    timeout(FAREWELL, connection).await.map_err(|_| Shed::SlowReader)?
-                }
-            }
-        }};
-    }
-    let result = if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
-        let mut builder = http2::Builder::new(ThisWorker);
-        builder
-            .max_concurrent_streams(limits.streams.0)
+    let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+    if is_http2 {
+        let connection = http2::Builder::new(LocalExecutor)
+            .max_concurrent_streams(worker.limits().streams.0)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
-            .auto_date_header(false);
-        run!(
-            builder
-                .initial_connection_window_size(256 << 10)
-                .initial_stream_window_size(16 << 10)
-                .serve_connection(TokioIo::new(tls), service)
-        )
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(tls), service);
+        let connection = pin!(connection);
+        session.run(connection, |it| it.graceful_shutdown()).await
     } else {
-        run!(
-            http1::Builder::new()
-                .max_buf_size(MAX_HEAD_BYTES)
-                .auto_date_header(false)
-                .serve_connection(TokioIo::new(tls), service)
-        )
-    };
-    // A client that just goes away broke no rule.
-    let is_io = |error: &hyper::Error| {
-        std::error::Error::source(error).is_some_and(|source| source.is::<std::io::Error>())
-    };
-    result.or_else(|error| {
-        if is_io(&error) || error.is_incomplete_message() {
-            Ok(())
-        } else {
-            Err(Shed::Protocol)
-        }
-    })
+        let connection = http1::Builder::new()
+            .max_buf_size(MAX_HEAD_BYTES)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(tls), service);
+        let connection = pin!(connection);
+        session.run(connection, |it| it.graceful_shutdown()).await
+    }
+}
+
+/// Runs HTTP/2 streams on this worker.
+#[derive(Clone)]
+struct LocalExecutor;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
+    fn execute(&self, task: F) {
+        tokio::task::spawn_local(task);
+    }
+}
+
+/// What the requests of one connection share.
+struct Session {
+    worker: Rc<Worker>,
+    client: Client,
+    activity: Activity,
 }
 
 impl Session {
+    async fn run<C: Future<Output = hyper::Result<()>>>(
+        &self,
+        mut connection: Pin<&mut C>,
+        begin_close: impl FnOnce(Pin<&mut C>),
+    ) -> Result<(), RejectReason> {
+        let result = tokio::select! {
+            biased;
+            result = &mut connection => result,
+            _ = self.activity.until_close(&self.worker.draining) => {
+                begin_close(connection.as_mut());
+                let closed = timeout(CLOSE_TIMEOUT, connection).await;
+                closed.map_err(|_| RejectReason::SlowReader)?
+            }
+        };
+        match result {
+            Err(error) if !is_disconnect(&error) => Err(RejectReason::Protocol),
+            _ => Ok(()),
+        }
+    }
+
     async fn respond(
         self: Rc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
-        let mut response = Response::default();
-        match self.exchange(request).await {
-            Ok(reply) => {
-                // Whoever asks another tenant's address gets another answer, so no shared cache may keep this one.
-                let lifetime = format!("private, max-age={}", lifetime(&reply));
-                response
-                    .headers_mut()
-                    .insert(CONTENT_TYPE, HeaderValue::from_static(DNS_MESSAGE));
-                response
-                    .headers_mut()
-                    .insert(CACHE_CONTROL, lifetime.try_into().expect("plain ASCII"));
-                *response.body_mut() = reply.into();
-            }
-            Err(status) => {
-                if status == StatusCode::METHOD_NOT_ALLOWED {
-                    response
-                        .headers_mut()
-                        .insert(ALLOW, HeaderValue::from_static("GET, POST"));
-                }
-                *response.status_mut() = status;
-            }
-        }
-        Ok(response)
+        Ok(match self.exchange(request).await {
+            Ok(reply) => dns_response(reply),
+            Err(status) => error_response(status),
+        })
     }
 
     async fn exchange(&self, request: Request<Incoming>) -> Result<Vec<u8>, StatusCode> {
         let query = self.read_query(request).await?;
-        let reply = self.worker.ask(&query, &self.client);
-        if query.len() < HEADER || get_u16(&query, 2) & flag::QR != 0 {
+        let (sender, reply) = oneshot::channel();
+        let target = ReplyTarget::Channel(sender);
+        // The engine sees even what is no query, and counts it.
+        self.worker
+            .feed(|engine, now| engine.on_query(&query, &self.client, target, now));
+        if !is_query(&query) {
             return Err(StatusCode::BAD_REQUEST);
         }
-        self.queried_at.set(Instant::now());
+        self.activity.record_progress(Instant::now());
         // HTTP has no way to stay silent, so a query that a policy drops is forbidden.
         reply.await.ok().flatten().ok_or(StatusCode::FORBIDDEN)
     }
 
     async fn read_query(&self, request: Request<Incoming>) -> Result<Bytes, StatusCode> {
         let (head, body) = request.into_parts();
-        // It is read even if it will be refused, since some clients take an early answer for a broken stream.
-        let body = if body.is_end_stream() {
-            Bytes::new()
-        } else {
-            let limit = millis(self.worker.shared.limits.handshake_timeout_ms);
-            let body = timeout(limit, Limited::new(body, MAX_QUERY).collect()).await;
-            body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?
-                .map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?
-                .to_bytes()
-        };
-        let media_type = head
-            .headers
-            .get(CONTENT_TYPE)
-            .and_then(|value| value.to_str().ok()?.split(';').next());
+        // It is read even if it will be refused, since some clients take an early answer for a
+        // broken stream.
+        let body = self.read_body(body).await?;
+        if head.uri.path() != DOH_PATH {
+            return Err(StatusCode::NOT_FOUND);
+        }
         match head.method {
-            _ if head.uri.path() != DOH_PATH => Err(StatusCode::NOT_FOUND),
-            Method::GET => {
-                let mut parameters =
-                    form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-                let (_, text) = parameters
-                    .find(|(key, _)| key == "dns")
-                    .ok_or(StatusCode::BAD_REQUEST)?;
-                URL_SAFE_NO_PAD
-                    .decode(text.trim_end_matches('='))
-                    .map(Bytes::from)
-                    .map_err(|_| StatusCode::BAD_REQUEST)
-            }
-            Method::POST
-                if media_type.is_some_and(|it| it.trim().eq_ignore_ascii_case(DNS_MESSAGE)) =>
-            {
-                Ok(body)
-            }
+            Method::GET => query_in_uri(&head.uri),
+            Method::POST if is_dns_message(&head.headers) => Ok(body),
             Method::POST => Err(StatusCode::UNSUPPORTED_MEDIA_TYPE),
             _ => Err(StatusCode::METHOD_NOT_ALLOWED),
         }
     }
+
+    async fn read_body(&self, body: Incoming) -> Result<Bytes, StatusCode> {
+        if body.is_end_stream() {
+            return Ok(Bytes::new());
+        }
+        let reading = Limited::new(body, MAX_QUERY).collect();
+        match timeout(self.worker.handshake_timeout(), reading).await {
+            Ok(Ok(body)) => Ok(body.to_bytes()),
+            Ok(Err(_)) => Err(StatusCode::PAYLOAD_TOO_LARGE),
+            Err(_) => Err(StatusCode::REQUEST_TIMEOUT),
+        }
+    }
+}
+
+/// A client that just goes away broke no rule.
+fn is_disconnect(error: &hyper::Error) -> bool {
+    error.is_incomplete_message() || error.source().is_some_and(|it| it.is::<std::io::Error>())
+}
+
+fn query_in_uri(uri: &Uri) -> Result<Bytes, StatusCode> {
+    let (_, text) = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+        .find(|(key, _)| key == "dns")
+        .ok_or(StatusCode::BAD_REQUEST)?;
+    match URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')) {
+        Ok(query) => Ok(query.into()),
+        Err(_) => Err(StatusCode::BAD_REQUEST),
+    }
+}
+
+fn is_dns_message(headers: &HeaderMap) -> bool {
+    let Some(Ok(value)) = headers.get(CONTENT_TYPE).map(HeaderValue::to_str) else {
+        return false;
+    };
+    let media_type = value.split(';').next().unwrap_or_default();
+    media_type.trim().eq_ignore_ascii_case(DNS_MESSAGE)
+}
+
+fn dns_response(reply: Vec<u8>) -> Response<Full<Bytes>> {
+    // Another tenant's address gives another answer, so no shared cache may keep this one.
+    let caching = format!("private, max-age={}", max_age(&reply));
+    let mut response = Response::new(Full::from(reply));
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(DNS_MESSAGE));
+    headers.insert(CACHE_CONTROL, caching.try_into().expect("plain ASCII"));
+    response
+}
+
+fn error_response(status: StatusCode) -> Response<Full<Bytes>> {
+    let mut response = Response::default();
+    *response.status_mut() = status;
+    if status == StatusCode::METHOD_NOT_ALLOWED {
+        let methods = HeaderValue::from_static("GET, POST");
+        response.headers_mut().insert(ALLOW, methods);
+    }
+    response
 }
 
 /// RFC 8484 §5.1: no longer than any record lives, nor than the SOA allows an empty answer to.
-fn lifetime(reply: &[u8]) -> u32 {
-    let Some(view) = MessageRef::parse(reply)
-        .ok()
-        .filter(|view| rcode::is_answer(view.rcode()))
-    else {
+fn max_age(reply: &[u8]) -> u32 {
+    let Ok(reply) = MessageRef::parse(reply) else {
         return 0;
     };
-    let [answers, authorities, _] = view.counts().map(usize::from);
-    let lifetimes = view
-        .records()
-        .take(answers + authorities)
-        .enumerate()
-        .filter_map(|(index, record)| {
-            let ttl = get_u32(reply, record.fields + 4);
-            if index < answers {
-                Some(ttl)
-            } else {
-                (record.rtype == rtype::SOA).then(|| ttl.min(get_u32(reply, record.end - 4)))
-            }
+    if !rcode::is_answer(reply.rcode()) {
+        return 0;
+    }
+    let ttls = reply
+        .records_by_section()
+        .filter_map(|(section, record)| match section {
+            Section::Answer => Some(reply.ttl(&record)),
+            Section::Authority => reply.negative_ttl(&record),
+            Section::Additional => None,
         });
-    lifetimes.min().unwrap_or(0)
+    ttls.min().unwrap_or(0)
 }

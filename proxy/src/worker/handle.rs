@@ -72,7 +72,8 @@ impl Workers {
         &self.handles
     }
 
-    /// Blocks until every worker serves the active rules. One that has yet to start will begin with them.
+    /// Blocks until every worker serves the active rules. One that has yet to start will begin
+    /// with them.
     pub fn install(&self) -> Result<(), String> {
         if !self.is_started.load(SeqCst) {
             return Ok(());
@@ -94,7 +95,7 @@ impl Workers {
         Ok(())
     }
 
-    /// Whether all answer promptly. Each also writes down the gauges that it does not keep up to date.
+    /// Whether all answer promptly. Each also refreshes its gauges.
     pub async fn ping(&self) -> bool {
         let answers = self.ask_all(Command::Ping);
         let all_answer = async {
@@ -108,7 +109,8 @@ impl Workers {
         timeout(PING_LIMIT, all_answer).await.unwrap_or(false)
     }
 
-    /// Asks `pool` as `tenant` would. Gives nothing if a swap dropped the query, or either has gone.
+    /// Asks `pool` as `tenant` would. Gives nothing if a swap dropped the query, or if either
+    /// has gone.
     pub async fn probe(
         &self,
         tenant: ConfigName,
@@ -127,7 +129,8 @@ impl Workers {
         answer.await.ok().flatten()
     }
 
-    /// Starts the DoQ endpoints. In a takeover, that waits until the old process has stopped reading their sockets.
+    /// Starts the DoQ endpoints. In a takeover, that waits until the old process has stopped
+    /// reading their sockets.
     pub fn open_quic(&self) {
         for worker in self.handles() {
             worker.send(Command::OpenQuic);

@@ -1,12 +1,13 @@
-//! Caps client connections: in all, for each tenant and for each client. Workers touch it only at open and close.
+//! Caps client connections: in all, for each tenant and for each client. Workers touch it only
+//! when a connection opens or closes.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 use namegate_core::client::Client;
 use namegate_core::ids::TenantSerial;
-use namegate_core::net::aggregate_contains;
 use namegate_core::snapshot::Snapshot;
 use parking_lot::Mutex;
 
@@ -15,15 +16,17 @@ use crate::settings::Limits;
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 enum Holder {
     Everyone,
-    /// All who would be refused count as `None`, so they cannot use up a real tenant's connections.
+    /// All who would be refused count as `None`, so they cannot use up a tenant's connections.
     Tenant(Option<TenantSerial>),
     /// Tenants' client addresses overlap, so a client is known by both.
     Client(Option<TenantSerial>, IpAddr),
 }
 
 pub struct Permits {
-    /// For everyone, a tenant and a client.
-    caps: [u32; 3],
+    cap_in_all: u32,
+    cap_per_tenant: u32,
+    cap_per_client: u32,
+    /// No count is 0.
     held: Mutex<HashMap<Holder, u32>>,
 }
 
@@ -37,11 +40,9 @@ impl Permits {
     pub fn new(limits: &Limits, descriptors: u64) -> Self {
         let all = u64::from(limits.connections.0).min(descriptors / 2) as u32;
         Self {
-            caps: [
-                all,
-                limits.connections_per_tenant.0,
-                limits.connections_per_client.0,
-            ],
+            cap_in_all: all,
+            cap_per_tenant: limits.connections_per_tenant.0,
+            cap_per_client: limits.connections_per_client.0,
             held: Mutex::default(),
         }
     }
@@ -56,36 +57,43 @@ impl Permits {
 
     /// For a connection whose client is not known yet.
     pub(super) fn acquire(self: &Arc<Self>) -> Option<Permit> {
-        let mut permit = Permit {
+        let permit = Permit {
             permits: self.clone(),
             holders: Vec::with_capacity(3),
         };
-        permit.add(Holder::Everyone).then_some(permit)
+        permit.charge(Holder::Everyone)
+    }
+
+    fn cap(&self, holder: Holder) -> u32 {
+        match holder {
+            Holder::Everyone => self.cap_in_all,
+            Holder::Tenant(_) => self.cap_per_tenant,
+            Holder::Client(..) => self.cap_per_client,
+        }
     }
 }
 
 impl Permit {
     /// Counts the connection against its tenant and client too.
-    pub(super) fn assign(mut self, snapshot: &Snapshot, client: &Client) -> Option<Self> {
+    pub(super) fn assign(self, snapshot: &Snapshot, client: &Client) -> Option<Self> {
         let source = client.source.ip();
         let tenant = snapshot
             .tenant_at(client.destination.ip())
-            .filter(|tenant| aggregate_contains(&tenant.config.clients, source));
+            .filter(|tenant| tenant.admits(source));
         let serial = tenant.map(|tenant| tenant.serial);
-        (self.add(Holder::Tenant(serial)) && self.add(Holder::Client(serial, source)))
-            .then_some(self)
+        self.charge(Holder::Tenant(serial))?
+            .charge(Holder::Client(serial, source))
     }
 
-    fn add(&mut self, holder: Holder) -> bool {
-        let mut held = self.permits.held.lock();
-        let has_room = held
-            .get(&holder)
-            .is_none_or(|count| *count < self.permits.caps[self.holders.len()]);
-        if has_room {
-            *held.entry(holder).or_default() += 1;
-            self.holders.push(holder);
+    /// If `holder` is at its cap, the permit is dropped, which undoes its earlier charges.
+    fn charge(mut self, holder: Holder) -> Option<Self> {
+        let cap = self.permits.cap(holder);
+        match self.permits.held.lock().entry(holder) {
+            Entry::Occupied(count) if *count.get() >= cap => return None,
+            entry => *entry.or_default() += 1,
         }
-        has_room
+        self.holders.push(holder);
+        Some(self)
     }
 }
 
@@ -93,8 +101,11 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let mut held = self.permits.held.lock();
         for holder in &self.holders {
-            held.entry(*holder)
-                .and_replace_entry_with(|_, count| (count > 1).then(|| count - 1));
+            let count = held.get_mut(holder).expect("this permit is counted");
+            *count -= 1;
+            if *count == 0 {
+                held.remove(holder);
+            }
         }
     }
 }

@@ -1,193 +1,231 @@
-//! UDP clients. There is no task, lock or timer for a query: one call reads a batch, and one sends its replies.
+//! UDP clients. There is no task, lock or timer for a query: one call reads a batch, and one sends
+//! its replies.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::rc::Rc;
-use std::task::{Poll, ready};
+use std::sync::Arc;
+use std::task::Poll;
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::wire::{MessageRef, ResponseBuilder, edns, flag, proxy, set_u16};
+use namegate_core::wire::{MessageRef, ResponseBuilder, edns, flag, set_u16};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{spawn_local, yield_now};
 
-use super::accept::Door;
-use super::io::{Bell, Token};
-use super::{ListenerStats, Shed, Worker, drained};
+use super::io::ReplyTarget;
+use super::listener::ListenerConfig;
+use super::waker::TaskWaker;
+use super::{ListenerStats, RejectReason, Worker};
 use crate::sys::{self, BATCH, Datagrams, Incoming, Receiver};
 
-/// Full batches read before other tasks get a turn. Replies must not wait behind a flood of queries.
+/// Full batches read before other tasks get a turn. Replies must not wait behind a flood.
 const BATCHES_PER_TURN: usize = 2;
+/// What is queued when a drain begins was sent before it, so this much of it is still read.
+const BATCHES_IN_DRAIN: usize = 128;
 
-pub(super) fn open(worker: &Rc<Worker>, socket: UdpSocket, door: Door) -> io::Result<()> {
+pub(super) fn start(
+    worker: &Rc<Worker>,
+    socket: UdpSocket,
+    config: ListenerConfig,
+) -> io::Result<()> {
     let socket = Rc::new(sys::register(socket, Interest::READABLE)?);
-    let replies = Replies {
-        socket: socket.clone(),
-        waiting: Datagrams::with_trains(),
-        bell: Bell::default(),
-    };
-    let mut engine = worker.engine.borrow_mut();
-    let all = &mut engine.io_mut().datagrams;
-    all.push(replies);
-    spawn_local(send(worker.clone(), all.len() - 1));
-    spawn_local(receive(
-        worker.clone(),
+    let queue = worker.udp_replies.add_socket(socket.clone());
+    spawn_local(worker.udp_replies.clone().send_forever(queue));
+    let reader = Reader {
+        worker: worker.clone(),
         socket,
-        (all.len() - 1) as u16,
-        door,
-    ));
+        queue,
+        config,
+        receiver: Receiver::default(),
+    };
+    worker.tasks.spawn_local(reader.run());
     Ok(())
 }
 
-async fn receive(worker: Rc<Worker>, socket: Rc<AsyncFd<UdpSocket>>, index: u16, door: Door) {
-    let mut receiver = Receiver::default();
-    let mut read_batch = || {
-        let is_read = receiver.receive(socket.get_ref()).is_ok();
-        worker.feed(|engine, now| {
-            for datagram in receiver.datagrams() {
-                let token = Token::Datagram {
-                    socket: index,
+/// Where the reply to one query goes.
+pub(super) struct ReplyAddress {
+    queue: QueueIndex,
+    peer: SocketAddr,
+    /// The address that the query was sent to, on a wildcard socket.
+    source: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy)]
+struct QueueIndex(u16);
+
+#[derive(PartialEq)]
+enum SocketState {
+    Empty,
+    MayHaveMore,
+}
+
+struct Reader {
+    worker: Rc<Worker>,
+    socket: Rc<AsyncFd<UdpSocket>>,
+    queue: QueueIndex,
+    config: ListenerConfig,
+    receiver: Receiver,
+}
+
+impl Reader {
+    async fn run(mut self) {
+        let draining = self.worker.draining.clone();
+        tokio::select! {
+            biased;
+            () = self.read_forever() => {}
+            () = draining.cancelled() => {}
+        }
+        self.read_batches(BATCHES_IN_DRAIN);
+    }
+
+    async fn read_forever(&mut self) {
+        let socket = self.socket.clone();
+        while let Ok(mut ready) = poll_fn(|context| socket.poll_read_ready(context)).await {
+            match self.read_batches(BATCHES_PER_TURN) {
+                SocketState::Empty => ready.clear_ready(),
+                SocketState::MayHaveMore => yield_now().await,
+            }
+        }
+    }
+
+    fn read_batches(&mut self, limit: usize) -> SocketState {
+        for _ in 0..limit {
+            if self.receiver.receive(self.socket.get_ref()).is_err() {
+                return SocketState::Empty;
+            }
+            self.take_queries();
+            if !self.receiver.may_have_more() {
+                return SocketState::Empty;
+            }
+        }
+        SocketState::MayHaveMore
+    }
+
+    fn take_queries(&self) {
+        self.worker.feed(|engine, now| {
+            for datagram in self.receiver.datagrams() {
+                let Some((query, client)) = self.identify(&datagram) else {
+                    self.worker.stats.count_rejected(RejectReason::ProxyHeader);
+                    continue;
+                };
+                let address = ReplyAddress {
+                    queue: self.queue,
                     peer: datagram.peer,
                     source: datagram.destination,
                 };
-                match identify(&door, &datagram) {
-                    Some((query, client)) => _ = engine.on_query(query, &client, token, now),
-                    None => worker.shed(Shed::ProxyHeader),
-                }
+                engine.on_query(query, &client, ReplyTarget::Udp(address), now);
             }
         });
-        is_read && receiver.may_have_more()
-    };
-    let mut signal = worker.draining.subscribe();
-    let serving = async {
-        while let Ok(mut ready) = poll_fn(|context| socket.poll_read_ready(context)).await {
-            if (0..BATCHES_PER_TURN).all(|_| read_batch()) {
-                yield_now().await
-            } else {
-                ready.clear_ready()
-            }
+    }
+
+    fn identify<'a>(&self, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
+        let destination = match datagram.destination {
+            Some(ip) => SocketAddr::new(ip, self.config.address.port()),
+            None => self.config.address,
+        };
+        let peer = Client::new(Transport::Udp, datagram.peer, destination);
+        match &self.config.proxies {
+            Some(proxies) => proxies.split_datagram(peer, datagram.bytes),
+            None => Some((datagram.bytes, peer)),
         }
-    };
-    tokio::select! {
-        biased;
-        () = serving => {}
-        () = drained(&mut signal) => {}
     }
-    // What is queued by now was sent before the drain began.
-    (0..128).all(|_| read_batch());
 }
 
-fn identify<'a>(door: &Door, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
-    let asked = datagram.destination.map_or(door.address, |destination| {
-        SocketAddr::new(destination, door.address.port())
-    });
-    let direct = Client::new(Transport::Udp, datagram.peer, asked);
-    if door.proxy_from.is_none() {
-        return Some((datagram.bytes, direct));
-    }
-    let (header, query) = datagram
-        .bytes
-        .split_at_checked(proxy::header_size(datagram.bytes)?)?;
-    Some((query, door.behind_header(direct, header)?))
+/// The replies that have not been sent yet, for each of a worker's UDP sockets.
+pub(super) struct ReplyQueues {
+    /// None is ever removed, so a [`QueueIndex`] stays good.
+    queues: RefCell<Vec<ReplyQueue>>,
+    stats: Arc<ListenerStats>,
 }
 
-/// Runs after the tasks that were ready with it, so that their replies leave together.
-async fn send(worker: Rc<Worker>, index: usize) {
-    poll_fn(|context| {
-        let mut engine = worker.engine.borrow_mut();
-        let replies = &mut engine.io_mut().datagrams[index];
-        replies.bell.listen(context.waker());
-        replies.flush(&worker.edge);
-        Poll::Pending
-    })
-    .await
-}
-
-/// One socket's replies that have not been sent yet.
-pub(super) struct Replies {
+struct ReplyQueue {
     socket: Rc<AsyncFd<UdpSocket>>,
-    waiting: Datagrams,
-    bell: Bell,
+    replies: Datagrams,
+    waker: TaskWaker,
 }
 
-impl Replies {
-    pub fn is_empty(&self) -> bool {
-        self.waiting.count() == 0
+impl ReplyQueues {
+    pub fn new(stats: Arc<ListenerStats>) -> Self {
+        Self {
+            queues: RefCell::default(),
+            stats,
+        }
     }
 
-    pub fn push(
-        &mut self,
-        message: &[u8],
-        peer: SocketAddr,
-        source: Option<IpAddr>,
-        edge: &ListenerStats,
-    ) {
-        self.waiting.push(&[message], Some(peer), source);
-        match self.waiting.count() {
-            1 => self.bell.ring(),
-            BATCH => self.flush(edge),
+    pub fn is_empty(&self) -> bool {
+        let queues = self.queues.borrow();
+        queues.iter().all(|queue| queue.replies.count() == 0)
+    }
+
+    pub fn push(&self, message: &[u8], to: ReplyAddress) {
+        let queue = &mut self.queues.borrow_mut()[usize::from(to.queue.0)];
+        queue.replies.push(&[message], Some(to.peer), to.source);
+        match queue.replies.count() {
+            1 => queue.waker.wake(),
+            BATCH => queue.flush(&self.stats),
             _ => {}
         }
     }
 
+    fn add_socket(&self, socket: Rc<AsyncFd<UdpSocket>>) -> QueueIndex {
+        let mut queues = self.queues.borrow_mut();
+        let index = QueueIndex(queues.len() as u16);
+        queues.push(ReplyQueue {
+            socket,
+            replies: Datagrams::with_gso(),
+            waker: TaskWaker::default(),
+        });
+        index
+    }
+
+    /// Runs after the tasks that were ready with it, so that their replies leave together.
+    async fn send_forever(self: Rc<Self>, index: QueueIndex) {
+        poll_fn(|context| {
+            let queue = &mut self.queues.borrow_mut()[usize::from(index.0)];
+            queue.waker.register(context.waker());
+            queue.flush(&self.stats);
+            Poll::Pending
+        })
+        .await
+    }
+}
+
+impl ReplyQueue {
     /// What the kernel will not take is dropped and counted, as a full network queue would drop it.
-    fn flush(&mut self, edge: &ListenerStats) {
-        self.waiting.flush(self.socket.get_ref(), |reply, error| {
-            let shorter = if error.raw_os_error() == Some(libc::EMSGSIZE) {
-                truncated(reply)
-            } else {
-                None
-            };
-            edge.unsent_datagrams.add(shorter.is_none().into());
-            shorter
+    fn flush(&mut self, stats: &ListenerStats) {
+        self.replies.flush(self.socket.get_ref(), |reply, error| {
+            if error.raw_os_error() == Some(libc::EMSGSIZE)
+                && let Some(shorter) = truncated(reply)
+            {
+                return Some(shorter);
+            }
+            stats.unsent_datagrams.add(1);
+            None
         });
     }
 }
 
 /// For a reply that the interface cannot carry whole.
 fn truncated(reply: &[u8]) -> Option<Vec<u8>> {
-    let reply = MessageRef::parse(reply)
-        .ok()
-        .filter(|it| it.flags() & flag::TC == 0)?;
-    let (asker, mut short, mut cookie) = (
-        ResponseBuilder {
-            query: reply,
-            transport: Transport::Udp,
-        },
-        Vec::new(),
-        Vec::new(),
-    );
-    asker.start(&mut short, 0);
-    set_u16(&mut short, 2, reply.flags() | flag::TC);
-    edns::find(reply.options(), edns::COOKIE)
-        .inspect(|payload| edns::write_option(&mut cookie, edns::COOKIE, &[payload]));
-    asker.finish(&mut short, reply.rcode(), &cookie, None);
-    Some(short)
-}
-
-/// Reads a connected socket until it is empty.
-pub(super) fn poll_datagrams(
-    socket: &AsyncFd<UdpSocket>,
-    context: &mut std::task::Context<'_>,
-    mut take: impl FnMut(&Receiver),
-) -> Poll<io::Error> {
-    thread_local!(static RECEIVER: std::cell::RefCell<Receiver> = Default::default());
-    loop {
-        let mut ready = match ready!(socket.poll_read_ready(context)) {
-            Ok(ready) => ready,
-            Err(error) => return Poll::Ready(error),
-        };
-        let result = RECEIVER.with_borrow_mut(|receiver| {
-            receiver
-                .receive(socket.get_ref())
-                .map(|_| take(receiver))
-                .map(|()| receiver.may_have_more())
-        });
-        match result {
-            Ok(true) => {}
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(error),
-            _ => ready.clear_ready(),
-        }
+    let reply = MessageRef::parse(reply).ok()?;
+    if reply.flags() & flag::TC != 0 {
+        return None;
     }
+    // The reply has the query's ID and question, and an OPT if the query had one.
+    let builder = ResponseBuilder {
+        query: reply,
+        transport: Transport::Udp,
+    };
+    let mut shorter = Vec::new();
+    builder.start(&mut shorter, 0);
+    set_u16(&mut shorter, 2, reply.flags() | flag::TC);
+    let mut options = Vec::new();
+    if let Some(cookie) = edns::find(reply.options(), edns::COOKIE) {
+        edns::write_option(&mut options, edns::COOKIE, &[cookie]);
+    }
+    builder.finish(&mut shorter, reply.rcode(), &options, None);
+    Some(shorter)
 }

@@ -20,27 +20,24 @@ fn frame_size(bytes: &[u8]) -> Option<usize> {
     (bytes.len() >= 2).then(|| 2 + usize::from(get_u16(bytes, 0)))
 }
 
-/// Cuts a stream into messages. It holds memory only while some bytes wait, so idle connections cost nothing.
+/// Cuts a stream into messages. It holds memory only while some bytes wait, so idle connections
+/// cost nothing.
 #[derive(Default)]
 pub struct Deframer {
     held: Vec<u8>,
 }
 
 impl Deframer {
-    /// Offers each whole message to `take`. One that it declines is held, with all that follows, for the next call.
-    pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(&[u8]) -> bool) {
-        let mut taken = |input| {
-            frames(input)
-                .take_while(|message| take(message))
-                .map(|m| 2 + m.len())
-                .sum::<usize>()
-        };
+    /// Offers each whole message to `take`. One that it declines is held, with all that follows,
+    /// for the next call.
+    pub fn feed(&mut self, bytes: &[u8], take: impl FnMut(&[u8]) -> bool) {
         if self.held.is_empty() {
-            self.held = bytes[taken(bytes)..].to_vec();
+            let used = offer(bytes, take);
+            self.held = bytes[used..].to_vec();
             return;
         }
         self.held.extend_from_slice(bytes);
-        let used = taken(&self.held);
+        let used = offer(&self.held, take);
         if used > 0 {
             self.held = self.held[used..].to_vec();
         }
@@ -53,4 +50,16 @@ impl Deframer {
     pub fn is_empty(&self) -> bool {
         self.held.is_empty()
     }
+}
+
+/// Offers messages until `take` declines one, and gives how many bytes it took.
+fn offer(bytes: &[u8], mut take: impl FnMut(&[u8]) -> bool) -> usize {
+    let mut used = 0;
+    for message in frames(bytes) {
+        if !take(message) {
+            break;
+        }
+        used += 2 + message.len();
+    }
+    used
 }

@@ -1,0 +1,217 @@
+//! One DoQ connection. Each stream carries one query and its reply.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use namegate_core::client::{Client, Transport};
+use namegate_core::wire::{MAX_QUERY, MessageRef, edns, get_u16, is_query, write_frame};
+use quinn::{Connection, ReadError, RecvStream, SendStream, VarInt};
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use crate::clock;
+use crate::worker::activity::Activity;
+use crate::worker::io::ReplyTarget;
+use crate::worker::{RejectReason, Worker};
+
+// RFC 9250 §4.3.
+const NO_ERROR: VarInt = VarInt::from_u32(0);
+const INTERNAL_ERROR: VarInt = VarInt::from_u32(1);
+const PROTOCOL_ERROR: VarInt = VarInt::from_u32(2);
+const CANCELLED: VarInt = VarInt::from_u32(3);
+
+/// Closing discards what is unsent, so in a drain the last replies get two round trips to arrive,
+/// within these bounds.
+const SHORTEST_LINGER: Duration = Duration::from_millis(20);
+const LONGEST_LINGER: Duration = Duration::from_millis(500);
+
+pub(super) async fn serve(worker: Rc<Worker>, connection: Connection, destination: SocketAddr) {
+    let session = Rc::new(Session {
+        activity: Activity::new(worker.idle_timeout()),
+        worker,
+        connection,
+        destination,
+    });
+    let connection = &session.connection;
+    let draining = &session.worker.draining;
+    tokio::select! {
+        biased;
+        () = session.accept_streams() => {}
+        opened = connection.accept_uni() => {
+            if opened.is_ok() {
+                session.close_for_violation("a unidirectional stream");
+            }
+        }
+        // QUIC's own idle timer is reset by any packet, so it would keep a client that only pings.
+        _ = session.activity.until_close(draining) => {}
+    }
+    tokio::select! {
+        _ = session.activity.until_quiet(Duration::ZERO) => {}
+        _ = connection.closed() => {}
+    }
+    if draining.is_cancelled() {
+        sleep((2 * connection.rtt()).clamp(SHORTEST_LINGER, LONGEST_LINGER)).await;
+    }
+    connection.close(NO_ERROR, b"reconnect");
+}
+
+/// What the streams of one connection share.
+struct Session {
+    worker: Rc<Worker>,
+    connection: Connection,
+    destination: SocketAddr,
+    activity: Activity,
+}
+
+impl Session {
+    async fn accept_streams(self: &Rc<Self>) {
+        while let Ok((send, receive)) = self.connection.accept_bi().await {
+            Responder::new(self.clone(), send).read_query(receive);
+        }
+    }
+
+    fn close_for_violation(&self, violation: &str) {
+        self.worker.stats.count_rejected(RejectReason::Protocol);
+        self.connection.close(PROTOCOL_ERROR, violation.as_bytes());
+    }
+}
+
+/// The way back for one query, which counts as unanswered while this lives. It keeps the stream
+/// until the query ends, even a cancelled one, so that a client which resets its streams still
+/// cannot have more queries in flight than the cap.
+pub(in crate::worker) struct Responder {
+    session: Rc<Session>,
+    send: SendStream,
+}
+
+impl Responder {
+    /// Gives false if the client has gone.
+    pub fn deliver(mut self, message: Option<&[u8]>) -> bool {
+        let Some(message) = message else {
+            self.reset(INTERNAL_ERROR);
+            return true;
+        };
+        let mut frame = Vec::with_capacity(2 + message.len());
+        write_frame(&mut frame, message);
+        let mut unsent = [Bytes::from(frame)];
+        match poll_once(self.send.write_all_chunks(&mut unsent)) {
+            Poll::Ready(Ok(())) => true,
+            Poll::Ready(Err(_)) => {
+                self.reset(CANCELLED);
+                false
+            }
+            Poll::Pending => {
+                spawn_local(self.deliver_rest(unsent));
+                true
+            }
+        }
+    }
+
+    fn new(session: Rc<Session>, send: SendStream) -> Self {
+        session.activity.begin_query();
+        Self { session, send }
+    }
+
+    fn read_query(self, mut receive: RecvStream) {
+        let mut frame = Vec::new();
+        if let Poll::Ready(result) = poll_once(read_to_end(&mut receive, &mut frame)) {
+            match result {
+                Ok(()) => self.submit(&frame),
+                Err(_) => self.reset(CANCELLED),
+            }
+            return;
+        }
+        spawn_local(async move {
+            let limit = self.session.worker.handshake_timeout();
+            match timeout(limit, read_to_end(&mut receive, &mut frame)).await {
+                Ok(Ok(())) => self.submit(&frame),
+                Ok(Err(_)) => self.reset(CANCELLED),
+                Err(_) => self.session.close_for_violation("no end of stream in time"),
+            }
+        });
+    }
+
+    fn submit(self, frame: &[u8]) {
+        let session = self.session.clone();
+        let query = match query_in(frame) {
+            Ok(query) => query,
+            Err(violation) => return session.close_for_violation(violation),
+        };
+        // The client may have migrated, so its address is read for each query.
+        let source = session.connection.remote_address();
+        let client = Client::new(Transport::Doq, source, session.destination);
+        session.worker.feed(|engine, now| {
+            session.activity.record_progress(clock::instant(now));
+            engine.on_query(query, &client, ReplyTarget::Quic(self), now);
+        });
+    }
+
+    async fn deliver_rest(mut self, mut unsent: [Bytes; 1]) {
+        let worker = self.session.worker.clone();
+        let writing = self.send.write_all_chunks(&mut unsent);
+        match timeout(worker.idle_timeout(), writing).await {
+            Ok(Ok(())) => {}
+            Ok(Err(_)) => self.reset(CANCELLED),
+            Err(_) => {
+                worker.stats.count_rejected(RejectReason::SlowReader);
+                self.reset(INTERNAL_ERROR);
+            }
+        }
+    }
+
+    /// Dropping a stream finishes it, which a client would read as an empty reply.
+    fn reset(mut self, code: VarInt) {
+        let _ = self.send.reset(code);
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.session.activity.end_query();
+    }
+}
+
+/// Most queries come whole and most replies fit at once, so neither gets a task or a timer unless
+/// it has to wait.
+fn poll_once<T>(work: impl Future<Output = T>) -> Poll<T> {
+    pin!(work).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Appends to `frame` until the stream ends, or holds enough to earn FORMERR for its size.
+async fn read_to_end(receive: &mut RecvStream, frame: &mut Vec<u8>) -> Result<(), ReadError> {
+    while frame.len() <= 2 + MAX_QUERY {
+        match receive.read_chunk(usize::MAX, true).await? {
+            Some(chunk) => frame.extend_from_slice(&chunk.bytes),
+            None => break,
+        }
+    }
+    Ok(())
+}
+
+/// The query that a stream held, or the rule of RFC 9250 §4.3.3 that it broke.
+fn query_in(frame: &[u8]) -> Result<&[u8], &'static str> {
+    const NOT_ONE_MESSAGE: &str = "not exactly one message on a stream";
+    let (length, query) = frame.split_first_chunk().ok_or(NOT_ONE_MESSAGE)?;
+    let length = usize::from(u16::from_be_bytes(*length));
+    // Such a query was not read to its end.
+    let is_oversized = length > MAX_QUERY && query.len() > MAX_QUERY;
+    if query.len() != length && !is_oversized {
+        return Err(NOT_ONE_MESSAGE);
+    }
+    if !is_query(query) {
+        return Err("not a query");
+    }
+    if get_u16(query, 0) != 0 {
+        return Err("the ID is not 0");
+    }
+    if let Ok(message) = MessageRef::parse(query)
+        && edns::find(message.options(), edns::KEEPALIVE).is_some()
+    {
+        return Err("the keepalive option");
+    }
+    Ok(query)
+}

@@ -1,0 +1,123 @@
+//! DNS over QUIC (RFC 9250). A listener has one endpoint, which dispatches its connections to the
+//! workers: with a socket for each worker, a client whose port changed would reach the wrong one.
+
+mod connection;
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use namegate_core::client::{Client, Transport};
+use quinn::crypto::rustls::QuicServerConfig;
+use quinn::{Endpoint, ServerConfig, TransportConfig, VarInt};
+use tokio::time::timeout;
+
+pub(super) use self::connection::Responder;
+use super::listener::ListenerConfig;
+use super::permits::Permit;
+use super::{Command, RejectReason, Worker};
+use crate::settings::Limits;
+
+/// Beyond this many open handshakes, a client must first prove its address, so that forged
+/// addresses hold no permits.
+const HANDSHAKES_BEFORE_RETRY: usize = 64;
+const MAX_INCOMING: usize = 4096;
+const RECEIVE_WINDOW: u32 = 256 << 10;
+const SEND_WINDOW: u64 = 2 << 20;
+
+/// A connection on its way from the endpoint's worker to the one that will serve it.
+pub(super) struct IncomingConnection {
+    incoming: quinn::Incoming,
+    /// Fixed for the life of the connection.
+    destination: SocketAddr,
+    permit: Permit,
+    /// The endpoint's count, which includes this connection until its handshake ends.
+    open_handshakes: Arc<AtomicUsize>,
+}
+
+pub(super) fn start(
+    worker: &Rc<Worker>,
+    socket: UdpSocket,
+    config: ListenerConfig,
+) -> io::Result<()> {
+    let tls = config.tls.expect("settings with DoQ have a certificate");
+    let crypto = QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
+    let mut server = ServerConfig::with_crypto(Arc::new(crypto));
+    server
+        .transport_config(Arc::new(transport_config(worker.limits())))
+        .max_incoming(MAX_INCOMING);
+    let runtime = Arc::new(quinn::TokioRuntime);
+    let endpoint = Endpoint::new(Default::default(), Some(server), socket, runtime)?;
+    let accepting = accept(worker.clone(), endpoint, config.address);
+    worker.tasks.spawn_local(accepting);
+    Ok(())
+}
+
+pub(super) async fn serve(worker: Rc<Worker>, accepted: IncomingConnection) {
+    let _permit = accepted.permit;
+    let handshake = timeout(worker.handshake_timeout(), accepted.incoming).await;
+    accepted.open_handshakes.fetch_sub(1, Relaxed);
+    let Ok(Ok(connection)) = handshake else {
+        worker.stats.count_rejected(RejectReason::Handshake);
+        return;
+    };
+    worker.stats.count_accepted(Transport::Doq);
+    connection::serve(worker, connection, accepted.destination).await;
+}
+
+fn transport_config(limits: &Limits) -> TransportConfig {
+    let mut transport = TransportConfig::default();
+    transport
+        .max_concurrent_bidi_streams(limits.streams.0.into())
+        // One is allowed only so that opening it can be met with the right error.
+        .max_concurrent_uni_streams(1u32.into())
+        .receive_window(RECEIVE_WINDOW.into())
+        .send_window(SEND_WINDOW)
+        .datagram_receive_buffer_size(None)
+        // RFC 9250 §5.4. Unlike EDNS padding, it covers clients without EDNS.
+        .pad_to_mtu(true)
+        .max_idle_timeout(Some(VarInt::from_u32(limits.idle_timeout_ms.0).into()));
+    transport
+}
+
+async fn accept(worker: Rc<Worker>, endpoint: Endpoint, address: SocketAddr) {
+    let dispatching = dispatch(&worker, &endpoint, address);
+    worker.draining.run_until_cancelled(dispatching).await;
+    // New clients are left waiting, not refused: they send their first packet again, and after a
+    // takeover the new process answers it.
+    endpoint.wait_idle().await;
+}
+
+async fn dispatch(worker: &Worker, endpoint: &Endpoint, address: SocketAddr) {
+    let context = &worker.context;
+    let open_handshakes = Arc::new(AtomicUsize::new(0));
+    let mut workers = context.workers.handles().iter().cycle();
+    while let Some(incoming) = endpoint.accept().await {
+        let needs_validation =
+            context.limits.quic_retry || open_handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
+        if needs_validation && !incoming.remote_address_validated() {
+            let _ = incoming.retry();
+            continue;
+        }
+        let local_ip = incoming.local_ip().unwrap_or(address.ip());
+        let destination = SocketAddr::new(local_ip, address.port());
+        let client = Client::new(Transport::Doq, incoming.remote_address(), destination);
+        let permit = context.permits.acquire();
+        let Some(permit) = permit.and_then(|it| it.assign(&context.rules.load(), &client)) else {
+            worker.stats.count_rejected(RejectReason::Limit);
+            incoming.refuse();
+            continue;
+        };
+        open_handshakes.fetch_add(1, Relaxed);
+        let accepted = IncomingConnection {
+            incoming,
+            destination,
+            permit,
+            open_handshakes: open_handshakes.clone(),
+        };
+        let next_worker = workers.next().expect("there is a worker");
+        next_worker.send(Command::ServeQuic(Box::new(accepted)));
+    }
+}

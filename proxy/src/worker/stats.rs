@@ -1,0 +1,37 @@
+//! What a worker counts outside its engine.
+
+use namegate_core::client::Transport;
+use namegate_core::keyword::Keyword;
+use namegate_core::stats::Counter;
+
+namegate_core::keywords! {
+    /// Why the proxy turned a client connection away, or ended it.
+    pub enum RejectReason {
+        Limit = "limit",
+        Descriptors = "descriptors",
+        Handshake = "handshake",
+        ProxyHeader = "proxy_header",
+        Protocol = "protocol",
+        SlowReader = "slow_reader",
+    }
+}
+
+/// Only its worker writes it. The alignment keeps two workers' counters off one cache line.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct ListenerStats {
+    pub accepted: [Counter; Transport::ALL.len()],
+    pub rejected: [Counter; RejectReason::ALL.len()],
+    pub unsent_datagrams: Counter,
+    pub policy_instances: Counter,
+}
+
+impl ListenerStats {
+    pub(super) fn count_accepted(&self, transport: Transport) {
+        self.accepted[transport as usize].add(1);
+    }
+
+    pub(super) fn count_rejected(&self, reason: RejectReason) {
+        self.rejected[reason as usize].add(1);
+    }
+}
