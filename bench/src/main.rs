@@ -1,10 +1,10 @@
 //! A DNS load generator, and the benchmark that sets namegate beside its peers.
 
 mod cases;
+mod harness;
 mod load;
 mod machine;
 mod report;
-mod rig;
 mod servers;
 mod sys;
 
@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use namegate::sys::Datagrams;
 
 /// Load generator and benchmark for namegate
 #[derive(Parser)]
@@ -35,7 +36,7 @@ enum Helper {
         port: u16,
         backend: SocketAddr,
         #[arg(long)]
-        trains: bool,
+        gso: bool,
     },
     QuicEcho {
         port: u16,
@@ -50,11 +51,14 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Suite(options) => cases::run(&options),
         Command::Load(arguments) => arguments.run(),
-        Command::Helper(Helper::Relay {
-            port,
-            backend,
-            trains,
-        }) => servers::relay::serve(port, backend, trains),
+        Command::Helper(Helper::Relay { port, backend, gso }) => {
+            let replies = if gso {
+                Datagrams::with_gso()
+            } else {
+                Datagrams::default()
+            };
+            servers::relay::serve(port, backend, replies)
+        }
         Command::Helper(Helper::QuicEcho { port }) => servers::quic_echo::serve(port),
         Command::Helper(Helper::Steps { step, namegate }) => {
             cases::steps::run_traced(step, &namegate)

@@ -1,4 +1,5 @@
-//! What rule sets cost: to apply, to restore, to swap again and again, and to hold while nothing happens.
+//! What rule sets cost: to apply, to restore, to swap again and again, and to hold while nothing
+//! happens.
 
 use std::time::{Duration, Instant};
 
@@ -7,20 +8,21 @@ use namegate_core::client::Transport::Udp;
 use serde_json::{Value, json};
 
 use super::{Suite, checked, warmed};
+use crate::harness::{self, Harness, Subject};
 use crate::load::{Pace, Plan};
 use crate::machine;
-use crate::rig::{self, Rig, Subject};
 
-/// The wall time of `namegate apply`, in milliseconds. It may use both cores, as it would on a node.
-pub fn apply(rig: &Rig, subject: &Subject, rules: &Value) -> anyhow::Result<f64> {
+/// The wall time of `namegate apply`, in milliseconds. It may use both cores, as it would on a
+/// node.
+pub fn apply(harness: &Harness, subject: &Subject, rules: &Value) -> anyhow::Result<f64> {
     subject.write("next.json", rules.to_string())?;
-    machine::pin(&[rig.cores.load, rig.cores.subject])?;
+    machine::pin(&[harness.cores.load, harness.cores.subject])?;
     let started = Instant::now();
-    let output = rig
+    let output = harness
         .namegate_command(subject, &["apply", "next.json", "--json"])
         .output()?;
     let took = started.elapsed();
-    machine::pin(&[rig.cores.load])?;
+    machine::pin(&[harness.cores.load])?;
     let report: Value = serde_json::from_slice(&output.stdout)?;
     ensure!(
         report["outcome"] == "applied",
@@ -36,9 +38,10 @@ pub fn millis(span: Duration) -> f64 {
 
 /// Each tenant has an id, a label, its own client range and two routes.
 fn full_rules(backend: std::net::SocketAddr, tenants: usize) -> Value {
-    let mut rules = rig::rules(backend, tenants, json!({ "identity": "edns" }));
+    let mut rules = harness::rules(backend, tenants, json!({ "identity": "edns" }));
     for (name, tenant) in rules["tenants"].as_object_mut().into_iter().flatten() {
-        (tenant["id"], tenant["labels"]) = (json!(format!("id-{name}")), json!({ "tier": "free" }));
+        tenant["id"] = json!(format!("id-{name}"));
+        tenant["labels"] = json!({ "tier": "free" });
         tenant["clients"] = json!(["127.0.0.0/8"]);
         tenant["routes"] = json!({ format!("{name}.internal"): "main", ".": "main" });
     }
@@ -47,32 +50,32 @@ fn full_rules(backend: std::net::SocketAddr, tenants: usize) -> Value {
 
 pub fn run(
     Suite {
-        rig,
+        harness,
         results,
         options,
         ..
     }: &mut Suite<'_>,
 ) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
+    let backend = harness.backend()?;
     for tenants in [10_000, 100_000]
         .into_iter()
         .take(if options.quick { 1 } else { 2 })
     {
-        let mut subject = rig.prepare_namegate(Udp, 2, &full_rules(backend.address, 1))?;
-        rig.start_namegate(&mut subject, 2)?;
+        let mut subject = harness.prepare_namegate(Udp, 2, &full_rules(backend.address, 1))?;
+        harness.start_namegate(&mut subject, 2)?;
         let mut rules = full_rules(backend.address, tenants);
-        let applied = apply(rig, &subject, &rules)?;
+        let applied = apply(harness, &subject, &rules)?;
 
         let tenant = &mut rules["tenants"]["t77"];
         tenant["routes"]["added.internal"] = json!("main");
         let started = Instant::now();
         subject.call("PUT", "/v1/tenants/t77", tenant.to_string())?;
         let changed = started.elapsed();
-        let restored = rig.start_namegate(&mut subject, 2)?;
+        let restored = harness.start_namegate(&mut subject, 2)?;
         checked(
             Plan {
                 duration: Duration::from_millis(300),
-                ..rig.plan(&subject, tenants)
+                ..harness.plan(&subject, tenants)
             }
             .run()?,
         )?;
@@ -90,15 +93,20 @@ pub fn run(
     Ok(())
 }
 
-pub fn idle(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
-    let subject = rig.namegate(
+pub fn idle(
+    Suite {
+        harness, results, ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
+    let backend = harness.backend()?;
+    let subject = harness.namegate(
         Udp,
         2,
-        &rig::rules(backend.address, 1000, json!({ "max_connections": 4000 })),
+        &harness::rules(backend.address, 1000, json!({ "max_connections": 4000 })),
     )?;
-    warmed(&rig.plan(&subject, 1000))?;
-    let (before, span) = (subject.cpu_seconds()?, rig.duration * 4);
+    warmed(&harness.plan(&subject, 1000))?;
+    let before = subject.cpu_seconds()?;
+    let span = harness.duration * 4;
     std::thread::sleep(span);
     let share = (subject.cpu_seconds()? - before) / span.as_secs_f64();
     results
@@ -114,7 +122,7 @@ pub fn idle(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
 /// Every swap replaces a tenant and a policy, while another thread keeps asking.
 pub fn swaps(
     Suite {
-        rig,
+        harness,
         results,
         options,
         is_first_round,
@@ -123,13 +131,14 @@ pub fn swaps(
     if !*is_first_round {
         return Ok(());
     }
-    let (backend, count) = (rig.backend()?, if options.quick { 200 } else { 1000 });
+    let backend = harness.backend()?;
+    let count = if options.quick { 200 } else { 1000 };
     let mut rules = full_rules(backend.address, 100);
-    let subject = rig.namegate(Udp, 2, &rules)?;
+    let subject = harness.namegate(Udp, 2, &rules)?;
     let plan = Plan {
         pace: Pace::Open { rate: 5000.0 },
         duration: Duration::from_millis(200),
-        ..rig.plan(&subject, 100)
+        ..harness.plan(&subject, 100)
     };
     let swap_all = |rules: &mut Value| {
         let mut marks = Vec::new();
@@ -145,9 +154,10 @@ pub fn swaps(
         anyhow::Ok(marks)
     };
     let (marks, unanswered) = std::thread::scope(|scope| {
-        let (swapping, mut unanswered) = (scope.spawn(|| swap_all(&mut rules)), 0);
+        let swapping = scope.spawn(|| swap_all(&mut rules));
+        let mut unanswered = 0;
         while !swapping.is_finished() {
-            unanswered += checked(plan.run()?).map(|tally| tally.lost + tally.errors)?;
+            unanswered += checked(plan.run()?).map(|stats| stats.lost + stats.errors)?;
         }
         anyhow::Ok((swapping.join().expect("it does not panic")?, unanswered))
     })?;

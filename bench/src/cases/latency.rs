@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::throughput::Program;
 use super::{Suite, checked, warmed};
-use crate::load::{self, Pace, Plan, Server, Tally};
-use crate::rig;
+use crate::harness;
+use crate::load::{self, LoadStats, Pace, Plan, Server};
 
 pub const RATES: [u32; 6] = [1000, 5000, 10_000, 25_000, 50_000, 100_000];
 
@@ -21,13 +21,13 @@ fn at(rate: u32, plan: &Plan) -> Plan {
 
 pub fn against_load(
     Suite {
-        rig,
+        harness,
         results,
         options,
         ..
     }: &mut Suite<'_>,
 ) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
+    let backend = harness.backend()?;
     for (id, title, program) in [
         (
             "latency",
@@ -45,7 +45,7 @@ pub fn against_load(
             Program::Dnsdist(""),
         ),
     ] {
-        let Some((_subject, plan)) = program.start(rig, (Udp, backend.address), (1, 1))? else {
+        let Some((_subject, plan)) = program.start(harness, (Udp, backend.address), (1, 1))? else {
             continue;
         };
         let direct = Plan {
@@ -60,23 +60,23 @@ pub fn against_load(
             .into_iter()
             .filter(|rate| !options.quick || [1000, 10_000, 50_000].contains(rate))
         {
-            let tally = checked(at(rate, &plan).run()?)?;
+            let stats = checked(at(rate, &plan).run()?)?;
             let mut row = results.row(
                 "Latency",
                 &format!("{id}-{rate}"),
                 format!("{title}, {rate} a second"),
             );
-            row.add("p50 µs", tally.micros(0.5))
-                .add("p99 µs", tally.micros(0.99));
-            row.add("unanswered", (tally.lost + tally.errors) as f64);
+            row.add("p50 µs", stats.micros(0.5))
+                .add("p99 µs", stats.micros(0.99));
+            row.add("unanswered", (stats.lost + stats.errors) as f64);
             if rate == 10_000 {
                 row.add(
                     "added p99 µs",
-                    tally.micros(0.99) - checked(at(rate, &direct).run()?)?.micros(0.99),
+                    stats.micros(0.99) - checked(at(rate, &direct).run()?)?.micros(0.99),
                 );
             }
             // Past its peak, a higher rate shows only a longer queue.
-            if tally.micros(0.5) > 20_000.0 || tally.lost * 100 > tally.sent {
+            if stats.micros(0.5) > 20_000.0 || stats.lost * 100 > stats.sent {
                 break;
             }
         }
@@ -84,28 +84,32 @@ pub fn against_load(
     Ok(())
 }
 
-pub fn overload(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
+pub fn overload(
+    Suite {
+        harness, results, ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
+    let backend = harness.backend()?;
     // With one tenant, offering twice the peak takes much of the core that the backend needs too.
     for (id, title, tenants) in [
         ("overload", "one tenant", 1),
         ("overload-1000", "1,000 tenants", 1000),
     ] {
-        let subject = rig.namegate(
+        let subject = harness.namegate(
             Udp,
             1,
-            &rig::rules(backend.address, tenants, json!({ "max_connections": 2000 })),
+            &harness::rules(backend.address, tenants, json!({ "max_connections": 2000 })),
         )?;
         let plan = Plan {
             connections: 8,
-            ..rig.plan(&subject, tenants)
+            ..harness.plan(&subject, tenants)
         };
         let peak = checked(warmed(&plan)?.run()?)?.rate();
 
         let accounted =
             || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);
         let before = accounted()?;
-        let tally = checked(
+        let stats = checked(
             Plan {
                 timeout: Duration::from_millis(500),
                 ..at((2.0 * peak) as u32, &plan)
@@ -115,15 +119,15 @@ pub fn overload(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()
         let mut row = results.row("Offered twice its peak", id, title.into());
         row.add("peak answers/s", peak).add(
             "offered, of peak",
-            tally.sent as f64 / plan.duration.as_secs_f64() / peak,
+            stats.sent as f64 / plan.duration.as_secs_f64() / peak,
         );
-        row.add("answered, of peak", tally.rate() / peak)
+        row.add("answered, of peak", stats.rate() / peak)
             .add("peak MiB", subject.peak_mib()?);
         row.add(
             "errors, of peak",
-            tally.errors as f64 / tally.seconds / peak,
+            stats.errors as f64 / stats.seconds / peak,
         );
-        row.add("uncounted", tally.sent as f64 - (accounted()? - before));
+        row.add("uncounted", stats.sent as f64 - (accounted()? - before));
     }
     Ok(())
 }
@@ -131,14 +135,14 @@ pub fn overload(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()
 /// A quiet tenant asks 2,000 queries a second, alone and then beside one that misbehaves.
 pub fn neighbours(
     Suite {
-        rig,
+        harness,
         results,
         options,
         ..
     }: &mut Suite<'_>,
 ) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
-    let mut rules = rig::rules(backend.address, 4, json!({}));
+    let backend = harness.backend()?;
+    let mut rules = harness::rules(backend.address, 4, json!({}));
     rules["tenants"]["t1"]["limits"] = json!({ "qps": 2000 });
     // Which tenant, what it asks, and how often.
     let mut troubles = vec![
@@ -165,10 +169,10 @@ pub fn neighbours(
         None => results.leave_out("the misbehaving policy"),
     }
     for (id, title, tenant, label, rate) in troubles {
-        let subject = rig.namegate(Udp, 1, &rules)?;
+        let subject = harness.namegate(Udp, 1, &rules)?;
         let everyone = Plan {
             connections: 4,
-            ..rig.plan(&subject, 4)
+            ..harness.plan(&subject, 4)
         };
         let quiet = Plan {
             servers: vec![everyone.servers[0]],
@@ -176,11 +180,11 @@ pub fn neighbours(
         };
         let noisy = Plan {
             servers: vec![everyone.servers[tenant]],
-            queries: rig::queries(label),
+            queries: harness::queries(label),
             ..at(rate, &everyone)
         };
         let alone = checked(warmed(&quiet)?.run()?)?;
-        let beside: Tally = checked(load::run_together(&[&quiet, &noisy])?.remove(0))?;
+        let beside: LoadStats = checked(load::run_together(&[&quiet, &noisy])?.remove(0))?;
         let mut row = results.row(
             "Beside a bad neighbour",
             &format!("neighbour-{id}"),

@@ -1,5 +1,5 @@
-//! The suite. Each section adds rows to the results, and all sections take turns in every round, so that a noisy
-//! minute falls on every program alike.
+//! The suite. Each section adds rows to the results, and all sections take turns in every round, so
+//! that a noisy minute falls on every program alike.
 
 mod applies;
 mod latency;
@@ -14,10 +14,10 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 pub use self::latency::RATES;
-use crate::load::{Plan, Tally};
+use crate::harness::Harness;
+use crate::load::{LoadStats, Plan};
 use crate::machine::{self, Cores};
 use crate::report::Results;
-use crate::rig::Rig;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -48,7 +48,7 @@ pub struct Options {
 }
 
 pub struct Suite<'a> {
-    rig: Rig,
+    harness: Harness,
     options: &'a Options,
     results: Results,
     is_first_round: bool,
@@ -76,7 +76,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         root.join("usr/bin/dnsdist").exists() && rustix::process::geteuid().is_root()
     };
     let beside = std::env::current_exe()?.with_file_name("namegate");
-    let rig = Rig {
+    let harness = Harness {
         namegate: std::path::absolute(options.namegate.as_ref().unwrap_or(&beside))?,
         dnsdist_root: options.dnsdist_root.clone().filter(may_enter),
         cores: Cores::find()?,
@@ -94,16 +94,16 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
             maximum: limit,
         },
     )?;
-    machine::pin(&[rig.cores.load])?;
+    machine::pin(&[harness.cores.load])?;
 
     let rounds = options.rounds.unwrap_or(if options.quick { 1 } else { 5 });
     let method = format!(
         "{}; {rounds} rounds of {} s",
         machine::describe(),
-        rig.duration.as_secs_f64()
+        harness.duration.as_secs_f64()
     );
     let mut suite = Suite {
-        rig,
+        harness,
         options,
         results: Results::new(method),
         is_first_round: true,
@@ -144,17 +144,17 @@ fn warmed(plan: &Plan) -> anyhow::Result<&Plan> {
 }
 
 /// A wrong answer ends the benchmark: no figure from such a program means anything.
-fn checked(tally: Tally) -> anyhow::Result<Tally> {
-    let Tally {
+fn checked(stats: LoadStats) -> anyhow::Result<LoadStats> {
+    let LoadStats {
         wrong,
         right,
         errors,
         lost,
         ..
-    } = tally;
+    } = stats;
     ensure!(
         wrong == 0 && right > 0,
         "{wrong} answers were wrong and {right} right, with {errors} errors and {lost} lost"
     );
-    Ok(tally)
+    Ok(stats)
 }

@@ -1,4 +1,5 @@
-//! What policies cost at scale: a large list, an instance for every tenant, and many distinct modules.
+//! What policies cost at scale: a large list, an instance for every tenant, and many distinct
+//! modules.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::applies::{apply, millis};
 use super::{Suite, checked, warmed};
-use crate::rig;
+use crate::harness;
 
 pub fn million_names() -> String {
     let mut random = fastrand::Rng::with_seed(1);
@@ -38,19 +39,19 @@ fn with_own_policies(mut rules: Value, module: impl Fn(usize) -> String) -> Valu
 
 pub fn run(
     Suite {
-        rig,
+        harness,
         results,
         options,
         ..
     }: &mut Suite<'_>,
 ) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
-    let mut rules = rig::rules(backend.address, 1, json!({}));
+    let backend = harness.backend()?;
+    let mut rules = harness::rules(backend.address, 1, json!({}));
     let mut block = json!({ "name": "block", "module": "builtin:blocklist", "settings": { "names": ["ads.test"] } });
     rules["tenants"]["t0"]["policies"] = json!([block]);
-    let subject = rig.namegate(Udp, 2, &rules)?;
+    let subject = harness.namegate(Udp, 2, &rules)?;
     let settled = || {
-        warmed(&rig.plan(&subject, 1))?;
+        warmed(&harness.plan(&subject, 1))?;
         std::thread::sleep(Duration::from_millis(500));
         subject.resident_mib()
     };
@@ -58,7 +59,7 @@ pub fn run(
     subject.write("ads.txt", million_names())?;
     block["lists"] = json!({ "ads": "ads.txt" });
     rules["tenants"]["t0"]["policies"] = json!([block]);
-    let took = apply(rig, &subject, &rules)?;
+    let took = apply(harness, &subject, &rules)?;
     let mut row = results.row(
         "Policies at scale",
         "blocklist",
@@ -68,17 +69,18 @@ pub fn run(
     drop((row, subject));
 
     let tenants = if options.quick { 1000 } else { 10_000 };
-    let rules = rig::rules(backend.address, tenants, json!({ "identity": "edns" }));
-    let subject = rig.namegate(Udp, 1, &rules)?;
+    let rules = harness::rules(backend.address, tenants, json!({ "identity": "edns" }));
+    let subject = harness.namegate(Udp, 1, &rules)?;
     subject.write("own.wasm", builtin_bytes(Builtin::Router))?;
     let took = apply(
-        rig,
+        harness,
         &subject,
         &with_own_policies(rules, |_| "own.wasm".into()),
     )?;
-    let plan = rig.plan(&subject, tenants);
-    let (plan, before) = (warmed(&plan)?, subject.cpu_seconds()?);
-    let tally = checked(plan.run()?)?;
+    let plan = harness.plan(&subject, tenants);
+    let plan = warmed(&plan)?;
+    let before = subject.cpu_seconds()?;
+    let stats = checked(plan.run()?)?;
     let mappings = std::fs::read_to_string(format!("/proc/{}/maps", subject.id()))?
         .lines()
         .count();
@@ -92,7 +94,7 @@ pub fn run(
         .add("mappings", mappings as f64);
     row.add(
         "CPU µs",
-        (subject.cpu_seconds()? - before) * 1e6 / tally.right as f64,
+        (subject.cpu_seconds()? - before) * 1e6 / stats.right as f64,
     );
     Ok(())
 }
@@ -100,7 +102,7 @@ pub fn run(
 /// Compiling them all takes minutes, so it is done once, and the restart is repeated.
 pub fn many_modules(
     Suite {
-        rig,
+        harness,
         results,
         options,
         is_first_round,
@@ -109,9 +111,10 @@ pub fn many_modules(
     if !*is_first_round {
         return Ok(());
     }
-    let (backend, count) = (rig.backend()?, if options.quick { 10 } else { 1000 });
-    let rules = rig::rules(backend.address, count, json!({ "identity": "edns" }));
-    let mut subject = rig.namegate(Udp, 2, &rules)?;
+    let backend = harness.backend()?;
+    let count = if options.quick { 10 } else { 1000 };
+    let rules = harness::rules(backend.address, count, json!({ "identity": "edns" }));
+    let mut subject = harness.namegate(Udp, 2, &rules)?;
     for index in 0..count {
         // A custom section gives the same code another digest.
         let section = [&[0, 9, 8][..], format!("{index:08}").as_bytes()].concat();
@@ -122,13 +125,13 @@ pub fn many_modules(
     }
     eprintln!("  compiling {count} modules");
     let took = apply(
-        rig,
+        harness,
         &subject,
         &with_own_policies(rules, |index| format!("{index}.wasm")),
     )?;
     for _ in 0..3 {
-        let restored = rig.start_namegate(&mut subject, 2)?;
-        warmed(&rig.plan(&subject, count))?;
+        let restored = harness.start_namegate(&mut subject, 2)?;
+        warmed(&harness.plan(&subject, count))?;
         let mut row = results.row(
             "Policies at scale",
             &format!("modules-{count}"),

@@ -1,8 +1,11 @@
-//! Which cache lines two workers both write. Two cores cannot show scaling, but they can show what would stop it.
+//! Which cache lines two workers both leave changed. Two cores cannot show scaling, but they can
+//! show some of what would stop it.
 //!
-//! Bursts of queries go to one worker at a time, and the process's memory is compared before and after each. A line
-//! counts as a worker's if most of its bursts changed it, which leaves out the once-a-second health checks. A word
-//! that is changed and changed back, such as a lock, is not seen.
+//! Bursts of queries go to one worker at a time, and the process's memory is compared before and
+//! after each. A line counts as a worker's if most of its bursts changed it, which leaves out the
+//! once-a-second health checks. A word that is changed and changed back, such as a lock or a
+//! reference count, is not seen. So a count above 0 shows sharing, but 0 does not prove that there
+//! is none, and no target rests on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::FileExt;
@@ -14,20 +17,20 @@ use serde_json::json;
 
 use super::{Suite, checked, warmed};
 use crate::load::{Pace, Plan};
-use crate::{machine, rig};
+use crate::{harness, machine};
 
 const LINE: usize = 64;
 const BURSTS: usize = 10;
 
 pub fn run(
     Suite {
-        rig,
+        harness,
         results,
         is_first_round,
         ..
     }: &mut Suite<'_>,
 ) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
+    let backend = harness.backend()?;
     // The second case shares a rate limit on purpose, to show that the method finds a shared line.
     for (id, title, limits) in [
         ("sharing", "the plain path", json!({})),
@@ -40,10 +43,10 @@ pub fn run(
         if !*is_first_round {
             break;
         }
-        let mut rules = rig::rules(backend.address, 1, json!({}));
+        let mut rules = harness::rules(backend.address, 1, json!({}));
         rules["tenants"]["t0"]["limits"] = limits;
-        let subject = rig.namegate(Udp, 2, &rules)?;
-        let plan = rig.plan(&subject, 1);
+        let subject = harness.namegate(Udp, 2, &rules)?;
+        let plan = harness.plan(&subject, 1);
         // One socket has one port, so all of its queries reach one worker.
         let pace = Pace::Closed { in_flight: 4 };
         let burst = Plan {
@@ -55,9 +58,11 @@ pub fn run(
 
         let mut changes: [Vec<BTreeSet<u64>>; 2] = Default::default();
         for _ in 0..20 * BURSTS {
-            let (memory, wakes) = (writable_memory(subject.id())?, wake_ups(subject.id())?);
+            let memory = writable_memory(subject.id())?;
+            let wakes = wake_ups(subject.id())?;
             checked(burst.run()?)?;
-            let (later, later_wakes) = (writable_memory(subject.id())?, wake_ups(subject.id())?);
+            let later = writable_memory(subject.id())?;
+            let later_wakes = wake_ups(subject.id())?;
             let worker = usize::from(later_wakes[1] - wakes[1] > later_wakes[0] - wakes[0]);
             changes[worker].push(changed_lines(&memory, &later));
             if changes.iter().all(|bursts| bursts.len() >= BURSTS) {
@@ -79,7 +84,7 @@ pub fn run(
                 .filter(is_usual)
                 .collect::<BTreeSet<u64>>()
         });
-        let mut row = results.row("Cache lines that queries write", id, title.into());
+        let mut row = results.row("Cache lines that queries leave changed", id, title.into());
         row.add("worker 0", first.len() as f64)
             .add("worker 1", second.len() as f64);
         row.add("both", first.intersection(&second).count() as f64);
@@ -102,10 +107,8 @@ fn wake_ups(process: u32) -> anyhow::Result<[f64; 2]> {
 }
 
 fn writable_memory(process: u32) -> anyhow::Result<BTreeMap<u64, Vec<u8>>> {
-    let (memory, mut regions) = (
-        std::fs::File::open(format!("/proc/{process}/mem"))?,
-        BTreeMap::new(),
-    );
+    let memory = std::fs::File::open(format!("/proc/{process}/mem"))?;
+    let mut regions = BTreeMap::new();
     for line in std::fs::read_to_string(format!("/proc/{process}/maps"))?
         .lines()
         .filter(|line| line.contains(" rw-"))

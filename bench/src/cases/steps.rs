@@ -26,7 +26,7 @@ use serde_json::json;
 
 use super::Suite;
 use crate::servers::backend::answer;
-use crate::{rig, sys};
+use crate::{harness, sys};
 
 const TRACED_QUERIES: usize = 50;
 
@@ -41,7 +41,7 @@ pub enum Step {
 
 pub fn run(
     Suite {
-        rig,
+        harness,
         results,
         is_first_round,
         ..
@@ -62,11 +62,11 @@ pub fn run(
             "a whole cache hit, with no policy",
         ),
     ] {
-        let mut ask = prepare(step, &rig.namegate)?;
+        let mut ask = prepare(step, &harness.namegate)?;
         let mut rounds: Vec<f64> = (0..201).map(|_| time(&mut ask, 1000)).collect();
         rounds.sort_by(f64::total_cmp);
         let instructions = is_first_round
-            .then(|| count_instructions(id, &rig.namegate))
+            .then(|| count_instructions(id, &harness.namegate))
             .transpose()?;
         let mut row = results.row("Steps of a query", &format!("step-{id}"), title.into());
         row.add("ns", rounds[rounds.len() / 2]);
@@ -112,7 +112,7 @@ fn count_instructions(step: &str, namegate: &Path) -> anyhow::Result<f64> {
 /// Gives a function that takes the next query through `step`.
 fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     let directory = tempfile::tempdir()?;
-    let mut rules = rig::rules(([127, 0, 0, 1], 53).into(), 1, json!({ "cache": true }));
+    let mut rules = harness::rules(([127, 0, 0, 1], 53).into(), 1, json!({ "cache": true }));
     rules["tenants"]["t0"]["routes"] = json!({ "bench.test": "main", ".": "main" });
     if step == Step::Blocklist {
         std::fs::write(
@@ -136,7 +136,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         .map_err(|diagnostics| anyhow!("{}", diagnostics[0]))?
         .snapshot;
 
-    let asked = SocketAddr::from((rig::tenant_address(0), 53));
+    let asked = SocketAddr::from((harness::tenant_address(0), 53));
     let (client, now) = (
         Client::new(Transport::Udp, asked, asked),
         namegate::clock::now(),
@@ -152,7 +152,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         [0; 32],
     );
     engine.install(snapshot.clone(), now);
-    let queries = rig::queries("www");
+    let queries = harness::queries("www");
     for query in &queries {
         engine.on_query(query, &client, (), now);
         engine.process_pending(now);
@@ -163,7 +163,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         let sent = engine.output(link).to_vec();
         engine.consume_output(link, sent.len());
         let mut reply = Vec::new();
-        frames(&sent).for_each(|query| _ = answer(query, rig::tenant_address(0), &mut reply));
+        frames(&sent).for_each(|query| _ = answer(query, harness::tenant_address(0), &mut reply));
         engine.on_reply(link, &reply, now);
     }
     ensure!(engine.in_flight() == 0, "the cache was not filled");

@@ -9,9 +9,9 @@ use namegate_core::client::Transport::{self, Doh, Doq, Dot, Tcp, Udp};
 use serde_json::{Value, json};
 
 use super::{Suite, checked, warmed};
+use crate::harness::{self, Harness, Subject};
 use crate::load::{Pace, Plan};
 use crate::machine::cpu_seconds;
-use crate::rig::{self, Rig, Subject};
 
 #[derive(Clone)]
 pub enum Program {
@@ -20,7 +20,7 @@ pub enum Program {
     /// With these words, as bench/peers/dnsdist.lua reads them.
     Dnsdist(&'static str),
     Relay,
-    RelayWithTrains,
+    RelayWithGso,
     QuicEcho,
 }
 
@@ -41,7 +41,7 @@ struct Case {
 }
 
 fn cases() -> Vec<Case> {
-    use Program::{Dnsdist, Namegate, QuicEcho, Relay, RelayWithTrains};
+    use Program::{Dnsdist, Namegate, QuicEcho, Relay, RelayWithGso};
     let case = |id, title, transport, program| Case {
         id,
         title,
@@ -58,7 +58,7 @@ fn cases() -> Vec<Case> {
     let told = |identity: &str| Namegate(json!({ "identity": identity }));
     let roomy = || Namegate(json!({ "max_connections": 2000 }));
     let many = |tenants, case| Case { tenants, ..case };
-    // With one query in flight for each socket, no two replies can leave as a train.
+    // With one query in flight for each socket, no two replies can leave as one GSO batch.
     let spread = |case| Case {
         sockets: 512,
         ..case
@@ -77,7 +77,7 @@ fn cases() -> Vec<Case> {
             Dnsdist("proxy lua"),
         ),
         case("udp-relay", "UDP to PROXY TCP", Udp, Relay),
-        case("udp-relay-trains", "UDP to PROXY TCP", Udp, RelayWithTrains),
+        case("udp-relay-gso", "UDP to PROXY TCP", Udp, RelayWithGso),
         spread(case(
             "spread",
             "UDP to PROXY TCP, 512 sockets",
@@ -219,7 +219,7 @@ impl Program {
             Self::Namegate(_) => "namegate",
             Self::Dnsdist(_) => "dnsdist",
             Self::Relay => "bare relay",
-            Self::RelayWithTrains => "bare relay with trains",
+            Self::RelayWithGso => "bare relay with GSO",
             Self::QuicEcho => "quinn echo",
         }
     }
@@ -235,7 +235,7 @@ impl Program {
                 Some(_) => "nothing",
             },
             Self::Dnsdist(words) if words.contains("proxy") => "tenant, client, port",
-            Self::Relay | Self::RelayWithTrains => "tenant",
+            Self::Relay | Self::RelayWithGso => "tenant",
             Self::Dnsdist(_) | Self::QuicEcho => "nothing",
         }
     }
@@ -243,30 +243,30 @@ impl Program {
     /// The running program and the usual load for it. Gives nothing if it is not installed.
     pub fn start(
         &self,
-        rig: &Rig,
+        harness: &Harness,
         (transport, backend): (Transport, SocketAddr),
         (tenants, workers): (usize, usize),
     ) -> anyhow::Result<Option<(Subject, Plan)>> {
         let subject = match self {
-            Self::Namegate(pool) => Some(rig.namegate(
+            Self::Namegate(pool) => Some(harness.namegate(
                 transport,
                 workers,
-                &rig::rules(backend, tenants, pool.clone()),
+                &harness::rules(backend, tenants, pool.clone()),
             )?),
-            Self::Dnsdist(words) => rig.dnsdist(transport, backend, words)?,
-            Self::Relay => Some(rig.helper(transport, "relay", &[backend.to_string()])?),
-            Self::RelayWithTrains => Some(rig.helper(
-                transport,
-                "relay",
-                &[backend.to_string(), "--trains".into()],
-            )?),
-            Self::QuicEcho => Some(rig.helper(transport, "quic-echo", &[])?),
+            Self::Dnsdist(words) => harness.dnsdist(transport, backend, words)?,
+            Self::Relay => Some(harness.helper(transport, "relay", &[backend.to_string()])?),
+            Self::RelayWithGso => {
+                Some(harness.helper(transport, "relay", &[backend.to_string(), "--gso".into()])?)
+            }
+            Self::QuicEcho => Some(harness.helper(transport, "quic-echo", &[])?),
         };
         Ok(subject.map(|subject| {
-            let mut plan = rig.plan(&subject, tenants);
-            plan.servers.iter_mut().for_each(|server| {
-                server.answer = server.answer.filter(|_| self.tells() != "nothing")
-            });
+            let mut plan = harness.plan(&subject, tenants);
+            if self.tells() == "nothing" {
+                for server in &mut plan.servers {
+                    server.answer = None;
+                }
+            }
             (subject, plan)
         }))
     }
@@ -282,15 +282,18 @@ pub fn run(suite: &mut Suite<'_>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::Result<()> {
-    let (backend, unbound) = (
-        rig.backend()?,
-        if case.uses_unbound {
-            rig.unbound()?
-        } else {
-            None
-        },
-    );
+fn measure(
+    Suite {
+        harness, results, ..
+    }: &mut Suite<'_>,
+    case: &Case,
+) -> anyhow::Result<()> {
+    let backend = harness.backend()?;
+    let unbound = if case.uses_unbound {
+        harness.unbound()?
+    } else {
+        None
+    };
     if case.uses_unbound && unbound.is_none() {
         results.leave_out("Unbound");
         return Ok(());
@@ -298,18 +301,22 @@ fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::R
     let address = unbound.as_ref().map_or(backend.address, |unbound| {
         (Ipv4Addr::LOCALHOST, unbound.port).into()
     });
-    let Some((subject, mut plan)) =
-        case.program
-            .start(rig, (case.transport, address), (case.tenants, case.workers))?
+    let Some((subject, mut plan)) = case.program.start(
+        harness,
+        (case.transport, address),
+        (case.tenants, case.workers),
+    )?
     else {
         results.leave_out("dnsdist");
         return Ok(());
     };
-    // The first is the tenant's own address: Unbound picks its view by the source, which dnsdist takes from the client.
+    // The first is the tenant's own address: Unbound picks its view by the source, which dnsdist
+    // takes from the client.
     plan.sources = (0..case.clients)
-        .map(|client| rig::tenant_address(client.into()).into())
+        .map(|client| harness::tenant_address(client.into()).into())
         .collect();
-    (plan.connections, plan.is_fresh) = (case.sockets.max(case.clients.into()), case.is_fresh);
+    plan.connections = case.sockets.max(case.clients.into());
+    plan.is_fresh = case.is_fresh;
     if case.is_fresh && case.transport == Doq {
         plan.pace = Pace::Closed { in_flight: 32 };
     }
@@ -325,21 +332,22 @@ fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::R
             cpu_seconds(&backend_task)?,
         ])
     };
-    let (before, opened) = (clocks()?, backend.counts.opened.load(Relaxed));
-    let tally = checked(plan.run()?)?;
+    let before = clocks()?;
+    let opened = backend.counts.opened.load(Relaxed);
+    let stats = checked(plan.run()?)?;
     let after = clocks()?;
     let [busy, generator, behind] =
-        [0, 1, 2].map(|index| (after[index] - before[index]) / tally.seconds);
+        [0, 1, 2].map(|index| (after[index] - before[index]) / stats.seconds);
 
     let mut row = results.row(
         "Throughput",
         case.id,
         format!("{}: {}", case.program.name(), case.title),
     );
-    row.add("CPU µs", busy * 1e6 / tally.rate())
-        .add("answers/s", tally.rate())
+    row.add("CPU µs", busy * 1e6 / stats.rate())
+        .add("answers/s", stats.rate())
         .add("peak MiB", subject.peak_mib()?);
-    row.add("unanswered", (tally.lost + tally.errors) as f64);
+    row.add("unanswered", (stats.lost + stats.errors) as f64);
     if unbound.is_none() {
         row.add(
             "connections held",
@@ -347,7 +355,7 @@ fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::R
         );
         row.add(
             "opened/s",
-            (backend.counts.opened.load(Relaxed) - opened) as f64 / tally.seconds,
+            (backend.counts.opened.load(Relaxed) - opened) as f64 / stats.seconds,
         );
     }
     let limit = match () {
@@ -362,28 +370,33 @@ fn measure(Suite { rig, results, .. }: &mut Suite<'_>, case: &Case) -> anyhow::R
     Ok(())
 }
 
-/// The same rate from dnsperf and from this generator should cost the proxy about the same, and lose nothing.
-pub fn cross_check(Suite { rig, results, .. }: &mut Suite<'_>) -> anyhow::Result<()> {
-    let backend = rig.backend()?;
+/// The same rate from dnsperf and from this generator should cost the proxy about the same, and
+/// lose nothing.
+pub fn cross_check(
+    Suite {
+        harness, results, ..
+    }: &mut Suite<'_>,
+) -> anyhow::Result<()> {
+    let backend = harness.backend()?;
     for (id, program) in [
         ("dnsperf", Program::Namegate(json!({}))),
         ("dnsperf-dnsdist", Program::Dnsdist("proxy")),
     ] {
-        let Some((subject, plan)) = program.start(rig, (Udp, backend.address), (1, 1))? else {
+        let Some((subject, plan)) = program.start(harness, (Udp, backend.address), (1, 1))? else {
             continue;
         };
-        subject.write("queries", rig::query_lines("www"))?;
+        subject.write("queries", harness::query_lines("www"))?;
         let ours = checked(warmed(&plan)?.run()?)?;
         let mut dnsperf = Command::new("dnsperf");
         dnsperf
             .arg("-d")
             .arg(subject.path("queries"))
-            .args(["-s", &rig::tenant_address(0).to_string()]);
+            .args(["-s", &harness::tenant_address(0).to_string()]);
         dnsperf.args([
             "-p",
             &subject.port.to_string(),
             "-l",
-            &rig.duration.as_secs_f64().to_string(),
+            &harness.duration.as_secs_f64().to_string(),
         ]);
         let counted = || {
             if matches!(program, Program::Namegate(_)) {

@@ -114,30 +114,31 @@ impl Arguments {
             timeout: Duration::from_secs(5),
             is_fresh: self.fresh,
         };
-        let (started, cpu) = (Instant::now(), cpu_seconds("self")?);
-        let tally = plan.run()?;
+        let started = Instant::now();
+        let cpu = cpu_seconds("self")?;
+        let stats = plan.run()?;
         let busy = (cpu_seconds("self")? - cpu) / started.elapsed().as_secs_f64();
-        let super::Tally {
+        let super::LoadStats {
             sent,
             right,
             wrong,
             errors,
             lost,
             ..
-        } = tally;
-        let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|quantile| tally.micros(quantile));
+        } = stats;
+        let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|quantile| stats.micros(quantile));
         if self.json {
             let latency = json!({ "p50": p50, "p99": p99, "p99.9": p999 });
             let counts = json!({ "sent": sent, "right": right, "wrong": wrong, "errors": errors, "lost": lost });
             println!(
                 "{}",
-                json!({ "queries": counts, "per_second": tally.rate(), "micros": latency, "generator_busy": busy })
+                json!({ "queries": counts, "per_second": stats.rate(), "micros": latency, "generator_busy": busy })
             );
         } else {
             println!("{sent} sent: {right} right, {wrong} wrong, {errors} errors, {lost} lost");
             println!(
                 "{:.0} right answers a second; p50 {p50:.0} µs, p99 {p99:.0} µs, p99.9 {p999:.0} µs",
-                tally.rate()
+                stats.rate()
             );
             if busy > 0.9 {
                 println!(

@@ -1,7 +1,7 @@
 //! The load generator. It runs on one thread, and checks every answer.
 
 mod arguments;
-mod lane;
+mod client;
 mod transports;
 
 use std::cell::{Cell, RefCell};
@@ -17,7 +17,7 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 pub use self::arguments::{Arguments, read_queries};
-use self::lane::Lane;
+use self::client::Client;
 
 /// Faster rates send several queries at each tick.
 const SHORTEST_TICK: Duration = Duration::from_micros(50);
@@ -51,12 +51,13 @@ pub struct Server {
 pub enum Pace {
     /// Each answer releases the next query, which finds the peak rate.
     Closed { in_flight: usize },
-    /// Queries fall due on a schedule, and are timed from then. A stall therefore counts against all that it delays.
+    /// Queries fall due on a schedule, and are timed from then. A stall therefore counts against
+    /// all that it delays.
     Open { rate: f64 },
 }
 
 #[derive(Clone)]
-pub struct Tally {
+pub struct LoadStats {
     pub sent: u64,
     pub right: u64,
     /// Another question's, or another tenant's.
@@ -70,7 +71,7 @@ pub struct Tally {
     pub seconds: f64,
 }
 
-impl Tally {
+impl LoadStats {
     pub fn rate(&self) -> f64 {
         self.right as f64 / self.seconds
     }
@@ -80,16 +81,16 @@ impl Tally {
     }
 }
 
-/// What the lanes of one plan share.
+/// What the clients of one plan share.
 struct Run {
     plan: Plan,
-    tally: RefCell<Tally>,
+    stats: RefCell<LoadStats>,
     is_sending: Cell<bool>,
     answered_at: Cell<Instant>,
 }
 
 /// Runs the plans at the same time.
-pub fn run_together(plans: &[&Plan]) -> anyhow::Result<Vec<Tally>> {
+pub fn run_together(plans: &[&Plan]) -> anyhow::Result<Vec<LoadStats>> {
     crate::block_on(async {
         let tasks: Vec<_> = plans
             .iter()
@@ -104,14 +105,14 @@ pub fn run_together(plans: &[&Plan]) -> anyhow::Result<Vec<Tally>> {
 }
 
 impl Plan {
-    pub fn run(&self) -> anyhow::Result<Tally> {
+    pub fn run(&self) -> anyhow::Result<LoadStats> {
         Ok(run_together(&[self])?.remove(0))
     }
 }
 
-async fn drive(plan: Plan) -> anyhow::Result<Tally> {
+async fn drive(plan: Plan) -> anyhow::Result<LoadStats> {
     let latency = Histogram::new_with_bounds(1, 3600 * 1_000_000_000, 3)?;
-    let tally = Tally {
+    let stats = LoadStats {
         sent: 0,
         right: 0,
         wrong: 0,
@@ -123,63 +124,64 @@ async fn drive(plan: Plan) -> anyhow::Result<Tally> {
     .into();
     let run = Rc::new(Run {
         plan,
-        tally,
+        stats,
         is_sending: true.into(),
         answered_at: Instant::now().into(),
     });
-    let lanes: Rc<[_]> = (0..run.plan.connections)
-        .map(|index| Rc::new(Lane::new(run.clone(), index)))
+    let clients: Rc<[_]> = (0..run.plan.connections)
+        .map(|index| Rc::new(Client::new(run.clone(), index)))
         .collect();
-    for lane in lanes.iter() {
-        let opened = timeout(Duration::from_secs(10), transports::open(lane.clone())).await;
+    for client in clients.iter() {
+        let opened = timeout(Duration::from_secs(10), transports::open(client.clone())).await;
         opened
             .map_err(Into::into)
             .flatten()
-            .with_context(|| format!("cannot reach {}", lane.target().address))?;
+            .with_context(|| format!("cannot reach {}", client.target().address))?;
     }
 
     let started = Instant::now();
     match run.plan.pace {
-        Pace::Closed { in_flight } => lanes
-            .iter()
-            .cycle()
-            .take(in_flight)
-            .for_each(|lane| lane.fall_due(started)),
-        Pace::Open { rate } => drop(spawn_local(keep_schedule(run.clone(), lanes.clone(), rate))),
+        Pace::Closed { in_flight } => {
+            for client in clients.iter().cycle().take(in_flight) {
+                client.make_due(started);
+            }
+        }
+        Pace::Open { rate } => {
+            spawn_local(keep_schedule(run.clone(), clients.clone(), rate));
+        }
     }
     loop {
         let left = run.plan.duration.saturating_sub(started.elapsed());
         run.is_sending.set(!left.is_zero());
         sleep(left.clamp(Duration::from_millis(2), Duration::from_millis(100))).await;
-        lanes.iter().for_each(|lane| lane.expire());
-        if !run.is_sending.get() && lanes.iter().all(|lane| lane.is_idle()) {
+        for client in clients.iter() {
+            client.expire();
+        }
+        if !run.is_sending.get() && clients.iter().all(|client| client.is_idle()) {
             let seconds = (run.answered_at.get() - started)
                 .max(run.plan.duration)
                 .as_secs_f64();
-            return Ok(Tally {
+            return Ok(LoadStats {
                 seconds,
-                ..run.tally.borrow().clone()
+                ..run.stats.borrow().clone()
             });
         }
     }
 }
 
 /// tokio's timers tick once a millisecond, which would show in every latency.
-async fn keep_schedule(run: Rc<Run>, lanes: Rc<[Rc<Lane>]>, rate: f64) -> anyhow::Result<()> {
+async fn keep_schedule(run: Rc<Run>, clients: Rc<[Rc<Client>]>, rate: f64) -> anyhow::Result<()> {
     let started = Instant::now();
     let timer = crate::sys::ticker(Duration::from_secs_f64(1.0 / rate).max(SHORTEST_TICK))?;
     let mut ticks = tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(timer)?;
     let mut schedule = (1u64..)
         .map(|count| started + Duration::from_secs_f64(count as f64 / rate))
         .peekable();
-    let mut turns = lanes.iter().cycle();
+    let mut rotation = clients.iter().cycle();
     while ticks.read(&mut [0; 16]).await.is_ok() && run.is_sending.get() {
         let now = Instant::now();
-        while let Some((due, lane)) = schedule
-            .next_if(|due| *due <= now)
-            .and_then(|due| Some((due, turns.next()?)))
-        {
-            lane.fall_due(due);
+        while let Some(due) = schedule.next_if(|due| *due <= now) {
+            rotation.next().context("there is no client")?.make_due(due);
         }
         tokio::task::yield_now().await;
     }

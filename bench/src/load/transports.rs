@@ -1,4 +1,4 @@
-//! Moves a lane's queries and replies over each transport.
+//! Moves a client's queries and replies over each transport.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
@@ -12,13 +12,16 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::task::spawn_local;
 
-use super::lane::Lane;
+use super::client::Client;
 
-/// Connects, and leaves a task to serve the lane.
-pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
-    let (plan, target) = (lane.plan(), lane.target());
+/// Connects, and leaves a task to serve the client.
+pub(super) async fn open(client: Rc<Client>) -> anyhow::Result<()> {
+    let plan = client.plan();
+    let target = client.target();
     match plan.transport {
-        _ if plan.is_fresh => drop(spawn_local(one_by_one(lane, None))),
+        _ if plan.is_fresh => {
+            spawn_local(one_by_one(client, None));
+        }
         Transport::Udp => {
             let local = target
                 .source
@@ -30,7 +33,7 @@ pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
             socket.set_nonblocking(true)?;
 
             spawn_local(datagrams(
-                lane,
+                client,
                 sys::register(socket.into(), Interest::READABLE)?,
             ));
         }
@@ -38,13 +41,13 @@ pub(super) async fn open(lane: Rc<Lane>) -> anyhow::Result<()> {
             let mut stream = target.stream().await?;
             spawn_local(async move {
                 loop {
-                    let _ = pipeline(&lane, stream).await;
+                    let _ = pipeline(&client, stream).await;
                     stream = reconnect(|| target.stream()).await;
                 }
             });
         }
         Transport::Doq | Transport::Doh => {
-            drop(spawn_local(one_by_one(lane, Some(target.connect().await?))))
+            spawn_local(one_by_one(client, Some(target.connect().await?)));
         }
     }
     Ok(())
@@ -59,14 +62,14 @@ async fn reconnect<T, F: Future<Output = anyhow::Result<T>>>(connect: impl Fn() 
     }
 }
 
-async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
+async fn datagrams(client: Rc<Client>, socket: AsyncFd<UdpSocket>) {
     thread_local!(static RECEIVER: std::cell::RefCell<Receiver> = Default::default());
     let mut waiting = Datagrams::with_gso();
     loop {
         let ready = tokio::select! {
             biased;
             ready = socket.readable() => ready.ok(),
-            () = lane.bell.notified() => None,
+            () = client.has_due.notified() => None,
         };
         if let Some(mut ready) = ready {
             RECEIVER.with_borrow_mut(|receiver| {
@@ -74,12 +77,12 @@ async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
                     ready.clear_ready();
                 }
                 let now = Instant::now();
-                receiver
-                    .datagrams()
-                    .for_each(|reply| lane.on_reply(reply.bytes, Some(reply.peer), now));
+                for reply in receiver.datagrams() {
+                    client.on_reply(reply.bytes, Some(reply.peer), now);
+                }
             });
         }
-        lane.issue(|id, query, server| {
+        client.issue(|id, query, server| {
             waiting.push(&[&id.to_be_bytes(), &query[2..]], Some(server), None)
         });
         // What the kernel refuses is counted as lost when its time is up.
@@ -87,14 +90,15 @@ async fn datagrams(lane: Rc<Lane>, socket: AsyncFd<UdpSocket>) {
     }
 }
 
-async fn pipeline(lane: &Lane, stream: Box<dyn Stream>) -> std::io::Result<()> {
+async fn pipeline(client: &Client, stream: Box<dyn Stream>) -> std::io::Result<()> {
     let (mut reader, mut writer) = tokio::io::split(stream);
     let reading = async {
-        let (mut buffer, mut input) = (vec![0; 64 << 10], Deframer::default());
+        let mut buffer = vec![0; 64 << 10];
+        let mut input = Deframer::default();
         while let length @ 1.. = reader.read(&mut buffer).await? {
             let now = Instant::now();
             input.feed(&buffer[..length], |reply| {
-                lane.on_reply(reply, None, now);
+                client.on_reply(reply, None, now);
                 true
             });
         }
@@ -103,7 +107,7 @@ async fn pipeline(lane: &Lane, stream: Box<dyn Stream>) -> std::io::Result<()> {
     let writing = async {
         let mut frames = Vec::new();
         loop {
-            lane.issue(|id, query, _| {
+            client.issue(|id, query, _| {
                 frames.extend_from_slice(&(query.len() as u16).to_be_bytes());
                 frames.extend_from_slice(&id.to_be_bytes());
                 frames.extend_from_slice(&query[2..]);
@@ -111,21 +115,22 @@ async fn pipeline(lane: &Lane, stream: Box<dyn Stream>) -> std::io::Result<()> {
             writer.write_all(&frames).await?;
             writer.flush().await?;
             frames.clear();
-            lane.bell.notified().await;
+            client.has_due.notified().await;
         }
     };
     tokio::select! { biased; result = reading => result, result = writing => result }
 }
 
 /// A task for each query, on the shared connection or else on one of its own.
-async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
-    let target = lane.target();
-    // An endpoint is dear to make, so new QUIC connections share their lane's. None resumes a session.
+async fn one_by_one(client: Rc<Client>, mut shared: Option<Connection>) {
+    let target = client.target();
+    // An endpoint is dear to make, so new QUIC connections share their client's. None resumes a
+    // session.
     let endpoint = (target.transport == Transport::Doq && shared.is_none())
         .then(|| quinn::Endpoint::client(unbound_address(target.address)).ok())
         .flatten();
     loop {
-        lane.bell.notified().await;
+        client.has_due.notified().await;
         let is_closed = match &shared {
             Some(Connection::Quic(connection)) => connection.close_reason().is_some(),
             Some(Connection::Http(sender)) => sender.is_closed(),
@@ -134,18 +139,20 @@ async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
         if is_closed {
             shared = Some(reconnect(|| target.connect()).await);
         }
-        lane.issue(|id, query, address| {
+        client.issue(|id, query, address| {
             let handle = match &shared {
                 Some(Connection::Quic(connection)) => Some(Connection::Quic(connection.clone())),
                 Some(Connection::Http(sender)) => Some(Connection::Http(sender.clone())),
                 _ => None,
             };
-            let (lane, query, endpoint) = (lane.clone(), query.to_vec(), endpoint.clone());
+            let client = client.clone();
+            let query = query.to_vec();
+            let endpoint = endpoint.clone();
             spawn_local(async move {
                 let exchange = async {
                     let target = namegate::client::Target {
                         address,
-                        ..lane.target()
+                        ..client.target()
                     };
                     let mut connection = match (handle, endpoint) {
                         (Some(handle), _) => handle,
@@ -156,15 +163,17 @@ async fn one_by_one(lane: Rc<Lane>, mut shared: Option<Connection>) {
                     };
                     connection.ask(&query).await
                 };
-                if let Ok(Ok(mut reply)) = tokio::time::timeout(lane.plan().timeout, exchange).await
+                if let Ok(Ok(mut reply)) =
+                    tokio::time::timeout(client.plan().timeout, exchange).await
                 {
-                    // These queries all have ID 0. A reply with another is cut short, and so counts as wrong.
+                    // These queries all have ID 0. A reply with another is cut short, and so counts
+                    // as wrong.
                     if reply.starts_with(&[0, 0]) {
                         reply[..2].copy_from_slice(&id.to_be_bytes())
                     } else {
                         reply.clear()
                     }
-                    lane.on_reply(&reply, None, Instant::now());
+                    client.on_reply(&reply, None, Instant::now());
                 }
             });
         });

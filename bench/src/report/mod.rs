@@ -136,7 +136,8 @@ impl Results {
             !self.rows.is_empty(),
             "nothing was measured; see the names that --only takes in docs/performance.md"
         );
-        let (targets, mut text) = (targets::judge(self), String::new());
+        let targets = targets::judge(self);
+        let mut text = String::new();
         writeln!(
             text,
             "# Benchmark results\n\nWritten by `bench/run`. {}.",

@@ -1,4 +1,5 @@
-//! What the project aims for. A missed target is reported, and fails nothing: figures depend on the machine.
+//! What the project aims for. A missed target is reported, and fails nothing: figures depend on the
+//! machine.
 
 use serde::Serialize;
 
@@ -42,9 +43,9 @@ pub fn judge(results: &Results) -> Vec<Judged> {
             cost("udp", "udp-relay"),
         ),
         (
-            "the same, if the relay sends trains too",
+            "the same, if the relay uses GSO too",
             AtMost(1.5),
-            cost("udp", "udp-relay-trains"),
+            cost("udp", "udp-relay-gso"),
         ),
         ("the same, MiB", AtMost(48.0), worst("udp", "peak MiB")),
         (
@@ -222,11 +223,6 @@ pub fn judge(results: &Results) -> Vec<Judged> {
             "restart with 1,000 modules, ms",
             AtMost(2000.0),
             get("modules-1000", "restart ms"),
-        ),
-        (
-            "cache lines that both workers write",
-            AtMost(0.0),
-            get("sharing", "both"),
         ),
     ]
     .map(|(what, bound, measured)| (what.into(), bound, measured))

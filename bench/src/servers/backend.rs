@@ -33,26 +33,21 @@ pub struct Backend {
 impl Backend {
     pub fn start(port: u16) -> anyhow::Result<Self> {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-        let (listener, socket) = (
-            TcpListener::bind(address)?,
-            socket2::Socket::from(UdpSocket::bind(address)?),
-        );
+        let listener = TcpListener::bind(address)?;
+        let socket = socket2::Socket::from(UdpSocket::bind(address)?);
         socket2::SockRef::from(&listener).listen(4096)?;
         sys::tune_listener(&socket, socket2::Domain::IPV4);
-        listener
-            .set_nonblocking(true)
-            .and(socket.set_nonblocking(true))?;
-        let (counts, (stop, stopped), (started, thread)) = (
-            Arc::<Counts>::default(),
-            oneshot::channel(),
-            std::sync::mpsc::channel(),
-        );
-        let tally = counts.clone();
+        listener.set_nonblocking(true)?;
+        socket.set_nonblocking(true)?;
+        let counts = Arc::<Counts>::default();
+        let (stop, stopped) = oneshot::channel();
+        let (started, thread) = std::sync::mpsc::channel();
+        let stats = counts.clone();
         std::thread::spawn(move || {
             started.send(rustix::thread::gettid().as_raw_nonzero())?;
             crate::block_on(async {
                 tokio::select! {
-                    result = accept(listener, tally) => result,
+                    result = accept(listener, stats) => result,
                     result = serve_datagrams(socket.into()) => result,
                     _ = stopped => Ok(()),
                 }
@@ -98,9 +93,10 @@ pub fn answer(query: &[u8], told: Ipv4Addr, out: &mut Vec<u8>) -> Option<()> {
 async fn accept(listener: TcpListener, counts: Arc<Counts>) -> anyhow::Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener)?;
     loop {
-        let (Ok((stream, _)), counts) = (listener.accept().await, counts.clone()) else {
+        let Ok((stream, _)) = listener.accept().await else {
             continue;
         };
+        let counts = counts.clone();
         counts.opened.fetch_add(1, Relaxed);
         counts
             .most_open
@@ -114,8 +110,9 @@ async fn accept(listener: TcpListener, counts: Arc<Counts>) -> anyhow::Result<()
 
 async fn serve_stream(mut stream: TcpStream) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
-    let (mut read, mut replies, mut input) =
-        (Vec::with_capacity(1024), Vec::new(), Deframer::default());
+    let mut read = Vec::with_capacity(1024);
+    let mut replies = Vec::new();
+    let mut input = Deframer::default();
     let mut told = Ipv4Addr::UNSPECIFIED;
     while read.len() < proxy::header_size(&read).unwrap_or(proxy::FIXED_SIZE)
         && stream.read_buf(&mut read).await? > 0
@@ -153,8 +150,9 @@ async fn serve_stream(mut stream: TcpStream) -> std::io::Result<()> {
 
 async fn serve_datagrams(socket: UdpSocket) -> anyhow::Result<()> {
     let socket = sys::register(socket, Interest::READABLE)?;
-    let (mut receiver, mut waiting, mut reply) =
-        (Receiver::default(), Datagrams::default(), Vec::new());
+    let mut receiver = Receiver::default();
+    let mut waiting = Datagrams::default();
+    let mut reply = Vec::new();
     loop {
         let mut ready = socket.readable().await?;
         if receiver.receive(socket.get_ref()).is_err() || !receiver.may_have_more() {

@@ -1,4 +1,5 @@
-//! The ceiling for UDP in and PROXY TCP out: batched system calls, a connection for each address, and no checks.
+//! The ceiling for UDP in and PROXY TCP out: batched system calls, a connection for each address,
+//! and no checks.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -10,21 +11,19 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 const CLIENTS: u64 = u64::MAX;
 
-struct Link {
+struct Connection {
     stream: TcpStream,
     tenant: IpAddr,
     output: Vec<u8>,
     input: Deframer,
 }
 
-pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Result<()> {
+pub fn serve(port: u16, backend: SocketAddr, mut replies: Datagrams) -> anyhow::Result<()> {
     let socket = socket2::Socket::from(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?);
     sys::tune_listener(&socket, socket2::Domain::IPV4);
     sys::report_destinations(&socket, socket2::Domain::IPV4)?;
-    let (socket, poller) = (
-        UdpSocket::from(socket),
-        epoll::create(epoll::CreateFlags::CLOEXEC)?,
-    );
+    let socket = UdpSocket::from(socket);
+    let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     epoll::add(
         &poller,
         &socket,
@@ -32,14 +31,13 @@ pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Resu
         EventFlags::IN,
     )?;
 
-    let (mut links, mut link_of, mut touched) = (Vec::<Link>::new(), HashMap::new(), Vec::new());
-    let (mut askers, mut next_id) = (vec![(backend, 0); 1 << 16], 0u16);
-    let (mut receiver, mut events) = (Receiver::default(), Vec::with_capacity(1024));
-    let mut replies = if makes_trains {
-        Datagrams::with_gso()
-    } else {
-        Datagrams::default()
-    };
+    let mut connections = Vec::<Connection>::new();
+    let mut connection_of = HashMap::new();
+    let mut touched = Vec::new();
+    let mut clients = vec![(backend, 0); 1 << 16];
+    let mut next_id = 0u16;
+    let mut receiver = Receiver::default();
+    let mut events = Vec::with_capacity(1024);
     let mut buffer = vec![0; 64 << 10];
     loop {
         events.clear();
@@ -48,15 +46,15 @@ pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Resu
         })?;
         for source in events.iter().map(|event| event.data.u64()) {
             if source != CLIENTS {
-                let link = &mut links[source as usize];
-                let length = link.stream.read(&mut buffer)?;
+                let connection = &mut connections[source as usize];
+                let length = connection.stream.read(&mut buffer)?;
                 anyhow::ensure!(length > 0, "the backend closed a connection");
-                link.input.feed(&buffer[..length], |reply| {
-                    let (peer, id): (_, u16) = askers[usize::from(get_u16(reply, 0))];
+                connection.input.feed(&buffer[..length], |reply| {
+                    let (peer, id): (_, u16) = clients[usize::from(get_u16(reply, 0))];
                     replies.push(
                         &[&id.to_be_bytes(), &reply[2..]],
                         Some(peer),
-                        Some(link.tenant),
+                        Some(connection.tenant),
                     );
                     true
                 });
@@ -67,8 +65,8 @@ pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Resu
                     .datagrams()
                     .filter_map(|it| it.destination.map(|to| (it, to)))
                 {
-                    let index = *link_of.entry(tenant).or_insert(links.len());
-                    if index == links.len() {
+                    let index = *connection_of.entry(tenant).or_insert(connections.len());
+                    if index == connections.len() {
                         let mut stream = TcpStream::connect(backend)?;
                         stream.set_nodelay(true)?;
                         stream
@@ -79,19 +77,21 @@ pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Resu
                             EventData::new_u64(index as u64),
                             EventFlags::IN,
                         )?;
-                        links.push(Link {
+                        connections.push(Connection {
                             stream,
                             tenant,
                             output: Vec::new(),
                             input: Deframer::default(),
                         });
                     }
-                    let output = &mut links[index].output;
+                    let output = &mut connections[index].output;
                     let start = output.len();
-                    touched.extend((start == 0).then_some(index));
+                    if start == 0 {
+                        touched.push(index);
+                    }
                     write_frame(output, query.bytes);
                     set_u16(output, start + 2, next_id);
-                    askers[usize::from(next_id)] = (query.peer, get_u16(query.bytes, 0));
+                    clients[usize::from(next_id)] = (query.peer, get_u16(query.bytes, 0));
                     next_id = next_id.wrapping_add(1);
                 }
                 if !receiver.may_have_more() {
@@ -99,8 +99,9 @@ pub fn serve(port: u16, backend: SocketAddr, makes_trains: bool) -> anyhow::Resu
                 }
             }
             for index in touched.drain(..) {
-                let Link { stream, output, .. } = &mut links[index];
-                stream.write_all(output).map(|()| output.clear())?;
+                let Connection { stream, output, .. } = &mut connections[index];
+                stream.write_all(output)?;
+                output.clear();
             }
         }
         replies.flush(&socket, |_, _| None);

@@ -17,7 +17,7 @@ use crate::load::{Pace, Plan, Server, read_queries};
 use crate::machine::{self, Cores};
 use crate::servers::backend::{Backend, KEY, KEYED_CODE};
 
-pub struct Rig {
+pub struct Harness {
     pub namegate: PathBuf,
     /// The root that holds dnsdist, if there is one and it may be entered.
     pub dnsdist_root: Option<PathBuf>,
@@ -38,7 +38,8 @@ pub fn tenant_address(index: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 1).to_bits() + index as u32)
 }
 
-/// Below the range that clients' ports come from, and never the same twice, so no run meets another's TIME_WAIT.
+/// Below the range that clients' ports come from, and never the same twice, so no run meets
+/// another's TIME_WAIT.
 pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(10_000);
     let is_free = |port: &u16| {
@@ -59,7 +60,8 @@ pub fn queries(first_label: &str) -> Vec<Vec<u8>> {
     read_queries("", &query_lines(first_label)).expect("these are names")
 }
 
-/// No route leads to the pool, so every answer shows that the WASM policy chose it. `pool` holds more of its keys.
+/// No route leads to the pool, so every answer shows that the WASM policy chose it. `pool` holds
+/// more of its keys.
 pub fn rules(backend: SocketAddr, tenants: usize, mut pool: Value) -> Value {
     pool["backends"] = json!([backend]);
     if pool["identity"] == "edns" {
@@ -79,7 +81,7 @@ pub fn rules(backend: SocketAddr, tenants: usize, mut pool: Value) -> Value {
     })
 }
 
-impl Rig {
+impl Harness {
     pub fn backend(&self) -> anyhow::Result<Backend> {
         Backend::start(free_port())
     }
@@ -156,7 +158,8 @@ impl Rig {
         )
     }
 
-    /// `words` are as bench/peers/dnsdist.lua reads them. Gives nothing if dnsdist is not installed.
+    /// `words` are as bench/peers/dnsdist.lua reads them. Gives nothing if dnsdist is not
+    /// installed.
     pub fn dnsdist(
         &self,
         transport: Transport,
@@ -201,7 +204,8 @@ impl Rig {
             .map(|_| subject)
     }
 
-    /// It shares the load's core, as the built-in backend does. Gives nothing if Unbound is not installed.
+    /// It shares the load's core, as the built-in backend does. Gives nothing if Unbound is not
+    /// installed.
     pub fn unbound(&self) -> anyhow::Result<Option<Subject>> {
         if Command::new("unbound").arg("-V").output().is_err() {
             return Ok(None);

@@ -1,4 +1,5 @@
-//! The queries of one socket or connection: which are due, which are in flight, and what their answers are worth.
+//! One client socket or connection: which queries are due, which are in flight, and whether their
+//! answers are right.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,11 +14,11 @@ use tokio::sync::Notify;
 
 use super::{Pace, Plan, Run, Server};
 
-pub(super) struct Lane {
+pub(super) struct Client {
     run: Rc<Run>,
     index: usize,
     due: RefCell<Vec<Instant>>,
-    pub bell: Notify,
+    pub has_due: Notify,
     window: RefCell<Window>,
 }
 
@@ -53,13 +54,13 @@ impl Window {
     }
 }
 
-impl Lane {
+impl Client {
     pub fn new(run: Rc<Run>, index: usize) -> Self {
         Self {
             run,
             index,
             due: RefCell::default(),
-            bell: Notify::new(),
+            has_due: Notify::new(),
             window: RefCell::default(),
         }
     }
@@ -86,11 +87,11 @@ impl Lane {
         self.window.borrow().sent.is_empty()
     }
 
-    pub fn fall_due(&self, at: Instant) {
+    pub fn make_due(&self, at: Instant) {
         let mut due = self.due.borrow_mut();
         due.push(at);
         if due.len() == 1 {
-            self.bell.notify_one();
+            self.has_due.notify_one();
         }
     }
 
@@ -102,12 +103,13 @@ impl Lane {
             queries,
             ..
         } = self.plan();
-        let (mut window, mut tally) = (self.window.borrow_mut(), self.run.tally.borrow_mut());
+        let mut window = self.window.borrow_mut();
+        let mut stats = self.run.stats.borrow_mut();
         for due in self.due.borrow_mut().drain(..) {
             if window.sent.len() > usize::from(u16::MAX) {
-                tally.lost += u64::from(window.advance().is_some());
+                stats.lost += u64::from(window.advance().is_some());
             }
-            let count = tally.sent as usize;
+            let count = stats.sent as usize;
             let server = if *transport == Transport::Udp {
                 count
             } else {
@@ -120,44 +122,51 @@ impl Lane {
                 servers[server].address,
             );
             window.sent.push_back(Some(Sent { due, query, server }));
-            tally.sent += 1;
+            stats.sent += 1;
         }
     }
 
     /// `sender` is known for a datagram. A reply to a query that was given up on is ignored.
     pub fn on_reply(&self, reply: &[u8], sender: Option<SocketAddr>, now: Instant) {
-        let mut tally = self.run.tally.borrow_mut();
+        let mut stats = self.run.stats.borrow_mut();
         if reply.len() < HEADER {
-            return tally.wrong += 1;
+            stats.wrong += 1;
+            return;
         }
         let Some(sent) = self.window.borrow_mut().take(get_u16(reply, 0)) else {
             return;
         };
         let server = &self.plan().servers[sent.server];
         let is_from_server = sender.is_none_or(|sender| sender == server.address);
-        match judge(reply, &self.plan().queries[sent.query], server).filter(|_| is_from_server) {
-            Some(true) => {
-                tally.right += 1;
-                tally
+        let verdict = if is_from_server {
+            classify(reply, &self.plan().queries[sent.query], server)
+        } else {
+            Verdict::Wrong
+        };
+        match verdict {
+            Verdict::Right => {
+                stats.right += 1;
+                stats
                     .latency
                     .saturating_record((now - sent.due).as_nanos() as u64);
             }
-            Some(false) => tally.errors += 1,
-            None => tally.wrong += 1,
+            Verdict::Error => stats.errors += 1,
+            Verdict::Wrong => stats.wrong += 1,
         }
         self.run.answered_at.set(now);
         self.replace(now);
     }
 
     pub fn expire(&self) {
-        let (mut window, now) = (self.window.borrow_mut(), Instant::now());
+        let mut window = self.window.borrow_mut();
+        let now = Instant::now();
         while window
             .sent
             .front()
             .is_some_and(|sent| sent.is_none_or(|sent| now - sent.due > self.plan().timeout))
         {
             if window.advance().is_some() {
-                self.run.tally.borrow_mut().lost += 1;
+                self.run.stats.borrow_mut().lost += 1;
                 self.replace(now);
             }
         }
@@ -165,21 +174,29 @@ impl Lane {
 
     fn replace(&self, now: Instant) {
         if self.run.is_sending.get() && matches!(self.plan().pace, Pace::Closed { .. }) {
-            self.fall_due(now);
+            self.make_due(now);
         }
     }
 }
 
-/// Whether `reply` is an answer, not an error. Gives nothing if it is another question's or another tenant's.
-fn judge(reply: &[u8], query: &[u8], server: &Server) -> Option<bool> {
-    let reply = MessageRef::parse(reply)
-        .ok()
-        .filter(|reply| reply.flags() & flag::QR != 0)?;
-    query[HEADER..]
-        .starts_with(reply.question())
-        .then_some(())?;
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Right,
+    /// Truncated, or with a code other than NOERROR and NXDOMAIN.
+    Error,
+    /// Another question's, or another tenant's.
+    Wrong,
+}
+
+fn classify(reply: &[u8], query: &[u8], server: &Server) -> Verdict {
+    let Ok(reply) = MessageRef::parse(reply) else {
+        return Verdict::Wrong;
+    };
+    if reply.flags() & flag::QR == 0 || !query[HEADER..].starts_with(reply.question()) {
+        return Verdict::Wrong;
+    }
     if !rcode::is_answer(reply.rcode()) || reply.flags() & flag::TC != 0 {
-        return Some(false);
+        return Verdict::Error;
     }
     let holds = |data: &[u8], wanted| {
         reply
@@ -190,7 +207,11 @@ fn judge(reply: &[u8], query: &[u8], server: &Server) -> Option<bool> {
         std::net::IpAddr::V4(v4) => holds(&v4.octets(), rtype::A),
         std::net::IpAddr::V6(v6) => holds(&v6.octets(), 28),
     });
-    (is_tenants && !reply.question().is_empty()).then_some(true)
+    if is_tenants && !reply.question().is_empty() {
+        Verdict::Right
+    } else {
+        Verdict::Wrong
+    }
 }
 
 #[cfg(test)]
@@ -213,16 +234,16 @@ mod tests {
                 .unwrap()
         };
         let mut refused = reply(&queries[0], [10, 0, 0, 1]);
-        assert_eq!(judge(&refused, &queries[0], &server), Some(true));
+        assert_eq!(classify(&refused, &queries[0], &server), Verdict::Right);
         assert_eq!(
-            judge(&reply(&queries[0], [10, 0, 0, 2]), &queries[0], &server),
-            None
+            classify(&reply(&queries[0], [10, 0, 0, 2]), &queries[0], &server),
+            Verdict::Wrong
         );
         assert_eq!(
-            judge(&reply(&queries[1], [10, 0, 0, 1]), &queries[0], &server),
-            None
+            classify(&reply(&queries[1], [10, 0, 0, 1]), &queries[0], &server),
+            Verdict::Wrong
         );
         refused[3] |= rcode::REFUSED as u8;
-        assert_eq!(judge(&refused, &queries[0], &server), Some(false));
+        assert_eq!(classify(&refused, &queries[0], &server), Verdict::Error);
     }
 }
