@@ -1,6 +1,7 @@
 //! The addresses of backends that are given by name.
 //!
-//! They are looked up directly, not through the C library, because /etc/resolv.conf may point at this very proxy.
+//! They are looked up directly, not through the C library, because /etc/resolv.conf may point at
+//! this very proxy.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -29,20 +30,13 @@ pub struct Resolver {
 }
 
 pub fn names_in(rules: &RuleSet) -> BTreeSet<String> {
-    let endpoints = rules
-        .pools
-        .values()
-        .flat_map(|pool| &pool.backends)
-        .map(|backend| backend.endpoint());
-    endpoints
-        .filter_map(|endpoint| {
-            if let Endpoint::Host(name, _) = endpoint {
-                Some(name.clone())
-            } else {
-                None
-            }
-        })
-        .collect()
+    let mut names = BTreeSet::new();
+    for backend in rules.pools.values().flat_map(|pool| &pool.backends) {
+        if let Endpoint::Host(name, _) = backend.endpoint() {
+            names.insert(name.clone());
+        }
+    }
+    names
 }
 
 impl Resolver {
@@ -67,41 +61,30 @@ impl Resolver {
         if names.is_empty() {
             return false;
         }
-        let resolver = self
-            .resolver
-            .lock()
-            .clone()
-            .map_or_else(|| self.new_resolver(), Ok);
-        let Ok(resolver) = resolver
-            .inspect_err(|error| tracing::warn!(%error, "backends' names cannot be looked up"))
-        else {
-            return false;
+        let kept = self.resolver.lock().clone();
+        let resolver = match kept.map_or_else(|| self.new_resolver(), Ok) {
+            Ok(resolver) => resolver,
+            Err(error) => {
+                tracing::warn!(%error, "backends' names cannot be looked up");
+                return false;
+            }
         };
         let mut lookups = JoinSet::new();
         for name in names {
-            let resolver = resolver.clone();
-            lookups.spawn(async move {
-                let found = tokio::time::timeout(LOOKUP_LIMIT, resolver.lookup_ip(name.as_str()))
-                    .await
-                    .ok()?
-                    .ok()?;
-                Some((
-                    name,
-                    found
-                        .iter()
-                        .map(|ip| ip.to_canonical())
-                        .collect::<BTreeSet<_>>(),
-                ))
-                .filter(|(_, found)| !found.is_empty())
-            });
+            lookups.spawn(look_up_one(resolver.clone(), name));
         }
         let results = lookups.join_all().await;
         // After a failure, /etc/resolv.conf and /etc/hosts are read again.
-        *self.resolver.lock() = results.iter().all(Option::is_some).then_some(resolver);
+        let has_failed = results.iter().any(Option::is_none);
+        *self.resolver.lock() = if has_failed { None } else { Some(resolver) };
+
+        let mut known = self.known.lock();
         let mut has_changed = false;
         for (name, addresses) in results.into_iter().flatten() {
-            let addresses = Vec::from_iter(addresses);
-            has_changed |= self.known.lock().insert(name, addresses.clone()) != Some(addresses);
+            if known.get(&name) != Some(&addresses) {
+                known.insert(name, addresses);
+                has_changed = true;
+            }
         }
         has_changed
     }
@@ -112,34 +95,38 @@ impl Resolver {
         let (domain, search, system_servers) = system.into_parts();
         let mut addresses = self.settings.resolver.servers.clone();
         if addresses.is_empty() {
-            addresses.extend(
-                system_servers
-                    .iter()
-                    .map(|server| SocketAddr::new(server.ip, 53)),
-            );
+            for server in system_servers {
+                addresses.push(SocketAddr::new(server.ip, 53));
+            }
         }
-        let servers = addresses
-            .into_iter()
-            .filter(|address| !self.settings.listens_on(*address))
-            .map(|address| {
-                let mut server = NameServerConfig::udp_and_tcp(address.ip());
-                server
-                    .connections
-                    .iter_mut()
-                    .for_each(|connection| connection.port = address.port());
-                server
-            });
+        addresses.retain(|address| !self.settings.listens_on(*address));
+        let servers = addresses.into_iter().map(name_server).collect();
+
         options.ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
-        (
-            options.timeout,
-            options.positive_max_ttl,
-            options.negative_max_ttl,
-        ) = (LOOKUP_LIMIT / 2, Some(LONGEST_TTL), Some(Duration::ZERO));
-        let config = ResolverConfig::from_parts(domain, search, servers.collect());
-        Ok(
-            TokioResolver::builder_with_config(config, TokioRuntimeProvider::default())
-                .with_options(options)
-                .build()?,
-        )
+        options.timeout = LOOKUP_LIMIT / 2;
+        options.positive_max_ttl = Some(LONGEST_TTL);
+        options.negative_max_ttl = Some(Duration::ZERO);
+        let config = ResolverConfig::from_parts(domain, search, servers);
+        let builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
+        Ok(builder.with_options(options).build()?)
     }
+}
+
+/// The addresses are sorted, so that a server which rotates them changes nothing.
+async fn look_up_one(resolver: TokioResolver, name: String) -> Option<(String, Vec<IpAddr>)> {
+    let lookup = tokio::time::timeout(LOOKUP_LIMIT, resolver.lookup_ip(name.as_str()));
+    let found = lookup.await.ok()?.ok()?;
+    let addresses: BTreeSet<IpAddr> = found.iter().map(|ip| ip.to_canonical()).collect();
+    if addresses.is_empty() {
+        return None;
+    }
+    Some((name, addresses.into_iter().collect()))
+}
+
+fn name_server(address: SocketAddr) -> NameServerConfig {
+    let mut server = NameServerConfig::udp_and_tcp(address.ip());
+    for connection in &mut server.connections {
+        connection.port = address.port();
+    }
+    server
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use namegate_core::diagnostic::Diagnostic;
+use namegate_core::reconcile::{Paused, RuleFileState, Start};
 use namegate_core::state::CorruptState;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
@@ -129,8 +130,11 @@ impl Server {
             resolver: resolver.clone(),
             runtime: tokio::runtime::Handle::current(),
         };
-        let inherited_gates = old_process.as_ref().map(|old| old.gates().clone());
-        let restored = control::restore(control_context, inherited_gates).await?;
+        let start = match &old_process {
+            Some(old_process) => Start::Takeover(old_process.gates().clone()),
+            None => Start::Fresh,
+        };
+        let restored = control::restore(control_context, start).await?;
         let sockets = Arc::new(Sockets::open(&settings, inherited)?);
 
         if let Some(old_process) = &mut old_process {
@@ -167,7 +171,8 @@ impl Server {
             resolver,
             control.clone(),
         ));
-        // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy node as starting.
+        // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy
+        // node as starting.
         health.first_probes_done().await;
         let admin_state = Arc::new(AdminState {
             rules,
@@ -254,7 +259,7 @@ impl Server {
 fn lock_state(settings: &Settings, inherited: &mut Inheritance) -> anyhow::Result<OwnedFd> {
     match sockets::take(inherited, upgrade::LOCK).pop() {
         Some(lock) => Ok(lock),
-        None => Ok(StateDir(settings.state_dir.clone()).lock()?.into()),
+        None => Ok(StateDir::new(settings.state_dir.clone()).lock()?.into()),
     }
 }
 
@@ -340,9 +345,9 @@ async fn reload(
     }
     let rule_file_changed = loop {
         match control.reload().await {
-            Some(has_changed) => break has_changed,
+            Ok(state) => break state == RuleFileState::Changed,
             // If the takeover fails, this process still owes the reload.
-            None => tokio::time::sleep(Duration::from_millis(100)).await,
+            Err(Paused) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     };
     tracing::info!(

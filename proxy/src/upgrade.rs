@@ -1,4 +1,4 @@
-//! Hands the sockets, the state lock and the gates from a running process to its successor.
+//! Hands the sockets, the state lock and the gates from a running process to a new one.
 //!
 //! ```text
 //! old: stops applying    -> the offer, then its descriptors
@@ -35,7 +35,7 @@ pub const LOCK: &str = "lock";
 /// The old process is gone within five seconds: it drains for this long at most.
 pub const DRAIN_LIMIT: Duration = Duration::from_secs(4);
 const EXIT_LIMIT: Duration = Duration::from_secs(5);
-/// How long no apply is taken while a successor starts.
+/// How long no apply is taken while a new process starts.
 const START_LIMIT: Duration = Duration::from_secs(60);
 
 const READY: u8 = b'R';
@@ -45,7 +45,8 @@ const SERVING: u8 = b'S';
 #[derive(Deserialize, Serialize)]
 struct Offer {
     /// As in the gates file.
-    ledger: String,
+    #[serde(rename = "ledger")]
+    gates: String,
     /// What each of the descriptors that follow is for.
     purposes: Vec<String>,
 }
@@ -97,26 +98,27 @@ impl Handover {
     async fn offer(&self, mut stream: UnixStream) -> anyhow::Result<UnixStream> {
         stream.set_nonblocking(false)?;
         self.admin_open.send_replace(false);
-        let ledger = String::from_utf8(self.control.pause().await.to_lines())?;
+        let gates = String::from_utf8(self.control.pause().await.to_lines())?;
         let mut descriptors = self.sockets.for_new_process()?;
         descriptors.push((LOCK.into(), self.lock.try_clone()?));
         tracing::info!("a successor is taking over");
         tokio::task::spawn_blocking(move || {
             stream.set_write_timeout(Some(START_LIMIT))?;
             let offer = serde_json::to_vec(&Offer {
-                ledger,
+                gates,
                 purposes: descriptors
                     .iter()
                     .map(|(purpose, _)| purpose.clone())
                     .collect(),
             })?;
             stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
-            descriptors
-                .iter()
-                .try_for_each(|(_, descriptor)| send_descriptor(&stream, descriptor))?;
+            for (_, descriptor) in &descriptors {
+                send_descriptor(&stream, descriptor)?;
+            }
             stream.set_read_timeout(Some(START_LIMIT))?;
             expect(&mut stream, READY).context("the successor did not get ready")?;
-            // From here the successor may be serving, so only its death lets this process apply again.
+            // From here the new process may be serving, so only its death lets this one apply
+            // again.
             stream.set_read_timeout(None)?;
             stream.write_all(&[GO])?;
             expect(&mut stream, SERVING).context("the successor did not start to serve")?;
@@ -126,10 +128,10 @@ impl Handover {
     }
 }
 
-/// The successor's link to the process that it replaces.
+/// The new process's connection to the process that it replaces.
 pub struct OldProcess {
     stream: UnixStream,
-    ledger: GateTable,
+    gates: GateTable,
 }
 
 impl OldProcess {
@@ -153,21 +155,20 @@ impl OldProcess {
             .context("the running proxy made no offer")?;
         let offer: Offer =
             serde_json::from_reader(Read::take(&stream, u32::from_be_bytes(length).into()))?;
-        let (ledger, is_whole) = GateTable::from_lines(offer.ledger.as_bytes());
+        let (gates, is_whole) = GateTable::from_lines(offer.gates.as_bytes());
         ensure!(
             is_whole,
             "the running proxy has gates that this version cannot read"
         );
-        let inherited = offer
-            .purposes
-            .into_iter()
-            .map(|purpose| Ok((purpose, receive_descriptor(&stream)?)));
-        let inherited = inherited.collect::<io::Result<_>>()?;
-        Ok(Some((Self { stream, ledger }, inherited)))
+        let mut inherited = Inheritance::new();
+        for purpose in offer.purposes {
+            inherited.push((purpose, receive_descriptor(&stream)?));
+        }
+        Ok(Some((Self { stream, gates }, inherited)))
     }
 
     pub fn gates(&self) -> &GateTable {
-        &self.ledger
+        &self.gates
     }
 
     pub fn ask_to_serve(&mut self) -> anyhow::Result<()> {
@@ -177,8 +178,8 @@ impl OldProcess {
             .context("the running proxy called the takeover off")
     }
 
-    /// Says that this process serves, and waits for the other to end. One that hangs is killed: while it lives, it
-    /// could serve what this one withdraws.
+    /// Says that this process serves, and waits for the other to end. One that hangs is killed:
+    /// while it lives, it could serve what this one withdraws.
     pub async fn wait_for_exit(mut self) -> anyhow::Result<()> {
         let _ = self.stream.write_all(&[SERVING]);
         self.stream.set_nonblocking(true)?;
@@ -191,7 +192,9 @@ impl OldProcess {
         let mut ended = std::pin::pin!(tokio::io::copy(&mut stream, &mut sink));
         if tokio::time::timeout(EXIT_LIMIT, &mut ended).await.is_err() {
             tracing::error!("the old process did not end in time, and is killed");
-            pid.inspect(|pid| _ = kill_process(*pid, Signal::KILL));
+            if let Some(pid) = pid {
+                let _ = kill_process(pid, Signal::KILL);
+            }
             let _ = ended.await;
         }
         Ok(())
@@ -199,10 +202,8 @@ impl OldProcess {
 }
 
 fn send_descriptor(stream: &UnixStream, descriptor: &OwnedFd) -> io::Result<()> {
-    let (mut space, descriptors) = (
-        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-        [descriptor.as_fd()],
-    );
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let descriptors = [descriptor.as_fd()];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     rustix::net::sendmsg(

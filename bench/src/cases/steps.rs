@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use anyhow::{anyhow, ensure};
 use clap::ValueEnum;
-use namegate::control::{Offline, Source};
+use namegate::control::{LocalFiles, Offline, Source};
 use namegate_core::client::{Client, Transport};
 use namegate_core::engine::{
     CloseMode, ConnectParams, ConnectionId, Engine, Event, Io, WorkerIndex,
@@ -123,7 +123,11 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     } else if step != Step::Policy {
         rules["policies"] = json!([]);
     }
-    let source = Source::from_text(&directory.path().join("rules.json"), rules.to_string());
+    let source = Source::from_text(
+        &LocalFiles,
+        &directory.path().join("rules.json"),
+        rules.to_string(),
+    );
     let loaded = Offline::new(
         Compiler {
             program: namegate.into(),

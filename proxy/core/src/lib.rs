@@ -20,6 +20,7 @@ pub mod net;
 pub mod outcome;
 pub mod pipeline;
 pub mod policy;
+pub mod reconcile;
 pub mod rules;
 pub mod snapshot;
 pub mod state;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use hyper::header::{ETAG, IF_MATCH};
 use namegate_core::digest::Digest;
+use namegate_core::reconcile::{GateAction, Paused, SetGateError};
 use namegate_core::rules::{MAX_RULES_BYTES, RuleSet};
-use namegate_core::state::{ApplyOutcome, GateError, Options};
+use namegate_core::state::{ApplyOutcome, Options};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -71,16 +72,16 @@ pub(super) async fn put(mut call: Call) -> Result<Reply, ApiError> {
         text: call.text(MAX_RULES_BYTES).await?,
         files: Default::default(),
     };
-    apply(call, Change::Pushed(Arc::new(bundle)), options).await
+    apply(call, Change::Pushed(bundle.into()), options).await
 }
 
 pub(super) async fn apply_bundle(mut call: Call) -> Result<Reply, ApiError> {
     let options = options(&call, true)?;
     let bundle = serde_json::from_slice(&call.bytes(2 * MAX_RULES_BYTES).await?);
-    let bundle = bundle.map_err(|error| {
+    let bundle: Bundle = bundle.map_err(|error| {
         ApiError::bad_request(error.to_string(), "send {\"name\", \"text\", \"files\"}")
     })?;
-    apply(call, Change::Pushed(Arc::new(bundle)), options).await
+    apply(call, Change::Pushed(bundle.into()), options).await
 }
 
 pub(super) async fn put_tenant(mut call: Call, name: &str) -> Result<Reply, ApiError> {
@@ -139,7 +140,7 @@ fn options(call: &Call, is_whole_set: bool) -> Result<Options, ApiError> {
 
 async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, ApiError> {
     let report = call.state.control.apply(change, options).await;
-    let report = report.ok_or_else(ApiError::taken_over)?;
+    let report = report.map_err(|Paused| ApiError::taken_over())?;
     if report.outcome == ApplyOutcome::Applied && !options.dry_run {
         call.state.health.first_probes_done().await;
     }
@@ -163,11 +164,16 @@ async fn apply(call: Call, change: Change, options: Options) -> Result<Reply, Ap
 
 pub(super) async fn set_gate(call: Call, name: &str, is_gated: bool) -> Result<Reply, ApiError> {
     call.allow_only(&[])?;
-    let changed = call.state.control.set_gate(name.to_owned(), is_gated);
-    match changed.await.ok_or_else(ApiError::taken_over)? {
+    let action = if is_gated {
+        GateAction::Gate
+    } else {
+        GateAction::Ungate
+    };
+    match call.state.control.set_gate(name.to_owned(), action).await {
         Ok(report) => Ok(http::json(StatusCode::OK, &report)),
-        Err(GateError::UnknownTenant) => Err(ApiError::no_tenant(&call.state, name)),
-        Err(GateError::Failed(why)) => Err(ApiError::new(
+        Err(SetGateError::Paused) => Err(ApiError::taken_over()),
+        Err(SetGateError::UnknownTenant) => Err(ApiError::no_tenant(&call.state, name)),
+        Err(SetGateError::Failed(why)) => Err(ApiError::new(
             StatusCode::INTERNAL_SERVER_ERROR,
             why,
             "mend that, and try again",

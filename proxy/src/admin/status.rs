@@ -109,7 +109,7 @@ impl Status {
             gated: snapshot.gated_names(),
             gates: summary.gates,
             durable: summary.is_saved,
-            last_apply: summary.last_apply,
+            last_apply: summary.last_apply.map(LastApply::from),
             retrying: summary.is_retrying,
             pools: pools.collect(),
             listeners: listeners

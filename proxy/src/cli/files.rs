@@ -156,7 +156,7 @@ pub fn explain(Explain { query, to, rules }: Explain, config: &Config, output: O
 }
 
 pub fn reset_state(settings: &Settings, output: Output) -> Outcome {
-    let directory = StateDir(settings.state_dir.clone());
+    let directory = StateDir::new(settings.state_dir.clone());
     let _lock = directory.lock()?;
     let suffix = crate::clock::timestamp().replace(':', "");
     let (moved, ledger) = Store::new(directory)

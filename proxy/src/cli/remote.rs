@@ -17,7 +17,7 @@ use super::output::{self, Exit, Failure, Output, counted, row};
 use crate::admin::client::{AdminClient, with_query};
 use crate::admin::status::Status;
 use crate::admin::{ErrorBody, Flushed, GateReport, Uploaded};
-use crate::control::{Found, Source};
+use crate::control::{Bundle, Found, LocalFiles, Source};
 
 const LIFTING: &str =
     "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
@@ -82,10 +82,9 @@ impl Proxy {
         }: Apply,
     ) -> Outcome {
         let Source {
-            mut bundle,
-            contents,
-            ..
-        } = Source::read(&rules).map_err(Failure::Diagnostics)?;
+            written, contents, ..
+        } = Source::read(&LocalFiles, &rules).map_err(Failure::Diagnostics)?;
+        let mut bundle = Bundle::from(written);
         let flag = |is_set: bool| is_set.then(|| "true".into());
         let parameters = [
             ("dry_run", flag(dry_run)),

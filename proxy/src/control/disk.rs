@@ -11,12 +11,27 @@ use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
 use rustix::io::Errno;
 
 /// Compiled code. It is only a cache, and may be deleted at any time.
-pub const COMPILED: &str = "compiled";
+const COMPILED: &str = "compiled";
 
-pub struct StateDir(pub PathBuf);
+#[derive(Clone)]
+pub struct StateDir(PathBuf);
 
 impl StateDir {
-    /// Creates the directory if need be, and locks it. The lock lasts while any copy of the descriptor is open.
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub(super) fn compiled_code(&self) -> PathBuf {
+        self.0.join(COMPILED)
+    }
+
+    /// If it fails, policies are compiled at each start.
+    pub(super) fn create_compiled_code(&self) {
+        let _ = private_directory(&self.compiled_code());
+    }
+
+    /// Creates the directory if need be, and locks it. The lock lasts while any copy of the
+    /// descriptor is open.
     pub fn lock(&self) -> anyhow::Result<File> {
         let path = self.0.display();
         private_directory(&self.0)
@@ -26,7 +41,8 @@ impl StateDir {
         match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => {
                 bail!(
-                    "another namegate uses the state directory {path}\n  fix: stop it first; only `namegate run --takeover` can start beside it"
+                    "another namegate uses the state directory {path}\n  fix: stop it first; only \
+                     `namegate run --takeover` can start beside it"
                 )
             }
             locked => locked
@@ -36,7 +52,7 @@ impl StateDir {
     }
 }
 
-pub fn private_directory(path: &Path) -> io::Result<()> {
+fn private_directory(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new()
         .recursive(true)
         .mode(0o700)
@@ -79,7 +95,8 @@ impl Disk for StateDir {
     }
 
     fn swap(&mut self, from: &str, to: &str) -> io::Result<()> {
-        let (from, to) = (self.0.join(from), self.0.join(to));
+        let from = self.0.join(from);
+        let to = self.0.join(to);
         match renameat_with(CWD, &from, CWD, &to, RenameFlags::EXCHANGE) {
             Err(Errno::NOENT | Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => fs::rename(from, to),
             exchanged => Ok(exchanged?),

@@ -1,17 +1,17 @@
-//! How other threads get work done on the control thread.
+//! The commands that the control thread takes, and how other threads send them.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
-use tokio::sync::oneshot;
-
+use namegate_core::reconcile::{Change, GateAction, Paused, RuleFileState, SetGateError, Summary};
 use namegate_core::rules::ConfigName;
-use namegate_core::state::{GateError, GateTable, Options, Report};
+use namegate_core::state::{GateTable, Options, Report};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use super::{Change, Control, Summary};
+use tokio::sync::oneshot;
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct GateReport {
@@ -22,136 +22,140 @@ pub struct GateReport {
     pub durable: bool,
 }
 
-type Job = Box<dyn FnOnce(&mut Control) + Send>;
-
 #[derive(Clone)]
 pub struct ControlHandle {
+    commands: mpsc::Sender<Command>,
+    urgent: UrgentCommands,
     summary: Arc<Mutex<Summary>>,
-    jobs: mpsc::Sender<Job>,
-    waiting: Arc<AtomicUsize>,
-}
-
-pub struct Inbox {
-    pub(super) jobs: mpsc::Receiver<Job>,
-    /// How many of them are urgent.
-    pub(super) waiting: Arc<AtomicUsize>,
-}
-
-pub fn channel(summary: Arc<Mutex<Summary>>) -> (ControlHandle, Inbox) {
-    let ((jobs, receiver), waiting) = (mpsc::channel(), Arc::<AtomicUsize>::default());
-    (
-        ControlHandle {
-            summary,
-            jobs,
-            waiting: waiting.clone(),
-        },
-        Inbox {
-            jobs: receiver,
-            waiting,
-        },
-    )
 }
 
 impl ControlHandle {
+    /// How things stood after the last command. It does not wait for the control thread.
     pub fn summary(&self) -> Summary {
         self.summary.lock().clone()
     }
 
-    pub async fn apply(&self, change: Change, options: Options) -> Option<Report> {
-        self.change(!options.dry_run, move |control| {
-            control.apply(change, options)
-        })
-        .await
+    pub async fn apply(&self, change: Change, options: Options) -> Result<Report, Paused> {
+        self.send(|reply| Command::Apply(change, options, reply))
+            .await
     }
 
     pub async fn set_gate(
         &self,
         tenant: String,
-        is_gated: bool,
-    ) -> Option<Result<GateReport, GateError>> {
-        self.change(true, move |control| {
-            let controller = &mut control.controller;
-            if is_gated {
-                controller.gate(&tenant)
-            } else {
-                controller.ungate(&tenant)
-            }?;
-            let name = namegate_core::diagnostic::printable(&tenant);
-            tracing::warn!(tenant = %name, gated = is_gated, "gate changed by hand");
-            Ok(GateReport {
-                tenant,
-                gated: controller.snapshot().gated_names(),
-                durable: controller.is_saved(),
-            })
-        })
-        .await
+        action: GateAction,
+    ) -> Result<GateReport, SetGateError> {
+        self.send(|reply| Command::SetGate(tenant, action, reply))
+            .await
     }
 
-    /// Gives whether the rule file had changed.
-    pub async fn reload(&self) -> Option<bool> {
-        self.change(true, |control| {
-            let has_changed = control.apply_file().is_some();
-            control.refresh();
-            has_changed
-        })
-        .await
+    /// Applies the rule file if it has changed, and reads keys again.
+    pub async fn reload(&self) -> Result<RuleFileState, Paused> {
+        self.send(Command::Reload).await
     }
 
+    /// Serves the active rules with keys and addresses as they are now.
     pub async fn refresh(&self) {
-        self.run(false, Control::refresh).await
+        self.send(Command::Refresh).await
     }
 
     /// Takes no more changes. Gives the gates, which may not all be on disk.
     pub async fn pause(&self) -> GateTable {
-        self.run(true, |control| {
-            control.is_frozen = true;
-            control.controller.save();
-            control.controller.ledger().clone()
-        })
-        .await
+        self.send(Command::Pause).await
     }
 
     pub async fn resume(&self) {
-        self.run(false, |control| control.is_frozen = false).await
+        self.send(Command::Resume).await
     }
 
     /// The old process has gone, so this one may apply.
     pub async fn finish_takeover(&self) {
-        self.run(false, |control| {
-            control.is_frozen = false;
-            control.apply_file();
-        })
-        .await
+        self.send(Command::FinishTakeover).await
     }
 
-    /// Runs `job` on the control thread. A job that `is_urgent` cuts a slow compilation short.
-    async fn run<T: Send + 'static>(
-        &self,
-        is_urgent: bool,
-        job: impl FnOnce(&mut Control) -> T + Send + 'static,
-    ) -> T {
-        let ((done, result), waiting) = (oneshot::channel(), self.waiting.clone());
-        waiting.fetch_add(is_urgent.into(), Relaxed);
-        let _ = self.jobs.send(Box::new(move |control| {
-            waiting.fetch_sub(is_urgent.into(), Relaxed);
-            let result = job(control);
-            control.summarise();
-            let _ = done.send(result);
-        }));
+    async fn send<T>(&self, with_reply: impl FnOnce(Reply<T>) -> Command) -> T {
+        let (reply, result) = oneshot::channel();
+        let command = with_reply(reply);
+        if command.is_urgent() {
+            self.urgent.0.fetch_add(1, Relaxed);
+        }
+        let _ = self.commands.send(command);
         result
             .await
             .expect("the control thread outlives its handles")
     }
+}
 
-    /// Like [`ControlHandle::run`], but gives nothing during a takeover.
-    async fn change<T: Send + 'static>(
-        &self,
-        is_urgent: bool,
-        job: impl FnOnce(&mut Control) -> T + Send + 'static,
-    ) -> Option<T> {
-        self.run(is_urgent, |control| {
-            (!control.is_frozen).then(|| job(control))
-        })
-        .await
+pub(super) type Reply<T> = oneshot::Sender<T>;
+
+/// All that the control thread can be asked to do.
+pub(super) enum Command {
+    Apply(Change, Options, Reply<Result<Report, Paused>>),
+    SetGate(String, GateAction, Reply<Result<GateReport, SetGateError>>),
+    Reload(Reply<Result<RuleFileState, Paused>>),
+    Refresh(Reply<()>),
+    Pause(Reply<GateTable>),
+    Resume(Reply<()>),
+    FinishTakeover(Reply<()>),
+}
+
+impl Command {
+    /// Whether it cuts a slow compilation short.
+    fn is_urgent(&self) -> bool {
+        match self {
+            Self::Apply(_, options, _) => !options.dry_run,
+            Self::SetGate(..) | Self::Reload(_) | Self::Pause(_) => true,
+            Self::Refresh(_) | Self::Resume(_) | Self::FinishTakeover(_) => false,
+        }
+    }
+}
+
+/// Counts the urgent commands that were sent and not yet received.
+#[derive(Clone, Default)]
+pub(super) struct UrgentCommands(Arc<AtomicUsize>);
+
+impl UrgentCommands {
+    pub fn are_waiting(&self) -> bool {
+        self.0.load(Relaxed) > 0
+    }
+}
+
+/// The control thread's end of the channel.
+pub(super) struct Inbox {
+    commands: mpsc::Receiver<Command>,
+    urgent: UrgentCommands,
+    summary: Arc<Mutex<Summary>>,
+}
+
+impl Inbox {
+    pub fn new() -> (Self, ControlHandle) {
+        let (sender, receiver) = mpsc::channel();
+        let inbox = Self {
+            commands: receiver,
+            urgent: UrgentCommands::default(),
+            summary: Arc::default(),
+        };
+        let handle = ControlHandle {
+            commands: sender,
+            urgent: inbox.urgent.clone(),
+            summary: inbox.summary.clone(),
+        };
+        (inbox, handle)
+    }
+
+    pub fn receive(&self, timeout: Duration) -> Result<Command, RecvTimeoutError> {
+        let command = self.commands.recv_timeout(timeout)?;
+        if command.is_urgent() {
+            self.urgent.0.fetch_sub(1, Relaxed);
+        }
+        Ok(command)
+    }
+
+    pub fn urgent_commands(&self) -> UrgentCommands {
+        self.urgent.clone()
+    }
+
+    pub fn set_summary(&self, summary: Summary) {
+        *self.summary.lock() = summary;
     }
 }

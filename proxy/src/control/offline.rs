@@ -5,15 +5,20 @@ use std::sync::Arc;
 
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
+use namegate_core::reconcile::Source;
 use namegate_core::snapshot::Snapshot;
-
-use super::resources::Gatherer;
-use super::source::Source;
-use crate::settings::Settings;
 use namegate_sandbox::ModuleCache;
 use namegate_sandbox::compile::Compiler;
 
-pub struct Offline(Gatherer);
+use super::resources::ResourceLoader;
+use crate::fs::LocalFiles;
+use crate::settings::Settings;
+
+const CACHE_BYTES: usize = 64 << 20;
+
+pub struct Offline {
+    loader: ResourceLoader,
+}
 
 pub struct Checked {
     pub snapshot: Arc<Snapshot>,
@@ -24,46 +29,37 @@ pub struct Checked {
 
 impl Offline {
     pub fn new(compiler: Compiler, settings: Option<Settings>) -> anyhow::Result<Self> {
-        Ok(Self(Gatherer::new(
-            ModuleCache::new(compiler)?,
-            settings.map(Arc::new),
-        )))
+        let loader = ResourceLoader::new(ModuleCache::new(compiler)?, settings.map(Arc::new));
+        Ok(Self { loader })
     }
 
     pub fn load_file(&mut self, path: &Path) -> Result<Checked, Vec<Diagnostic>> {
-        self.load(Source::read(path)?)
+        self.load(Source::read(&LocalFiles, path)?)
     }
 
-    pub fn load(
-        &mut self,
-        Source {
-            contents, draft, ..
-        }: Source,
-    ) -> Result<Checked, Vec<Diagnostic>> {
-        let draft = draft?;
-        let prepared = self.0.gather(
-            &draft.file,
-            &draft.rules,
-            &|digest| contents.get(digest).cloned(),
-            &|| true,
-        );
-        let mut prepared = prepared.expect("nothing interrupts it");
-        prepared.diagnostics.extend(draft.diagnostics);
-        prepared.diagnostics.sort_by_key(|problem| problem.line);
+    pub fn load(&mut self, source: Source) -> Result<Checked, Vec<Diagnostic>> {
+        let parsed = source.parsed?;
+        let files = |digest: &_| source.contents.get(digest).cloned();
+        let mut prepared = self
+            .loader
+            .load(&parsed.file, &parsed.rules, &files, &|| true)
+            .expect("nothing interrupts it");
+        prepared.diagnostics.extend(parsed.diagnostics);
+        prepared.diagnostics.sort_by_key(|error| error.line);
         if !prepared.diagnostics.is_empty() {
             return Err(prepared.diagnostics);
         }
-        let digest = Digest::of(&draft.rules.canonical_json());
+        let digest = Digest::of(&parsed.rules.canonical_json());
         let snapshot = Snapshot::default().next(
-            draft.version.unwrap_or(0),
+            parsed.version.unwrap_or(0),
             digest,
-            draft.rules.into(),
+            parsed.rules.into(),
             &prepared.resources,
-            64 << 20,
+            CACHE_BYTES,
         );
         Ok(Checked {
             snapshot: snapshot.into(),
-            version: draft.version,
+            version: parsed.version,
             warnings: prepared.warnings,
         })
     }

@@ -1,6 +1,7 @@
 //! Modules and lists that were uploaded for an apply that has not come yet.
 //!
-//! They wait in memory: a full disk then cannot stop an upload, and so cannot stop the withdrawal that follows it.
+//! They wait in memory: a full disk then cannot stop an upload, and so cannot stop the withdrawal
+//! that follows it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,10 +12,12 @@ use parking_lot::Mutex;
 
 const MAX_TOTAL_BYTES: usize = 1 << 30;
 const MAX_FILES: usize = 16_384;
-const LIFE: Duration = Duration::from_secs(600);
+const LIFETIME: Duration = Duration::from_secs(600);
 
-/// Its bytes, and when they came.
-type Upload = (Arc<[u8]>, Instant);
+struct Upload {
+    bytes: Arc<[u8]>,
+    received_at: Instant,
+}
 
 #[derive(Default)]
 pub struct Uploads(Mutex<HashMap<Digest, Upload>>);
@@ -24,27 +27,27 @@ impl Uploads {
     pub fn add(&self, digest: Digest, bytes: Arc<[u8]>) -> bool {
         let mut waiting = self.0.lock();
         waiting.remove(&digest);
-        let total = waiting
-            .values()
-            .map(|(bytes, _)| bytes.len())
-            .sum::<usize>()
-            + bytes.len();
-        let has_room = total <= MAX_TOTAL_BYTES && waiting.len() < MAX_FILES;
-        waiting.extend(has_room.then(|| (digest, (bytes, Instant::now()))));
-        has_room
+        let total: usize = waiting.values().map(|upload| upload.bytes.len()).sum();
+        if total + bytes.len() > MAX_TOTAL_BYTES || waiting.len() >= MAX_FILES {
+            return false;
+        }
+        let received_at = Instant::now();
+        waiting.insert(digest, Upload { bytes, received_at });
+        true
     }
 
     pub fn get(&self, digest: &Digest) -> Option<Arc<[u8]>> {
-        self.0.lock().get(digest).map(|(bytes, _)| bytes.clone())
+        Some(self.0.lock().get(digest)?.bytes.clone())
     }
 
-    /// For files that are on disk now.
-    pub fn forget<'a>(&self, digests: impl Iterator<Item = &'a Digest>) {
-        let mut waiting = self.0.lock();
-        digests.for_each(|digest| _ = waiting.remove(digest));
+    /// For a file that is on disk now.
+    pub fn forget(&self, digest: &Digest) {
+        self.0.lock().remove(digest);
     }
 
     pub fn expire(&self) {
-        self.0.lock().retain(|_, (_, since)| since.elapsed() < LIFE);
+        self.0
+            .lock()
+            .retain(|_, upload| upload.received_at.elapsed() < LIFETIME);
     }
 }

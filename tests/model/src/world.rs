@@ -110,7 +110,7 @@ impl<B: Backends> World<B> {
 
     /// Has every worker install all that the controller has published, at once.
     pub fn install_published(&mut self) {
-        while let Some(snapshot) = self.controller.runtime.published.pop_front() {
+        while let Some(snapshot) = self.controller.runtime_mut().published.pop_front() {
             for worker in 0..self.workers.len() {
                 self.install(worker, snapshot.clone());
             }

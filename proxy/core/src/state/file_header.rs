@@ -1,6 +1,7 @@
 //! The wrapping of a state file: `namegate-KIND FORMAT LENGTH SHA256`, a newline, then the payload.
 //!
-//! The header has one spelling and the checksum covers all the rest, so no cut or changed byte goes unnoticed.
+//! The header has one spelling and the checksum covers all the rest, so no cut or changed byte goes
+//! unnoticed.
 
 use crate::digest::Digest;
 

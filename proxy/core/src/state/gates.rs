@@ -24,10 +24,12 @@ pub struct Gate {
 pub struct GateTable {
     withdrawn: BTreeMap<Withdrawal, u64>,
     by_hand: BTreeSet<Withdrawal>,
-    /// The fingerprint of the `rules` file when it was last tried, so that a restart does not undo a later push.
-    pub tried: Option<Fingerprint>,
+    /// How the `rules` file was when it was last tried, so that a restart does not undo a later
+    /// push.
+    last_file_hash: Option<Fingerprint>,
 }
 
+/// Tells whether a rule file, or a file that it names, has changed.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Fingerprint {
     pub text: Digest,
@@ -38,7 +40,8 @@ pub struct Fingerprint {
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Line {
-    Tried(Fingerprint),
+    #[serde(rename = "tried")]
+    LastFileHash(Fingerprint),
     Gate(Gate),
 }
 
@@ -50,23 +53,21 @@ impl Withdrawal {
 }
 
 impl GateTable {
-    pub fn add(
-        &mut self,
-        Gate {
-            withdrawal,
-            version,
-        }: Gate,
-    ) {
-        match version {
-            Some(version) => {
-                _ = self
-                    .withdrawn
-                    .entry(withdrawal)
-                    .and_modify(|known| *known = version.max(*known))
-                    .or_insert(version)
-            }
-            None => _ = self.by_hand.insert(withdrawal),
+    pub fn add(&mut self, gate: Gate) {
+        if let Some(version) = gate.version {
+            let known = self.withdrawn.entry(gate.withdrawal).or_default();
+            *known = version.max(*known);
+        } else {
+            self.by_hand.insert(gate.withdrawal);
         }
+    }
+
+    pub fn last_file_hash(&self) -> Option<Fingerprint> {
+        self.last_file_hash
+    }
+
+    pub(super) fn set_last_file_hash(&mut self, hash: Option<Fingerprint>) {
+        self.last_file_hash = hash;
     }
 
     pub fn gates(&self) -> impl Iterator<Item = Gate> {
@@ -95,36 +96,32 @@ impl GateTable {
         carried_out.map(|(_, version)| *version).max().unwrap_or(0)
     }
 
-    /// Lifts the gates that `rules` carries out, and those below `granted`, the last version that was stated outright.
-    /// Both come from the retained file, so a crash cannot part a rule set from the lifting of its gates.
-    pub fn lift(&mut self, rules: &RuleSet, granted: u64) {
+    /// Lifts the gates that `rules` carries out, and those below the last version that an apply
+    /// stated. Both come from the retained file, so a crash cannot part a rule set from the lifting
+    /// of its gates.
+    pub fn lift(&mut self, rules: &RuleSet, last_explicit: u64) {
         self.withdrawn.retain(|withdrawal, version| {
-            granted <= *version && is_still_granted(withdrawal, rules)
+            last_explicit <= *version && is_still_granted(withdrawal, rules)
         });
     }
 
     /// One gate for each tenant that has any, which stops all of it.
     pub fn by_whole_tenants(&self) -> Self {
         let mut coarse = Self {
-            tried: self.tried,
+            last_file_hash: self.last_file_hash,
             ..Self::default()
         };
-        self.gates().for_each(|gate| {
-            coarse.add(Gate {
-                withdrawal: Withdrawal {
-                    access: Access::Tenant,
-                    ..gate.withdrawal
-                },
-                ..gate
-            })
-        });
+        for mut gate in self.gates() {
+            gate.withdrawal.access = Access::Tenant;
+            coarse.add(gate);
+        }
         coarse
     }
 
     pub fn reset_versions(&mut self, version: u64) {
-        self.withdrawn
-            .values_mut()
-            .for_each(|known| *known = version);
+        for known in self.withdrawn.values_mut() {
+            *known = version;
+        }
     }
 
     pub fn ungate(&mut self, tenant: &str) {
@@ -145,36 +142,30 @@ impl GateTable {
     /// The gates of each of a snapshot's tenants, by slot.
     pub fn for_snapshot(&self, snapshot: &Snapshot) -> HashMap<TenantSlot, Gated> {
         let mut all: HashMap<TenantSlot, Gated> = HashMap::new();
-        for Gate {
-            withdrawal,
-            version,
-        } in self.gates()
-        {
-            let Some(tenant) = snapshot
-                .tenants
-                .named(&withdrawal.tenant)
-                .filter(|it| withdrawal.concerns(&it.config))
-            else {
+        for gate in self.gates() {
+            let Some(tenant) = snapshot.tenants.named(&gate.withdrawal.tenant) else {
                 continue;
             };
+            if !gate.withdrawal.concerns(&tenant.config) {
+                continue;
+            }
             let gated = all.entry(tenant.slot).or_default();
-            gated.by_hand |= version.is_none();
-            gated.withdrawn.extend(version.map(|_| withdrawal.access));
+            match gate.version {
+                Some(_) => gated.withdrawn.push(gate.withdrawal.access),
+                None => gated.by_hand = true,
+            }
         }
-        all.values_mut()
-            .for_each(|gated| gated.withdrawn.sort_unstable());
+        for gated in all.values_mut() {
+            gated.withdrawn.sort_unstable();
+        }
         all
     }
 
     /// One JSON value on each line, so that the whole ones can be read out of a damaged file.
     pub fn to_lines(&self) -> Vec<u8> {
         let mut text = Vec::new();
-        for line in self
-            .tried
-            .map(Line::Tried)
-            .into_iter()
-            .chain(self.gates().map(Line::Gate))
-        {
+        let hash = self.last_file_hash.map(Line::LastFileHash);
+        for line in hash.into_iter().chain(self.gates().map(Line::Gate)) {
             serde_json::to_writer(&mut text, &line).expect("a gate is plain JSON");
             text.push(b'\n');
         }
@@ -183,19 +174,20 @@ impl GateTable {
 
     /// Gives what it could read, and whether that was all.
     pub fn from_lines(text: &[u8]) -> (Self, bool) {
-        let (mut ledger, mut is_whole) = (Self::default(), true);
+        let mut gates = Self::default();
+        let mut is_whole = true;
         for line in text
             .trim_ascii()
             .split(|byte| *byte == b'\n')
             .filter(|line| !line.is_empty())
         {
             match serde_json::from_slice(line) {
-                Ok(Line::Tried(fingerprint)) => ledger.tried = Some(fingerprint),
-                Ok(Line::Gate(gate)) => ledger.add(gate),
+                Ok(Line::LastFileHash(fingerprint)) => gates.last_file_hash = Some(fingerprint),
+                Ok(Line::Gate(gate)) => gates.add(gate),
                 Err(_) => is_whole = false,
             }
         }
-        (ledger, is_whole)
+        (gates, is_whole)
     }
 }
 

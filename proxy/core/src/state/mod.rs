@@ -4,12 +4,13 @@ mod controller;
 mod file_header;
 mod gates;
 mod report;
+mod runtime;
 mod store;
+mod versions;
 
-pub use controller::{
-    CompileDeadline, Controller, FileSource, GateError, Interrupted, Options, Prepared, Runtime,
-};
+pub use controller::{Controller, GateError};
 pub use file_header::{FORMAT, add_header, check_header};
 pub use gates::{Fingerprint, Gate, GateTable};
-pub use report::{ApplyOutcome, Report};
+pub use report::{ApplyOutcome, Options, Report};
+pub use runtime::{CompileDeadline, FileSource, Interrupted, Prepared, Runtime};
 pub use store::{CorruptState, Disk, GATES, MODULES, RULES, Store};

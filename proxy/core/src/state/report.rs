@@ -1,4 +1,4 @@
-//! What an apply tells its caller.
+//! What an apply is told, and what it tells its caller.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,6 +6,19 @@ use serde::{Deserialize, Serialize};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::rules::{Change, ConfigName};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub dry_run: bool,
+    pub if_version: Option<u64>,
+    pub if_digest: Option<Digest>,
+    /// Takes the version as it is, even below the active one.
+    pub reset_version: bool,
+    /// A change to one tenant leaves the version alone.
+    pub keep_version: bool,
+    /// A retry sets no gates: the first try did, and `ungate` may have lifted them since.
+    pub is_retry: bool,
+}
 
 crate::keywords! {
     pub enum ApplyOutcome {

@@ -1,13 +1,13 @@
-//! The state directory. Every change to it is one rename, so a crash leaves the old state or the new one.
+//! The state directory. Every change to it is one rename, so a crash leaves the old state or the
+//! new one.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::file_header::{add_header, check_header};
 use super::gates::GateTable;
+use super::versions::Versions;
 use crate::digest::Digest;
 use crate::rules::{NoFiles, ParsedRules, RuleSet};
 
@@ -15,7 +15,8 @@ pub const RULES: &str = "rules.retained";
 pub const GATES: &str = "gates";
 pub const MODULES: &str = "modules";
 const NEXT_RULES: &str = "rules.next";
-/// As large as `gates`. New gates are written over it and the two change places, which takes no free space.
+/// As large as `gates`. New gates are written over it and the two change places, which takes no
+/// free space.
 const SPARE_GATES: &str = "gates.spare";
 const LEAST_GATE_SPACE: usize = 32 << 10;
 
@@ -27,7 +28,8 @@ pub trait Disk {
     fn sync(&mut self, name: &str) -> io::Result<()>;
     /// Makes all creations, renames and removals durable.
     fn sync_names(&mut self) -> io::Result<()>;
-    /// Gives the file `from` the name `to`, in one step. A file that had that name takes `from`, where the system can.
+    /// Gives the file `from` the name `to`, in one step. A file that had that name takes `from`,
+    /// where the system can.
     fn swap(&mut self, from: &str, to: &str) -> io::Result<()>;
     /// Succeeds if there is no such file.
     fn remove(&mut self, name: &str) -> io::Result<()>;
@@ -43,15 +45,6 @@ pub struct CorruptState {
     pub cause: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub(super) struct Versions {
-    pub version: u64,
-    /// The last version that an apply stated outright, above the one then active. It lifts the gates below it.
-    pub granted: u64,
-    /// The highest version of a gate that was carried out. With the gate gone, only this keeps earlier sets out.
-    pub floor: u64,
-}
-
 pub(super) struct Retained {
     pub versions: Versions,
     pub digest: Digest,
@@ -62,6 +55,7 @@ pub struct Store<D> {
     disk: D,
     /// The files in `modules/` that were checked or written by this process.
     stored: BTreeSet<Digest>,
+    /// The payload size that both `gates` and its spare already have room for.
     gate_space: usize,
 }
 
@@ -69,7 +63,7 @@ fn module_name(digest: &Digest) -> String {
     format!("{MODULES}/{}", digest.hex())
 }
 
-fn damage(file: &str, cause: impl Into<String>) -> CorruptState {
+fn corrupt(file: &str, cause: impl Into<String>) -> CorruptState {
     CorruptState {
         file: file.into(),
         cause: cause.into(),
@@ -88,7 +82,7 @@ impl<D: Disk> Store<D> {
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>, CorruptState> {
         self.disk
             .read(name)
-            .map_err(|error| damage(name, format!("cannot be read: {error}")))
+            .map_err(|error| corrupt(name, format!("cannot be read: {error}")))
     }
 
     /// Reads and checks everything, and writes nothing.
@@ -101,9 +95,9 @@ impl<D: Disk> Store<D> {
         let Some(file) = self.read(RULES)? else {
             return Ok(None);
         };
-        let payload = check_header("rules", &file).map_err(|cause| damage(RULES, cause))?;
+        let payload = check_header("rules", &file).map_err(|cause| corrupt(RULES, cause))?;
         let unusable = |why: &str| {
-            damage(
+            corrupt(
                 RULES,
                 format!("holds rules that this namegate cannot use: {why}"),
             )
@@ -114,36 +108,37 @@ impl<D: Disk> Store<D> {
             .ok_or_else(|| unusable("no text"))?;
         let versions =
             serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
-        let draft = ParsedRules::read(RULES, json, &mut NoFiles)
+        let parsed = ParsedRules::read(RULES, json, &mut NoFiles)
             .map_err(|diagnostics| unusable(&diagnostics[0].cause))?;
-        if let Some(problem) = draft.diagnostics.first() {
-            return Err(unusable(&problem.cause));
+        if let Some(error) = parsed.diagnostics.first() {
+            return Err(unusable(&error.cause));
         }
-        for digest in draft.rules.files() {
+        for digest in parsed.rules.files() {
             let name = module_name(&digest);
             match self.read(&name)? {
                 Some(bytes) if Digest::of(&bytes) == digest => self.stored.insert(digest),
-                Some(_) => return Err(damage(&name, "was altered: it does not match its name")),
-                None => return Err(damage(&name, "is missing, and the retained rules use it")),
+                Some(_) => return Err(corrupt(&name, "was altered: it does not match its name")),
+                None => return Err(corrupt(&name, "is missing, and the retained rules use it")),
             };
         }
         Ok(Some(Retained {
             versions,
             digest: Digest::of(json.as_bytes()),
-            rules: draft.rules,
+            rules: parsed.rules,
         }))
     }
 
     fn load_gates(&mut self) -> Result<GateTable, CorruptState> {
         let Some(file) = self.read(GATES)? else {
-            // The gates are written before the first rules are, so rules without them have lost something.
+            // The gates are written before the first rules are, so rules without them have lost
+            // something.
             return if self.read(RULES)?.is_some() {
-                Err(damage(GATES, "is missing"))
+                Err(corrupt(GATES, "is missing"))
             } else {
                 Ok(GateTable::default())
             };
         };
-        let payload = check_header("gates", &file).map_err(|cause| damage(GATES, cause))?;
+        let payload = check_header("gates", &file).map_err(|cause| corrupt(GATES, cause))?;
         let spare = self
             .disk
             .read(SPARE_GATES)
@@ -156,17 +151,17 @@ impl<D: Disk> Store<D> {
             0
         };
         match GateTable::from_lines(payload) {
-            (ledger, true) => Ok(ledger),
-            (_, false) => Err(damage(GATES, "holds gates that this namegate cannot read")),
+            (gates, true) => Ok(gates),
+            (_, false) => Err(corrupt(GATES, "holds gates that this namegate cannot read")),
         }
     }
 
     pub fn file(&self, digest: &Digest) -> Option<Arc<[u8]>> {
-        self.stored
-            .contains(digest)
-            .then(|| self.disk.read(&module_name(digest)).ok()?)
-            .flatten()
-            .map(Arc::from)
+        if !self.has_file(digest) {
+            return None;
+        }
+        let bytes = self.disk.read(&module_name(digest)).ok()??;
+        Some(bytes.into())
     }
 
     pub fn has_file(&self, digest: &Digest) -> bool {
@@ -174,9 +169,9 @@ impl<D: Disk> Store<D> {
     }
 
     pub(super) fn save_file(&mut self, digest: Digest, bytes: &[u8]) -> io::Result<()> {
-        let (name, next) = (module_name(&digest), format!("{MODULES}/next"));
+        let next = format!("{MODULES}/next");
         self.write_new(&next, bytes)?;
-        self.disk.swap(&next, &name)?;
+        self.disk.swap(&next, &module_name(&digest))?;
         self.stored.insert(digest);
         Ok(())
     }
@@ -188,20 +183,24 @@ impl<D: Disk> Store<D> {
             .disk
             .write(name, bytes)
             .and_then(|()| self.disk.sync(name));
-        written.inspect_err(|_| drop(self.disk.remove(name)))
-    }
-
-    pub(super) fn save_gates(&mut self, ledger: &GateTable) -> io::Result<()> {
-        let written = self.write_gates(ledger, self.gate_space);
-        if written.is_err() && ledger.to_lines().len() > self.gate_space {
-            // Narrowing a prefix can take dozens of gates. Until they fit, a crash gates too much, not too little.
-            let _ = self.write_gates(&ledger.by_whole_tenants(), self.gate_space);
+        if written.is_err() {
+            let _ = self.disk.remove(name);
         }
         written
     }
 
-    fn write_gates(&mut self, ledger: &GateTable, space: usize) -> io::Result<()> {
-        let mut payload = ledger.to_lines();
+    pub(super) fn save_gates(&mut self, gates: &GateTable) -> io::Result<()> {
+        let written = self.write_gates(gates, self.gate_space);
+        if written.is_err() && gates.to_lines().len() > self.gate_space {
+            // Narrowing a prefix can take dozens of gates. Until they fit, a crash gates too much,
+            // not too little.
+            let _ = self.write_gates(&gates.by_whole_tenants(), self.gate_space);
+        }
+        written
+    }
+
+    fn write_gates(&mut self, gates: &GateTable, space: usize) -> io::Result<()> {
+        let mut payload = gates.to_lines();
         payload.resize(payload.len().max(space), b' ');
         // Until the last change of places is durable, the spare may be the gates.
         self.disk.sync_names()?;
@@ -215,7 +214,7 @@ impl<D: Disk> Store<D> {
     /// Sets aside the space to gate all of `rules`, beside the gates that there are.
     pub(super) fn reserve_gate_space(
         &mut self,
-        ledger: &GateTable,
+        gates: &GateTable,
         rules: &RuleSet,
     ) -> io::Result<()> {
         let needed = rules.tenants.iter().map(|(name, tenant)| {
@@ -227,11 +226,12 @@ impl<D: Disk> Store<D> {
             let pools = tenant.pools.len() + fallbacks.count();
             per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + pools)
         });
-        let needed = (needed.sum::<usize>() + ledger.to_lines().len()).max(LEAST_GATE_SPACE);
+        let needed = (needed.sum::<usize>() + gates.to_lines().len()).max(LEAST_GATE_SPACE);
         if needed > self.gate_space {
             let space = (needed + needed / 4).next_multiple_of(4096);
-            self.write_gates(ledger, space)?;
-            self.write_gates(ledger, space)?;
+            // Twice, since each write grows one of the two files.
+            self.write_gates(gates, space)?;
+            self.write_gates(gates, space)?;
             self.gate_space = space;
         }
         Ok(())
@@ -258,54 +258,49 @@ impl<D: Disk> Store<D> {
         self.disk.sync_names()
     }
 
-    /// Removes all but what the retained rules use. What it cannot remove now goes after the next apply.
-    pub(super) fn sweep(&mut self, in_use: &BTreeSet<Digest>) {
+    /// Removes all but what the retained rules use. What it cannot remove now goes after the next
+    /// apply.
+    pub(super) fn remove_unused(&mut self, in_use: &BTreeSet<Digest>) {
         self.stored.retain(|digest| in_use.contains(digest));
         let kept: BTreeSet<String> = in_use.iter().map(module_name).collect();
-        let unused = self
-            .disk
-            .list_modules()
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|name| !kept.contains(name));
-        for name in unused.chain([NEXT_RULES.into()]).collect::<Vec<_>>() {
-            let _ = self.disk.remove(&name);
+        for name in self.disk.list_modules().unwrap_or_default() {
+            if !kept.contains(&name) {
+                let _ = self.disk.remove(&name);
+            }
         }
+        let _ = self.disk.remove(NEXT_RULES);
     }
 
-    /// Moves damaged files aside, as `NAME.damaged-SUFFIX`, and keeps the gates that can be read. Gives the new names.
+    /// Moves damaged files aside, as `NAME.damaged-SUFFIX`, and keeps the gates that can be read.
+    /// Gives the new names.
     ///
     /// Damaged gates take the rules with them: those rules may grant what a lost gate had stopped.
     pub fn reset(&mut self, suffix: &str) -> io::Result<(Vec<String>, GateTable)> {
-        let (gates, rules) = (self.load_gates(), self.load_rules());
-        let mut ledger = match &gates {
-            Ok(ledger) if rules.is_ok() => return Ok((Vec::new(), ledger.clone())),
-            Ok(ledger) => ledger.clone(),
+        let loaded_gates = self.load_gates();
+        let mut suspect = vec![RULES.to_owned()];
+        match (self.load_rules(), &loaded_gates) {
+            (Ok(_), Ok(gates)) => return Ok((Vec::new(), gates.clone())),
+            (Err(corrupt), _) if corrupt.file != RULES => suspect.push(corrupt.file),
+            _ => {}
+        }
+        let mut gates = match loaded_gates {
+            Ok(gates) => gates,
             Err(_) => {
-                GateTable::from_lines(&self.disk.read(GATES).ok().flatten().unwrap_or_default()).0
+                suspect.push(GATES.into());
+                let file = self.disk.read(GATES).ok().flatten().unwrap_or_default();
+                GateTable::from_lines(&file).0
             }
         };
-        ledger.tried = None;
+        gates.set_last_file_hash(None);
         let mut moved = Vec::new();
-        let damaged_module = rules
-            .err()
-            .map(|damage| damage.file)
-            .filter(|file| file != RULES);
-        for name in [
-            Some(RULES.into()),
-            damaged_module,
-            gates.is_err().then(|| GATES.into()),
-        ]
-        .into_iter()
-        .flatten()
-        {
+        for name in suspect {
             if !matches!(self.disk.read(&name), Ok(None)) {
                 let aside = format!("{}.damaged-{suffix}", name.replace('/', "-"));
                 self.disk.swap(&name, &aside)?;
                 moved.push(aside);
             }
         }
-        self.save_gates(&ledger)?;
-        Ok((moved, ledger))
+        self.save_gates(&gates)?;
+        Ok((moved, gates))
     }
 }

@@ -19,7 +19,7 @@ use namegate_sandbox::{
 use serde_json::{Value, json};
 
 use crate::cli::output::Failure;
-use crate::control::{MAX_FILE_BYTES, Source};
+use crate::control::{LocalFiles, MAX_FILE_BYTES, Source};
 use crate::explain::{Explainer, Question};
 use crate::fs::read_limited;
 
@@ -97,8 +97,8 @@ impl Fixture {
                 .map(|it| ParseError::new(it.cause, it.fix))
                 .collect()
         };
-        let source = Source::from_text(&self.file, self.to_rules().to_string());
-        let parsed = source.draft.map_err(without_places)?;
+        let source = Source::from_text(&LocalFiles, &self.file, self.to_rules().to_string());
+        let parsed = source.parsed.map_err(without_places)?;
         let mut errors = without_places(parsed.diagnostics);
         let mut resources = Resources::default();
         let files = |digest: &Digest| source.contents.get(digest).cloned();

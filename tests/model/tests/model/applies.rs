@@ -100,7 +100,7 @@ enum Serves {
 
 #[track_caller]
 fn serves(node: &Node, withdraws: bool) -> Serves {
-    let snapshot = &node.runtime.serving;
+    let snapshot = &node.runtime().serving;
     let is = |rules: Value| {
         *snapshot.rules == valid_rules(&rules.to_string()).rules
             && rules["version"] == snapshot.version
@@ -134,8 +134,8 @@ fn after_a_fault_at_any_step_exactly_what_was_promised_serves() {
         let mut node = start(&disk);
         apply(&mut node, &old());
         disk.fail(steps.clone());
-        (node.runtime.fails_to_compile, node.runtime.fails_to_swap) =
-            (fails_to_compile, fails_to_swap);
+        node.runtime_mut().fails_to_compile = fails_to_compile;
+        node.runtime_mut().fails_to_swap = fails_to_swap;
         let report = apply(&mut node, &new(withdraws));
         assert!(
             steps.start < 29 || !disk.has_failed(),
@@ -237,7 +237,7 @@ fn no_replay_restart_or_change_to_another_tenant_lifts_a_gate() {
                 _ => drop(apply(&mut node, &pick(random, &history))),
             }
             assert!(
-                node.runtime
+                node.runtime()
                     .serving
                     .gated_names()
                     .contains(&"globex".into())
@@ -245,7 +245,7 @@ fn no_replay_restart_or_change_to_another_tenant_lifts_a_gate() {
         }
         apply(&mut node, &patched(&old(), json!({ "version": 100 })));
         assert_eq!(
-            node.runtime.serving.gated_names(),
+            node.runtime().serving.gated_names(),
             [],
             "a higher version does"
         );

@@ -130,7 +130,7 @@ impl Runner {
             .left
             .read("compile", |text| syntax::choice(text, &ways))?;
         let controller = &mut self.world.controller;
-        controller.runtime.compile = compile.unwrap_or_default();
+        controller.runtime_mut().compile = compile.unwrap_or_default();
         let parsed = ParsedRules::read("rules", &text, &mut NoFiles);
         let report = controller.apply(parsed, &|_| None, options);
         self.world.install_published();

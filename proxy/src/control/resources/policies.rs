@@ -1,0 +1,106 @@
+//! Compiles and configures a rule set's policies.
+
+use hashbrown::HashSet;
+use namegate_core::diagnostic::suggest;
+use namegate_core::rules::{ConfigName, Policy, Tenant};
+use namegate_core::state::Interrupted;
+use namegate_sandbox::{LoadError, ModuleCache};
+
+use super::{Load, ResourceError};
+
+const MAX_MODULES: usize = 4096;
+/// How many pools' names are searched for one like a misspelt name.
+const MAX_SUGGESTED_FROM: usize = 1000;
+
+/// The tenant that a policy belongs to. A platform policy has none.
+type Owner<'a> = Option<(&'a ConfigName, &'a Tenant)>;
+
+pub(super) fn load_all(
+    modules: &mut ModuleCache,
+    load: &mut Load<'_>,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<(), Interrupted> {
+    let policies = load.rules.all_policies();
+    let distinct: HashSet<_> = policies.map(|policy| policy.module).collect();
+    if distinct.len() > MAX_MODULES {
+        let error = ResourceError::lasting(
+            format!("it has over {MAX_MODULES} distinct modules"),
+            "let tenants share modules, with settings of their own",
+        );
+        load.report(0, "the rule set", error);
+        return Ok(());
+    }
+    let result = load_each(modules, load, keep_going);
+    modules.end_pass();
+    result
+}
+
+fn load_each(
+    modules: &mut ModuleCache,
+    load: &mut Load<'_>,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<(), Interrupted> {
+    let rules = load.rules;
+    for policy in &rules.policies {
+        load_one(modules, load, policy, None, keep_going)?;
+    }
+    for (name, tenant) in &rules.tenants {
+        for policy in &tenant.policies {
+            load_one(modules, load, policy, Some((name, tenant)), keep_going)?;
+        }
+    }
+    Ok(())
+}
+
+fn load_one(
+    modules: &mut ModuleCache,
+    load: &mut Load<'_>,
+    policy: &Policy,
+    owner: Owner<'_>,
+    keep_going: &dyn Fn() -> bool,
+) -> Result<(), Interrupted> {
+    let error = match modules.load(policy, load.files, keep_going) {
+        Ok(loaded) => {
+            for pool in &loaded.pools {
+                check_named_pool(load, policy, owner, pool);
+            }
+            let programs = &mut load.prepared.resources.programs;
+            programs
+                .entry(policy.fingerprint)
+                .or_insert_with(|| loaded.program.clone());
+            return Ok(());
+        }
+        Err(LoadError::Interrupted) => return Err(Interrupted),
+        Err(LoadError::Invalid(error)) => ResourceError::Lasting(error),
+        Err(LoadError::Transient(error)) => ResourceError::Transient(error),
+    };
+    load.report(policy.line.0, &describe(policy, owner), error);
+    Ok(())
+}
+
+/// Checks a pool that the policy says it may send queries to.
+fn check_named_pool(load: &mut Load<'_>, policy: &Policy, owner: Owner<'_>, pool: &str) {
+    if !load.rules.pools.contains_key(pool) {
+        let known = load.rules.pools.keys().map(|name| &**name);
+        let error = ResourceError::lasting(
+            format!("it names pool {pool:?}, which is not defined"),
+            suggest(pool, known.take(MAX_SUGGESTED_FROM)),
+        );
+        load.report(policy.line.0, &describe(policy, owner), error);
+    } else if let Some((_, tenant)) = owner
+        && !tenant.is_granted(pool)
+    {
+        load.warn(&format!(
+            "{} names pool {pool:?}, which is not granted: queries that it sends there fail. \
+             Add it to `pools`.",
+            describe(policy, owner)
+        ));
+    }
+}
+
+fn describe(policy: &Policy, owner: Owner<'_>) -> String {
+    match owner {
+        Some((tenant, _)) => format!("policy {:?} of tenant {tenant:?}", policy.name),
+        None => format!("policy {:?}", policy.name),
+    }
+}

@@ -1,0 +1,209 @@
+//! The control thread's start and its loop.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use namegate_core::diagnostic::{Diagnostic, printable};
+use namegate_core::reconcile::{self, GateAction, Reconciler, SetGateError, Start};
+use namegate_core::state::{Controller, CorruptState};
+use namegate_core::time::Time;
+use namegate_sandbox::ModuleCache;
+use namegate_sandbox::compile::Compiler;
+use tokio::sync::oneshot;
+
+use super::disk::StateDir;
+use super::environment::ProcessEnvironment;
+use super::handle::{Command, ControlHandle, GateReport, Inbox, Reply};
+use super::publisher::Publisher;
+use super::resources::ResourceLoader;
+use super::uploads::Uploads;
+use crate::active_rules::ActiveRules;
+use crate::clock;
+use crate::health::Health;
+use crate::resolver::Resolver;
+use crate::settings::Settings;
+use crate::worker::Workers;
+
+/// Freed memory goes back to the system once applies have paused this long.
+const RELEASE_MEMORY_AFTER: Duration = Duration::from_millis(100);
+
+/// What the control thread is given.
+pub(crate) struct ControlContext {
+    pub settings: Arc<Settings>,
+    pub rules: ActiveRules,
+    pub workers: Workers,
+    pub health: Arc<Health>,
+    pub uploads: Arc<Uploads>,
+    pub resolver: Arc<Resolver>,
+    /// Where host names are looked up.
+    pub runtime: tokio::runtime::Handle,
+}
+
+pub(crate) enum RestoreError {
+    Corrupt(CorruptState),
+    /// Nothing is retained, and `rules` cannot be applied.
+    BadRules(Vec<Diagnostic>),
+    Other(anyhow::Error),
+}
+
+/// A control thread that has restored the rules, and waits for the workers to start.
+pub(crate) struct Restored {
+    handle: ControlHandle,
+    workers_started: mpsc::Sender<()>,
+}
+
+impl Restored {
+    /// Call it once the workers run.
+    pub fn serve(self) -> ControlHandle {
+        let _ = self.workers_started.send(());
+        self.handle
+    }
+}
+
+/// Starts the control thread, and waits until it has restored the rules.
+pub(crate) async fn restore(
+    context: ControlContext,
+    start: Start,
+) -> Result<Restored, RestoreError> {
+    let (inbox, handle) = Inbox::new();
+    let (report_restored, restored) = oneshot::channel();
+    let (workers_started, wait_for_workers) = mpsc::channel();
+    let run = move || match ControlThread::start(context, inbox, start) {
+        Ok(control) => {
+            let _ = report_restored.send(Ok(()));
+            // The sender is dropped if start-up fails after the restore.
+            if wait_for_workers.recv().is_ok() {
+                control.run();
+            }
+        }
+        Err(error) => {
+            let _ = report_restored.send(Err(error));
+        }
+    };
+    std::thread::Builder::new()
+        .name("control".into())
+        .spawn(run)
+        .map_err(|error| RestoreError::Other(error.into()))?;
+    restored.await.expect("a panic ends the process")?;
+    Ok(Restored {
+        handle,
+        workers_started,
+    })
+}
+
+struct ControlThread {
+    reconciler: Reconciler<StateDir, Publisher, ProcessEnvironment>,
+    inbox: Inbox,
+}
+
+impl ControlThread {
+    fn start(context: ControlContext, inbox: Inbox, start: Start) -> Result<Self, RestoreError> {
+        let settings = context.settings;
+        let directory = StateDir::new(settings.state_dir.clone());
+        let compiler = Compiler::new(crate::sys::own_program(), Some(directory.compiled_code()));
+        let modules = ModuleCache::new(compiler).map_err(RestoreError::Other)?;
+        let loader = ResourceLoader::new(modules, Some(settings.clone()))
+            .with_resolver(context.resolver, context.runtime);
+        let publisher = Publisher::new(
+            loader,
+            context.rules,
+            context.workers,
+            context.health,
+            inbox.urgent_commands(),
+        );
+        let cache_bytes = (settings.limits.cache_mb.0 as usize) << 20;
+        let controller = Controller::restore(directory.clone(), publisher, cache_bytes)
+            .map_err(RestoreError::Corrupt)?;
+        // Not before now, since nothing is written to a directory that is corrupt.
+        directory.create_compiled_code();
+
+        let config = reconcile::Config {
+            rule_file: settings.rules.clone(),
+            watch: settings.watch,
+            seed: fastrand::u64(..),
+        };
+        let environment = ProcessEnvironment::new(context.uploads);
+        let reconciler = Reconciler::start(controller, environment, config, start)
+            .map_err(RestoreError::BadRules)?;
+        inbox.set_summary(reconciler.summary());
+        Ok(Self { reconciler, inbox })
+    }
+
+    fn run(mut self) {
+        let mut release_memory_at = clock::now();
+        loop {
+            let now = clock::now();
+            let wake_at = self.reconciler.schedule(now).min(release_memory_at);
+            let mut has_worked = false;
+            match self.inbox.receive(wake_at - now) {
+                Ok(command) => {
+                    self.execute(command);
+                    has_worked = true;
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if self.reconciler.poll(clock::now()) {
+                self.inbox.set_summary(self.reconciler.summary());
+                has_worked = true;
+            }
+            if has_worked {
+                release_memory_at = clock::now() + RELEASE_MEMORY_AFTER;
+            } else if release_memory_at <= clock::now() {
+                release_memory_at = Time::NEVER;
+                crate::sys::release_free_memory();
+            }
+        }
+    }
+
+    fn execute(&mut self, command: Command) {
+        match command {
+            Command::Apply(change, options, reply) => {
+                let report = self.reconciler.apply(change, options);
+                self.reply(reply, report);
+            }
+            Command::SetGate(tenant, action, reply) => {
+                let report = self.set_gate(tenant, action);
+                self.reply(reply, report);
+            }
+            Command::Reload(reply) => {
+                let rule_file = self.reconciler.reload();
+                self.reply(reply, rule_file);
+            }
+            Command::Refresh(reply) => {
+                self.reconciler.refresh();
+                self.reply(reply, ());
+            }
+            Command::Pause(reply) => {
+                let gates = self.reconciler.pause();
+                self.reply(reply, gates);
+            }
+            Command::Resume(reply) => {
+                self.reconciler.resume();
+                self.reply(reply, ());
+            }
+            Command::FinishTakeover(reply) => {
+                self.reconciler.finish_takeover();
+                self.reply(reply, ());
+            }
+        }
+    }
+
+    /// The summary goes first, so that a `status` after a command shows that command.
+    fn reply<T>(&self, reply: Reply<T>, result: T) {
+        self.inbox.set_summary(self.reconciler.summary());
+        let _ = reply.send(result);
+    }
+
+    fn set_gate(&mut self, tenant: String, action: GateAction) -> Result<GateReport, SetGateError> {
+        self.reconciler.set_gate(&tenant, action)?;
+        let gated = action == GateAction::Gate;
+        tracing::warn!(tenant = %printable(&tenant), gated, "gate changed by hand");
+        Ok(GateReport {
+            tenant,
+            gated: self.reconciler.snapshot().gated_names(),
+            durable: self.reconciler.summary().is_saved,
+        })
+    }
+}
