@@ -9,13 +9,13 @@ use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::pipeline::{
-    self, Decision, HookResult, Invalid, LocalResponse, MatchResult, Pipeline, RateLimits,
+    self, Decision, HookResult, Invalid, LocalResponse, MatchResult, Pipeline, RateLimits, Start,
 };
 use namegate_core::policy::Policies;
 use namegate_core::rules::{ConfigName, Identity};
 use namegate_core::snapshot::Snapshot;
 use namegate_core::upstream::header_addresses;
-use namegate_core::wire::{self, Answer, ResponseBuilder, build_query, class, flag};
+use namegate_core::wire::{self, Answer, Response, ResponseBuilder, build_query, class, flag};
 use namegate_sandbox::{Effects, Step, Tracer};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -135,32 +135,36 @@ impl Explainer {
         let mut matched = MatchResult::default();
         let query =
             pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
-        let pipeline = Pipeline {
-            snapshot,
-            query,
-            client,
-            now: clock::now(),
-        };
+        let pipeline = Pipeline::new(snapshot, query, client, clock::now());
         let decision = pipeline.decide(&mut self.tracer, RateLimits::Skip, &mut matched);
         let (pool, mut local) = match decision {
             Decision::Forward(slot) => (Some(&snapshot.pools[slot]), None),
             Decision::Respond(local) => (None, Some(local)),
+            Decision::Ask(_) => (None, None),
         };
         if let Some((pool, reply)) = pool.zip(reply) {
             let message = reply.encode(&ResponseBuilder {
                 query,
                 transport: client.transport,
             })?;
+            let mut response = Response {
+                message,
+                rcode: reply.rcode,
+                ..Response::default()
+            };
+            let start = Start {
+                pool: Some(pool.slot),
+                first_policy: 0,
+            };
             local = match pipeline.run_response_hooks(
                 &mut self.tracer,
-                pool.slot,
-                &message,
-                reply.rcode,
+                start,
+                &mut response,
                 &mut matched,
             ) {
-                HookResult::Keep => None,
-                HookResult::Replace { rcode, .. } => Some(LocalResponse {
-                    rcode,
+                HookResult::Keep | HookResult::Ask(_) => None,
+                HookResult::Replaced => Some(LocalResponse {
+                    rcode: response.rcode,
                     ..Reason::PolicyAnswer.into()
                 }),
                 HookResult::Respond(local) => Some(local),

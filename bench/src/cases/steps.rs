@@ -184,12 +184,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         let Ok(query) = black_box(validate(bytes)) else {
             unreachable!("these queries are sound")
         };
-        let pipeline = Pipeline {
-            snapshot: &snapshot,
-            query,
-            client: &client,
-            now,
-        };
+        let pipeline = Pipeline::new(&snapshot, query, &client, now);
         assert!(
             step == Step::Parse
                 || matches!(

@@ -1,5 +1,6 @@
 //! One tenant's cache, shared by all workers. Its size is its own, so no tenant can push another's entries out.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use lru::LruCache;
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 use crate::name::{self, Name};
 use crate::outcome::Reason;
 use crate::time::{Time, back_off};
-use crate::wire::{MessageRef, Section, flag, get_u32, rcode, rtype};
+use crate::wire::{MessageRef, RawRecord, Section, class, flag, get_u16, get_u32, rcode, rtype};
 
 const MAX_TTL: u32 = 86_400;
 const MAX_NEGATIVE_TTL: u32 = 3600;
@@ -33,6 +34,7 @@ pub struct Request {
     pub stale_for: Duration,
     /// How long a fetch can take.
     pub timeout: Duration,
+    /// Then an expired answer serves at once, while it is fetched again.
     pub pool_is_down: bool,
 }
 
@@ -273,10 +275,9 @@ struct Failure {
 
 impl Entry {
     fn size(&self, key: &[u8]) -> usize {
-        let answer = self
-            .answer
-            .as_ref()
-            .map_or(0, |it| it.message.len() + 2 * it.ttl_offsets.len());
+        let answer = self.answer.as_ref().map_or(0, |it| {
+            it.message.len() + 2 * (it.ttl_offsets.len() + it.addresses.len())
+        });
         ENTRY_OVERHEAD + key.len() + answer
     }
 
@@ -306,6 +307,10 @@ impl Entry {
 pub struct Stored {
     message: Box<[u8]>,
     ttl_offsets: Box<[u16]>,
+    /// Where each address of the answer starts, if it has several.
+    addresses: Box<[u16]>,
+    /// How often it has been written. The addresses are rotated by that, since many clients use only the first.
+    hits: Cell<u16>,
     subnet_scope: u8,
     stored_at: Time,
     /// The lowest of its records', so ageing takes none of them below 0.
@@ -322,6 +327,8 @@ impl Stored {
         let mut stored = Self {
             message: bytes.into(),
             ttl_offsets: Box::default(),
+            addresses: address_offsets(&reply),
+            hits: Cell::new(0),
             subnet_scope,
             stored_at: now,
             ttl: MAX_TTL,
@@ -373,10 +380,54 @@ impl Stored {
             };
             out[at..at + 4].copy_from_slice(&ttl.to_be_bytes());
         }
+        if !self.addresses.is_empty() {
+            self.rotate_addresses(out);
+        }
         Hit {
             is_stale,
             refresh: None,
             subnet_scope: self.subnet_scope,
         }
     }
+
+    fn rotate_addresses(&self, out: &mut [u8]) {
+        self.hits.set(self.hits.get().wrapping_add(1));
+        let (earlier, later) = self
+            .addresses
+            .split_at(usize::from(self.hits.get()) % self.addresses.len());
+        let length = usize::from(get_u16(out, usize::from(self.addresses[0]) - 2));
+        for (to, from) in self.addresses.iter().zip(later.iter().chain(earlier)) {
+            out[usize::from(*to)..][..length]
+                .copy_from_slice(&self.message[usize::from(*from)..][..length]);
+        }
+    }
+}
+
+/// Empty unless the answer has several addresses, all of one name. No name can point into an
+/// address, so they can change places.
+fn address_offsets(reply: &MessageRef<'_>) -> Box<[u16]> {
+    let length = match (reply.qtype(), reply.qclass()) {
+        (rtype::A, class::IN) => 4,
+        (rtype::AAAA, class::IN) => 16,
+        _ => return Box::default(),
+    };
+    let answers = reply.records().take(reply.counts()[0].into());
+    let addresses: Vec<RawRecord> = answers
+        .filter(|record| record.rtype == reply.qtype())
+        .collect();
+    let owner = |record: &RawRecord| {
+        let mut name = Vec::new();
+        reply.write_name(record.start, &mut name);
+        name.to_ascii_lowercase()
+    };
+    let is_alike = |record: &RawRecord| {
+        record.end - record.data_at() == length && owner(record) == owner(&addresses[0])
+    };
+    if addresses.len() < 2 || !addresses.iter().all(is_alike) {
+        return Box::default();
+    }
+    addresses
+        .iter()
+        .map(|record| record.data_at() as u16)
+        .collect()
 }

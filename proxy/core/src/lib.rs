@@ -5,12 +5,15 @@
 //! in a simulation.
 #![forbid(unsafe_code)]
 
+pub mod alias;
 pub mod cache;
 pub mod client;
 pub mod diagnostic;
 pub mod digest;
 pub mod document;
 pub mod engine;
+pub mod follow_up;
+pub mod history;
 pub mod ids;
 pub mod keyword;
 pub mod limits;
@@ -18,6 +21,7 @@ pub mod list;
 pub mod name;
 pub mod net;
 pub mod outcome;
+pub mod outliers;
 pub mod pipeline;
 pub mod policy;
 pub mod reconcile;

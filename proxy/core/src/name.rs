@@ -15,6 +15,20 @@ const MAX_LABEL: usize = 63;
 pub struct Name(Box<[u8]>);
 
 impl Name {
+    /// Gives nothing unless `wire` is exactly one uncompressed name.
+    pub fn from_wire(wire: &[u8]) -> Option<Self> {
+        let mut at = 0;
+        loop {
+            match usize::from(*wire.get(at)?) {
+                0 => break,
+                length @ ..=MAX_LABEL => at += 1 + length,
+                _ => return None,
+            }
+        }
+        let is_whole = at + 1 == wire.len() && wire.len() <= MAX_NAME;
+        is_whole.then(|| Self(wire.to_ascii_lowercase().into()))
+    }
+
     pub fn wire(&self) -> &[u8] {
         &self.0
     }

@@ -38,6 +38,9 @@ crate::keywords! {
         NoBackend = "no_backend",
         Timeout = "timeout",
         BackendFailure = "backend_failure",
+        FollowUpLimit = "follow_up_limit",
+        FollowUpLoop = "follow_up_loop",
+        UnusableAlias = "unusable_alias",
         NotAQuery = "not_a_query",
         PolicyDrop = "policy_drop",
         ClientGone = "client_gone",
@@ -53,7 +56,7 @@ impl Reason {
             Malformed | Opcode | EdnsVersion | Transfer | Signed | UnknownTenant | ClientDenied
             | NoRoute | RouteAction | PolicyRefuse | RateLimit => Outcome::Refused,
             Gated | PoolNotReady | PolicyFailure | InFlightLimit | NoBackend | Timeout
-            | BackendFailure => Outcome::Failed,
+            | BackendFailure | FollowUpLimit | FollowUpLoop | UnusableAlias => Outcome::Failed,
             NotAQuery | PolicyDrop | ClientGone => Outcome::Dropped,
         }
     }
@@ -88,6 +91,9 @@ impl Reason {
             Self::NoBackend => (23, "no backend is reachable"),
             Self::Timeout => (22, "no backend answered in time"),
             Self::BackendFailure => (13, "the backend failed on this name just now"),
+            Self::FollowUpLimit => (0, "it needs more than 8 follow-up queries"),
+            Self::FollowUpLoop => (0, "its aliases or follow-up queries form a loop"),
+            Self::UnusableAlias => (24, "the reply for an alias's target is malformed"),
             _ => return None,
         })
     }

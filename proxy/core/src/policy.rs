@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 pub use self::quota::{BudgetClass, FREE_FUEL, FUEL_PER_SECOND, Quota, Usage};
 use crate::client::Client;
+use crate::history::History;
 use crate::ids::PoolSlot;
 use crate::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use crate::time::Time;
@@ -22,6 +23,17 @@ pub trait Policies {
         call: &PolicyCall<'_>,
         response: &Answer,
     ) -> Result<Verdict, PolicyFailure>;
+
+    /// Like [`Policies::on_response`], for a reply that was joined along a chain of aliases from the
+    /// replies of `pools`. Only a policy whose program has such a hook is called.
+    fn on_joined(
+        &mut self,
+        _call: &PolicyCall<'_>,
+        _response: &Answer,
+        _pools: &[PoolSlot],
+    ) -> Result<Verdict, PolicyFailure> {
+        Ok(Verdict::Pass)
+    }
 
     /// Told of every verdict and failure, once the pipeline has checked it.
     fn report(&mut self, call: &PolicyCall<'_>, result: Result<&Verdict, &PolicyFailure>);
@@ -40,6 +52,8 @@ pub struct PolicyCall<'a> {
     pub client: &'a Client,
     /// The slot of the pool that the query goes to if the policy passes, or that it went to.
     pub pool: Option<PoolSlot>,
+    /// Absent for a client's query that has needed no follow-up.
+    pub history: Option<&'a History>,
     pub now: Time,
 }
 

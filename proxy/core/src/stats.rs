@@ -41,6 +41,10 @@ crate::keywords! {
         Silent = "silent",
         Queued = "queued",
         Truncated = "truncated",
+        /// A backend said SERVFAIL or REFUSED.
+        Error = "error",
+        /// A backend does not know EDNS.
+        Edns = "edns",
         OverBudget = "over_budget",
     }
 }

@@ -33,7 +33,7 @@ pub fn outbound<'a>(
         Ecs::Pass => (sent(), sent().is_some()),
         // A client that asks for privacy gets it (RFC 7871 §7.1.2).
         Ecs::Set if sent().is_some_and(|subnet| subnet.opts_out()) => (sent(), true),
-        Ecs::Set => (Some(Subnet::of(client.source.ip())), false),
+        Ecs::Set => (Some(Subnet::of(client.source.ip(), sent())), false),
     };
     let tenant_option = match (&pool.config.edns, &pool.key) {
         (Some(option), Some(key)) => Some((option.code.0, &**key, client.destination.ip())),
@@ -46,5 +46,6 @@ pub fn outbound<'a>(
         subnet,
         relays_subnet,
         shared: pool.config.cache,
+        omits_opt: false,
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::diagnostic::printable;
-use crate::wire::{Answer, rcode_text};
+use crate::name::Name;
+use crate::wire::{Answer, rcode_text, type_text};
 
 /// Which responses a hook wants. Others are relayed without being decoded.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,10 +26,34 @@ impl Interests {
 pub enum Verdict {
     Pass,
     Pool(String),
-    Refuse { rcode: u16, reason: String },
+    Refuse {
+        rcode: u16,
+        reason: String,
+    },
     Drop,
     Truncate,
     Answer(Answer),
+    /// The hook is to be called again once the reply to this is known.
+    Ask(Question),
+}
+
+/// What a policy wants to know.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Question {
+    pub name: Name,
+    pub qtype: u16,
+    /// The default pool, in place of the name's route.
+    pub pool: Option<String>,
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.name, type_text(self.qtype))?;
+        match &self.pool {
+            Some(pool) => write!(f, " pool {}", printable(pool)),
+            None => Ok(()),
+        }
+    }
 }
 
 crate::keywords! {
@@ -39,6 +64,7 @@ crate::keywords! {
         Drop = "drop",
         Truncate = "truncate",
         Answer = "answer",
+        Ask = "ask",
     }
 }
 
@@ -51,6 +77,7 @@ impl Verdict {
             Self::Drop => VerdictKind::Drop,
             Self::Truncate => VerdictKind::Truncate,
             Self::Answer(_) => VerdictKind::Answer,
+            Self::Ask(_) => VerdictKind::Ask,
         }
     }
 }
@@ -63,6 +90,7 @@ impl fmt::Display for Verdict {
             Self::Refuse { rcode, .. } | Self::Answer(Answer { rcode, .. }) => {
                 write!(f, " {}", rcode_text(*rcode))
             }
+            Self::Ask(question) => write!(f, " {question}"),
             _ => Ok(()),
         }
     }

@@ -179,6 +179,7 @@ impl ModuleCache {
             program: Program {
                 handle: Arc::new(policy),
                 interests: declaration.interests,
+                has_joined_hook: false,
             },
             pools: declaration.pools,
         })

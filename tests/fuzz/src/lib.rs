@@ -56,6 +56,7 @@ pub fn message(bytes: &[u8]) {
             subnet: None,
             relays_subnet: false,
             shared: false,
+            omits_opt: false,
         }
         .write_frame(&mut frame, 7);
         let relayed = MessageRef::parse(&frame[2..]).expect("what a backend gets is sound");

@@ -57,6 +57,7 @@ impl Runtime for SimulatedRuntime {
         resources.keys.insert(KEY.into(), KEY.as_bytes().into());
         let program = Program {
             handle: Arc::new(()),
+            has_joined_hook: false,
             interests: Some(Arc::new(Interests {
                 always: true,
                 ..Interests::default()

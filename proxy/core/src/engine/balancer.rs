@@ -1,14 +1,16 @@
 //! Which of a pool's backends gets a query, and how many retries the pool can bear.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::connections::{BackendId, ConnectionPool};
-use crate::ids::{PoolSlot, Slot};
+use crate::ids::{PoolSlot, Slot, TenantSerial};
 use crate::limits::Bucket;
 use crate::net::address_bits;
-use crate::rules::{Balance, MAX_BACKENDS};
+use crate::outliers::{BackendSet, Fault};
+use crate::rules::Balance;
 use crate::snapshot::CompiledPool;
 use crate::time::Time;
 
@@ -17,31 +19,33 @@ const RETRIES_PER_SECOND: u64 = 10;
 const QUERIES_PER_RETRY: u64 = 5;
 const RETRY_BURST: u64 = 100;
 
-/// Some of one pool's backends, by their positions in it.
-#[derive(Clone, Copy, Default)]
-pub(super) struct BackendSet(u64);
-
-const _: () = assert!(MAX_BACKENDS <= u64::BITS as usize);
-
-impl BackendSet {
-    pub fn union(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-
-    fn contains(self, position: usize) -> bool {
-        self.0 >> position & 1 != 0
-    }
-}
+/// An answer that takes less is never slow.
+const SLOW: Duration = Duration::from_millis(100);
+/// A slow backend takes this many times as long as another.
+const SLOW_FACTOR: u32 = 10;
+/// A backend's latency is known for this long after its last answer.
+const LATENCY_MEMORY: Duration = Duration::from_secs(10);
 
 /// What the choice of a backend depends on.
 pub(super) struct Selection<'a> {
     pub pool: &'a CompiledPool,
     /// In wire form, in any letter case.
     pub name: &'a [u8],
+    pub tenant: TenantSerial,
+    /// Whether the query may go to a backend that is set aside, to see if that has recovered.
+    pub may_be_trial: bool,
     /// These are never chosen.
     pub excluded: BackendSet,
     /// This one is chosen only if no other is up.
     pub avoid: Option<BackendId>,
+}
+
+/// An answer, and where it came from.
+pub(super) struct Answered<'a> {
+    pub pool: &'a CompiledPool,
+    pub tenant: TenantSerial,
+    pub backend: BackendId,
+    pub took: Duration,
 }
 
 /// One worker's view of every pool.
@@ -61,6 +65,15 @@ struct PoolState {
     /// Where `least-outstanding` starts looking, so that equally busy backends alternate.
     rotation: usize,
     retry_budget: Bucket,
+    /// By position, over all tenants.
+    latencies: Vec<Latency>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Latency {
+    /// A moving average, in which the last answer counts for an eighth.
+    typical: Duration,
+    known_until: Time,
 }
 
 /// Lower is better, and the earlier fields count first.
@@ -68,6 +81,7 @@ struct PoolState {
 struct Rank {
     is_down: bool,
     is_avoided: bool,
+    is_set_aside: bool,
     has_just_failed: bool,
 }
 
@@ -79,8 +93,79 @@ impl Balancer {
 
     pub fn set_backends(&mut self, pool: PoolSlot, backends: Vec<BackendId>) {
         let state = &mut self.pools[pool.index()];
+        state.latencies = vec![Latency::default(); backends.len()];
         state.credits = vec![0; backends.len()];
         state.backends = backends;
+    }
+
+    /// Whether `pool` has several backends.
+    #[inline]
+    pub fn has_choice(&self, pool: PoolSlot) -> bool {
+        self.pools[pool.index()].backends.len() > 1
+    }
+
+    #[inline]
+    pub fn only_backend(&self, pool: PoolSlot) -> Option<BackendId> {
+        match self.pools[pool.index()].backends[..] {
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+
+    /// Whether health checks and the last real query agree that each of its backends is down.
+    #[inline]
+    pub fn is_down(&self, pool: PoolSlot, connections: &ConnectionPool) -> bool {
+        let mut backends = self.pools[pool.index()].backends.iter();
+        backends.all(|id| connections.backend(*id).is_confirmed_down())
+    }
+
+    pub fn is_set_aside(
+        &self,
+        pool: &CompiledPool,
+        tenant: TenantSerial,
+        backend: BackendId,
+    ) -> bool {
+        let position = self.pools[pool.slot.index()].position(backend);
+        position.is_some_and(|position| pool.outliers.set_aside(tenant).contains(position))
+    }
+
+    /// Counts an answer for its backend, or against it if both are far slower than another backend is.
+    pub fn record_answer(&mut self, answer: &Answered<'_>, now: Time) {
+        let state = &mut self.pools[answer.pool.slot.index()];
+        let Some(position) = state.position(answer.backend) else {
+            return;
+        };
+        let latency = &mut state.latencies[position];
+        latency.typical = if now < latency.known_until {
+            latency.typical - latency.typical / 8 + answer.took / 8
+        } else {
+            answer.took
+        };
+        latency.known_until = now + LATENCY_MEMORY;
+        let lag = answer.took.min(latency.typical);
+        let is_much_faster =
+            |other: &Latency| now < other.known_until && other.typical * SLOW_FACTOR <= lag;
+        let outliers = &answer.pool.outliers;
+        if lag >= SLOW
+            && let Some(better) = state.latencies.iter().position(is_much_faster)
+        {
+            outliers.record_failure(answer.tenant, position, better, Fault::Slow, now);
+        } else {
+            outliers.record_success(answer.tenant, position, now);
+        }
+    }
+
+    /// `worse` was sent the same query, and did not answer it.
+    pub fn record_worse(&self, answer: &Answered<'_>, worse: BackendId, fault: Fault, now: Time) {
+        let state = &self.pools[answer.pool.slot.index()];
+        if let (Some(worse), Some(better)) = (state.position(worse), state.position(answer.backend))
+            && worse != better
+        {
+            answer
+                .pool
+                .outliers
+                .record_failure(answer.tenant, worse, better, fault, now);
+        }
     }
 
     /// Where `backend` stands in `pool`. Two host names may give it two places.
@@ -88,7 +173,7 @@ impl Balancer {
         let mut set = BackendSet::default();
         for (position, id) in self.pools[pool.index()].backends.iter().enumerate() {
             if *id == backend {
-                set.0 |= 1 << position;
+                set.insert(position);
             }
         }
         set
@@ -106,7 +191,6 @@ impl Balancer {
     }
 
     /// Balances among the backends of the best rank. Gives nothing if all are excluded.
-    #[inline]
     pub fn pick(
         &mut self,
         selection: &Selection<'_>,
@@ -114,10 +198,18 @@ impl Balancer {
         now: Time,
     ) -> Option<BackendId> {
         let state = &mut self.pools[selection.pool.slot.index()];
-        if let [only] = state.backends[..] {
-            return (!selection.excluded.contains(0)).then_some(only);
+        let set_aside = selection.pool.outliers.set_aside(selection.tenant);
+        if set_aside != BackendSet::default()
+            && selection.may_be_trial
+            && let Some(position) = selection.pool.outliers.take_trial(selection.tenant, now)
+            && !selection.excluded.contains(position)
+            && connections
+                .backend(state.backends[position])
+                .is_answering(now)
+        {
+            return Some(state.backends[position]);
         }
-        let candidates = state.best_ranked(selection, connections, now);
+        let candidates = state.best_ranked(selection, set_aside, connections, now);
         if candidates.is_empty() {
             return None;
         }
@@ -133,9 +225,15 @@ impl Balancer {
 }
 
 impl PoolState {
+    /// Its first, if it has several.
+    fn position(&self, backend: BackendId) -> Option<usize> {
+        self.backends.iter().position(|id| *id == backend)
+    }
+
     fn best_ranked(
         &self,
         selection: &Selection<'_>,
+        set_aside: BackendSet,
         connections: &ConnectionPool,
         now: Time,
     ) -> SmallVec<[usize; 8]> {
@@ -149,6 +247,7 @@ impl PoolState {
             let rank = Rank {
                 is_down: backend.liveness().is_down(),
                 is_avoided: Some(id) == selection.avoid,
+                is_set_aside: set_aside.contains(position),
                 has_just_failed: backend.has_just_failed(now),
             };
             if best_rank.is_none_or(|best| rank < best) {

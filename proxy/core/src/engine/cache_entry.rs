@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::query::QueryContext;
-use super::response_writer::Response;
 use crate::cache::{Cache, FetchLock, FetchResult, Hit, Key, Lookup, Request};
 use crate::net::address_bits;
 use crate::rules::Identity;
@@ -11,7 +10,7 @@ use crate::snapshot::Snapshot;
 use crate::time::Time;
 use crate::upstream::{header_addresses, outbound};
 use crate::wire::edns::Subnet;
-use crate::wire::{flag, get_u16};
+use crate::wire::{Response, flag, get_u16};
 
 /// One query's entry in its tenant's cache, which need not exist yet.
 pub(super) struct CacheEntry<'a> {
@@ -62,7 +61,7 @@ impl<'a> CacheEntry<'a> {
             quota: snapshot.cache_quota,
             stale_for: Duration::from_secs(stale_seconds.into()),
             timeout: pool.timeout(),
-            pool_is_down: pool.is_down(),
+            pool_is_down: false,
         };
         Some(Self {
             cache: &snapshot.tenants[context.matched.tenant?].state.cache,
@@ -70,6 +69,11 @@ impl<'a> CacheEntry<'a> {
             request,
             echoed_subnet: edits.subnet.filter(|_| edits.relays_subnet),
         })
+    }
+
+    /// Lets an expired answer serve without waiting for a backend.
+    pub fn mark_pool_down(&mut self) {
+        self.request.pool_is_down = true;
     }
 
     /// On a hit, fills `response`.
@@ -102,7 +106,7 @@ impl<'a> CacheEntry<'a> {
     fn complete(&self, hit: Hit, response: &mut Response) {
         response.rcode = get_u16(&response.message, 2) & flag::RCODE;
         if let Some(subnet) = self.echoed_subnet {
-            response.echo_subnet(subnet, hit.subnet_scope);
+            subnet.write(&mut response.options, hit.subnet_scope);
         }
     }
 }

@@ -6,13 +6,12 @@ use super::coalescer::CoalescedMiss;
 use super::in_flight::CacheRole;
 use super::io::Io;
 use super::query::{QueryContext, QueryId, ReplyTo};
-use super::response_writer::Response;
 use crate::cache::{FetchLock, FetchResult, Hit, Lookup, Stored};
 use crate::outcome::Reason;
 use crate::policy::Policies;
 use crate::stats::CacheEvent;
 use crate::time::Time;
-use crate::wire::{MessageRef, edns, rcode};
+use crate::wire::{MessageRef, Response, rcode};
 
 impl<I: Io, P: Policies> Engine<I, P> {
     /// `awaited` is the lock of the fetch that this query has been waiting for, if it has.
@@ -24,10 +23,16 @@ impl<I: Io, P: Policies> Engine<I, P> {
         now: Time,
     ) {
         let snapshot = self.snapshot.clone();
-        let Some(entry) = CacheEntry::of(&snapshot, context, now) else {
+        let Some(mut entry) = CacheEntry::of(&snapshot, context, now) else {
             self.stats.count_cache(CacheEvent::Bypass);
             return self.forward(context, reply_to, CacheRole::Bypass, now);
         };
+        if context
+            .pool
+            .is_some_and(|pool| self.balancer.is_down(pool, &self.connections))
+        {
+            entry.mark_pool_down();
+        }
         let mut response = self.writer.blank();
         let lookup = entry.lookup(&mut response);
         if awaited.is_none() {
@@ -40,7 +45,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
         match lookup {
             Lookup::Hit(hit) => {
-                self.relay(context, reply_to, response, hit.reason(), None, now);
+                self.relay(context, reply_to, response, hit.reason(), now);
                 if let Some(lock) = hit.refresh {
                     self.stats.count_cache(CacheEvent::Refresh);
                     let refresh = QueryContext {
@@ -87,15 +92,13 @@ impl<I: Io, P: Policies> Engine<I, P> {
         &self,
         context: &QueryContext<'_>,
         lock: FetchLock,
-        reply: &MessageRef<'_>,
         response: &Response,
+        subnet_scope: u8,
         now: Time,
     ) -> Option<(Hit, Response)> {
         let entry = CacheEntry::of(&self.snapshot, context, now)?;
         if rcode::is_answer(response.rcode) {
-            let subnet = edns::find(reply.options(), edns::SUBNET);
-            let scope = subnet.and_then(|payload| payload.get(3).copied());
-            let result = match Stored::new(&response.message, scope.unwrap_or(0), now) {
+            let result = match Stored::new(&response.message, subnet_scope, now) {
                 Some(stored) => FetchResult::Answer(stored),
                 None => FetchResult::Uncacheable,
             };
@@ -158,6 +161,6 @@ impl<I: Io, P: Policies> Engine<I, P> {
             pool: context.pool,
         };
         let reply_to = self.in_flight[id].take_reply_to();
-        self.relay(&context, reply_to, response, hit.reason(), None, now);
+        self.relay(&context, reply_to, response, hit.reason(), now);
     }
 }

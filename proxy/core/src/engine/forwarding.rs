@@ -1,4 +1,4 @@
-//! The steps of a query that needs a backend: it is sent, sent again if that goes wrong, and answered.
+//! The steps of a query that needs a backend: it is sent, and sent again if no reply comes.
 //!
 //! Moving a query from a backend that failed to one that is answering is free: it is the load that
 //! failover would bring anyway. Every other retry draws on the pool's budget, so that retries
@@ -6,7 +6,7 @@
 
 use super::Engine;
 use super::balancer::Selection;
-use super::connections::{Arrival, BackendId, Displaced, Encode, GroupKey, Isolation, Lost};
+use super::connections::{BackendId, Displaced, Encode, GroupKey, Isolation, Lost};
 use super::in_flight::{CacheRole, InFlight, InFlightQuery, Timeout};
 use super::io::{ConnectionId, Io};
 use super::query::{QueryContext, QueryId, ReplyTo};
@@ -16,7 +16,7 @@ use crate::rules::BackendTransport;
 use crate::snapshot::Snapshot;
 use crate::stats::Retry;
 use crate::time::Time;
-use crate::wire::{MessageRef, Outbound, flag, rcode};
+use crate::upstream::outbound;
 
 /// Whether a retry draws on the pool's budget.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -40,68 +40,6 @@ impl<T> Encode for Encoder<'_, T> {
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
-    /// Takes bytes from a stream. Gives whether more replies are expected on it.
-    pub fn on_data(&mut self, connection: ConnectionId, bytes: &[u8], now: Time) -> bool {
-        let Some((group, mut input)) = self.connections.begin_read(connection) else {
-            return false;
-        };
-        input.feed(bytes, |message| {
-            self.on_reply(connection, message, now);
-            true
-        });
-        let encoder = Encoder {
-            in_flight: &self.in_flight,
-            snapshot: &self.snapshot,
-        };
-        self.connections
-            .after_replies(group, &mut self.io, &encoder, now);
-        self.connections.end_read(connection, input)
-    }
-
-    /// Takes one whole message from a backend.
-    pub fn on_reply(&mut self, connection: ConnectionId, message: &[u8], now: Time) {
-        let Some(arrival) = self.connections.find_send(connection, message) else {
-            return;
-        };
-        let Some(id) = arrival.query else {
-            return self.connections.accept(&arrival, now);
-        };
-        let query = &self.in_flight[id];
-        let edits = query.outbound(&self.snapshot);
-        let reply = match MessageRef::parse(message) {
-            Ok(reply) => reply,
-            // A truncated datagram may stop anywhere, so only its question is checked.
-            Err(malformed) if arrival.is_truncated => malformed.partial(message),
-            Err(_) => return self.stats.discarded_replies.add(1),
-        };
-        if !is_reply_to(&reply, &edits) {
-            return self.stats.discarded_replies.add(1);
-        }
-        if arrival.is_truncated {
-            self.connections.accept(&arrival, now);
-            return self.retry_over_stream(id, &arrival, now);
-        }
-        let mut response = self.writer.blank();
-        if response
-            .read(&reply, query.context().response_builder(), &edits)
-            .is_none()
-        {
-            return self.stats.discarded_replies.add(1);
-        }
-        self.connections.accept(&arrival, now);
-
-        let mut query = self.remove(id);
-        let reply_to = query.take_reply_to();
-        let context = query.context();
-        if let CacheRole::Fetch(lock) = query.cache_role()
-            && let Some((hit, cached)) = self.complete_fetch(&context, lock, &reply, &response, now)
-        {
-            return self.relay(&context, reply_to, cached, hit.reason(), None, now);
-        }
-        let signed = context.query.layout.signed.then_some(message);
-        self.relay(&context, reply_to, response, Reason::Backend, signed, now);
-    }
-
     /// The connection failed, or the backend closed it.
     pub fn on_closed(&mut self, connection: ConnectionId, now: Time) {
         let Some(lost) = self.connections.on_closed(connection, &mut self.io, now) else {
@@ -116,7 +54,26 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
     }
 
-    /// Sends a query whose tenant and pool are known.
+    /// Answers a query whose tenant and pool are known, from the cache or from a backend.
+    #[inline]
+    pub(super) fn ask_pool(
+        &mut self,
+        context: &QueryContext<'_>,
+        reply_to: ReplyTo<I::ReplyTarget>,
+        now: Time,
+    ) {
+        let QueryContext { query, client, .. } = *context;
+        let pool = &self.snapshot.pools[context.pool.expect("its pool was chosen")];
+        if query.layout.signed && outbound(&self.snapshot, pool, query, client).needs_edit() {
+            self.respond_locally(context, reply_to, Reason::Signed.into(), now);
+        } else if pool.config.cache {
+            self.try_cache(context, reply_to, None, now);
+        } else {
+            self.forward(context, reply_to, CacheRole::Bypass, now);
+        }
+    }
+
+    /// Sends a query to a backend of its pool.
     #[inline]
     pub(super) fn forward(
         &mut self,
@@ -148,12 +105,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
             return None;
         }
         let pool = &self.snapshot.pools[context.pool.expect("its pool was chosen")];
-        let query = InFlightQuery::new(
-            context,
-            reply_to,
-            cache_role,
-            context.started + pool.timeout(),
-        );
+        let mut deadline = context.started + pool.timeout();
+        if let ReplyTo::Request(pending) = &reply_to {
+            deadline = deadline.min(pending.deadline(&self.snapshot));
+        }
+        let query = InFlightQuery::new(context, reply_to, cache_role, deadline);
         let id = self.in_flight.insert(query, now);
         self.connections.add_query(id);
         Some(id)
@@ -176,8 +132,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         };
         // A pool that is all down is still tried, but its clients are not kept waiting for long.
         if self.connections.backend(backend).is_surely_dead(now) {
-            let timeout = self.snapshot.pools[self.in_flight[id].pool()].timeout();
-            self.in_flight.shorten_deadline(id, now + timeout / 4, now);
+            self.limit_wait(id, now);
         }
         self.send(id, backend, isolation, now);
     }
@@ -200,6 +155,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 }
                 Timeout::Stale => self.serve_stale(id, now),
                 Timeout::HeadOfLine | Timeout::Hedge if is_coalesced => {}
+                // An error is tried on another backend only once.
+                Timeout::HeadOfLine | Timeout::Hedge
+                    if self.in_flight[id].held_error().is_some() => {}
                 Timeout::HeadOfLine => self.retry_head_of_line(id, now),
                 Timeout::Hedge => self.hedge(id, now),
             }
@@ -208,18 +166,34 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 
     #[inline]
-    fn pick(&mut self, id: QueryId, avoid: Option<BackendId>, now: Time) -> Option<BackendId> {
+    pub(super) fn pick(
+        &mut self,
+        id: QueryId,
+        avoid: Option<BackendId>,
+        now: Time,
+    ) -> Option<BackendId> {
         let query = &self.in_flight[id];
+        if let Some(only) = self.balancer.only_backend(query.pool()) {
+            return (!query.excluded().contains(0)).then_some(only);
+        }
         let selection = Selection {
             pool: &self.snapshot.pools[query.pool()],
             name: query.message().name(),
-            excluded: query.unreachable(),
+            tenant: self.snapshot.tenants[query.tenant()].serial,
+            excluded: query.excluded(),
+            may_be_trial: !query.is_probe() && !self.connections.sends(id).was_sent(),
             avoid,
         };
         self.balancer.pick(&selection, &self.connections, now)
     }
 
-    fn send(&mut self, id: QueryId, backend: BackendId, isolation: Isolation, now: Time) {
+    pub(super) fn send(
+        &mut self,
+        id: QueryId,
+        backend: BackendId,
+        isolation: Isolation,
+        now: Time,
+    ) {
         let query = &self.in_flight[id];
         let pool = &self.snapshot.pools[query.pool()].config;
         let transport = match pool.transport {
@@ -236,32 +210,23 @@ impl<I: Io, P: Policies> Engine<I, P> {
             .submit(id, key, isolation, &mut self.io, &encoder, now);
     }
 
-    /// Ends a query that no backend answered.
-    fn fail(&mut self, id: QueryId, reason: Reason, now: Time) {
+    /// Ends a query that no backend answered. An error that one gave counts before `reason`.
+    pub(super) fn fail(&mut self, id: QueryId, reason: Reason, now: Time) {
+        if let Some(error) = self.in_flight[id].take_held_error() {
+            return self.end_with_reply(id, error, 0, now);
+        }
         let mut query = self.remove(id);
         let reply_to = query.take_reply_to();
         let context = query.context();
         match self.fail_fetch(&context, query.cache_role(), reason, now) {
-            Some((hit, cached)) => self.relay(&context, reply_to, cached, hit.reason(), None, now),
+            Some((hit, cached)) => self.relay(&context, reply_to, cached, hit.reason(), now),
             None => self.respond_locally(&context, reply_to, reason.into(), now),
-        }
-    }
-
-    fn retry_over_stream(&mut self, id: QueryId, truncated: &Arrival, now: Time) {
-        let backend = self.connections.end_send(truncated, &mut self.io);
-        let query = &mut self.in_flight[id];
-        // An earlier send of it may have been truncated too.
-        if !query.needs_stream() {
-            query.require_stream();
-            self.connections.restart_send_count(id);
-            self.stats.count_retry(Retry::Truncated);
-            self.send(id, backend, Isolation::Pipelined, now);
         }
     }
 
     fn retry_unreachable(&mut self, id: QueryId, lost: &Lost) {
         let query = &mut self.in_flight[id];
-        query.mark_unreachable(self.balancer.positions_of(query.pool(), lost.backend));
+        query.exclude(self.balancer.positions_of(query.pool(), lost.backend));
         if self.connections.sends(id).is_stranded() {
             self.stats.count_retry(Retry::Unreachable);
             self.displaced.push_back(Displaced {
@@ -284,7 +249,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
             _ => Isolation::RetryOnly,
         };
         if let Some(backend) = self.pick(id, Some(closed_by), now)
-            && self.may_retry(id, Retry::Closed, self.failover_cost(backend, now), now)
+            && self.may_retry(id, Retry::Closed, self.failover_cost(id, backend, now), now)
         {
             self.send(id, backend, isolation, now);
         } else {
@@ -318,8 +283,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 return;
             }
             RetryCost::Free
-        } else if is_connection_silent {
-            self.failover_cost(backend, now)
+        } else if is_connection_silent
+            || last_backend.is_some_and(|last| self.is_set_aside(id, last))
+        {
+            self.failover_cost(id, backend, now)
         } else {
             RetryCost::Budgeted
         };
@@ -334,13 +301,31 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 
     fn mark_silent(&mut self, id: QueryId, now: Time) -> bool {
-        self.connections
-            .mark_silent(id, self.in_flight[id].time_allowed(), now)
+        let timeout = self.snapshot.pools[self.in_flight[id].pool()].timeout();
+        self.connections.mark_silent(id, timeout, now)
+    }
+
+    /// For a query that goes to a backend which will probably not answer.
+    pub(super) fn limit_wait(&mut self, id: QueryId, now: Time) {
+        let timeout = self.snapshot.pools[self.in_flight[id].pool()].timeout();
+        self.in_flight.shorten_deadline(id, now + timeout / 4, now);
+    }
+
+    /// Whether `backend` is answering, and is not set aside for this query's tenant.
+    pub(super) fn is_trusted(&self, id: QueryId, backend: BackendId, now: Time) -> bool {
+        self.connections.backend(backend).is_answering(now) && !self.is_set_aside(id, backend)
+    }
+
+    fn is_set_aside(&self, id: QueryId, backend: BackendId) -> bool {
+        let query = &self.in_flight[id];
+        let tenant = self.snapshot.tenants[query.tenant()].serial;
+        self.balancer
+            .is_set_aside(&self.snapshot.pools[query.pool()], tenant, backend)
     }
 
     /// What it costs to move a query to `backend` from one that failed.
-    fn failover_cost(&self, backend: BackendId, now: Time) -> RetryCost {
-        if self.connections.backend(backend).is_answering(now) {
+    fn failover_cost(&self, id: QueryId, backend: BackendId, now: Time) -> RetryCost {
+        if self.is_trusted(id, backend, now) {
             RetryCost::Free
         } else {
             RetryCost::Budgeted
@@ -354,15 +339,4 @@ impl<I: Io, P: Policies> Engine<I, P> {
             .count_retry(if is_allowed { why } else { Retry::OverBudget });
         is_allowed
     }
-}
-
-/// Whether `reply` is to the query that was sent. Some servers leave the question out of an error.
-#[inline]
-fn is_reply_to(reply: &MessageRef<'_>, sent: &Outbound<'_>) -> bool {
-    let query = &sent.query;
-    let is_error = !rcode::is_answer(reply.rcode()) || reply.flags() & flag::TC != 0;
-    (reply.same_question(query) || (reply.question().is_empty() && is_error))
-        && reply.opcode() == query.opcode()
-        && (query.layout.signed || !reply.layout.signed)
-        && sent.accepts(reply)
 }

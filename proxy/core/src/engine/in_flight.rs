@@ -5,16 +5,17 @@ use std::time::Duration;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use super::balancer::BackendSet;
+use super::connections::BackendId;
 use super::query::{QueryContext, QueryId, ReplyTo};
 use crate::cache::FetchLock;
 use crate::client::{Client, Transport};
 use crate::ids::{PoolSlot, Slot, TenantSlot};
+use crate::outliers::BackendSet;
 use crate::pipeline::MatchResult;
 use crate::snapshot::{CompiledTenant, Snapshot};
 use crate::time::Time;
 use crate::upstream;
-use crate::wire::{Layout, MessageRef, Outbound};
+use crate::wire::{Layout, MessageRef, Outbound, Response};
 
 /// The most queries that one worker holds for all tenants together.
 pub const MAX_IN_FLIGHT: usize = 65_536;
@@ -46,6 +47,12 @@ pub(super) enum Timeout {
     Stale,
 }
 
+/// SERVFAIL or REFUSED, which the client gets unless another backend answers.
+pub(super) struct HeldError {
+    pub response: Response,
+    pub backend: BackendId,
+}
+
 pub(super) struct InFlightQuery<T> {
     reply_to: ReplyTo<T>,
     client: Client,
@@ -59,8 +66,10 @@ pub(super) struct InFlightQuery<T> {
     deadline: Time,
     next_timeout: Timeout,
     due: Time,
-    unreachable: BackendSet,
+    excluded: BackendSet,
+    held_error: Option<Box<HeldError>>,
     needs_stream: bool,
+    omits_opt: bool,
 }
 
 impl<T> InFlightQuery<T> {
@@ -85,7 +94,9 @@ impl<T> InFlightQuery<T> {
             deadline,
             next_timeout: Timeout::Deadline,
             due: Time::NEVER,
-            unreachable: BackendSet::default(),
+            excluded: BackendSet::default(),
+            held_error: None,
+            omits_opt: false,
             // A signed query keeps its own EDNS size, so its reply may be any size.
             needs_stream: context.client.transport != Transport::Udp || context.query.layout.signed,
         }
@@ -110,12 +121,11 @@ impl<T> InFlightQuery<T> {
 
     /// The edits that its pool makes to it.
     pub fn outbound<'a>(&'a self, snapshot: &'a Snapshot) -> Outbound<'a> {
-        upstream::outbound(
-            snapshot,
-            &snapshot.pools[self.pool],
-            self.message(),
-            &self.client,
-        )
+        let pool = &snapshot.pools[self.pool];
+        Outbound {
+            omits_opt: self.omits_opt,
+            ..upstream::outbound(snapshot, pool, self.message(), &self.client)
+        }
     }
 
     pub fn client(&self) -> &Client {
@@ -134,18 +144,42 @@ impl<T> InFlightQuery<T> {
         self.cache_role
     }
 
-    /// From its start to its deadline.
-    pub fn time_allowed(&self) -> Duration {
+    fn time_allowed(&self) -> Duration {
         self.deadline - self.started
     }
 
-    /// The backends of its pool that it has failed to reach.
-    pub fn unreachable(&self) -> BackendSet {
-        self.unreachable
+    pub fn reply_to(&self) -> &ReplyTo<T> {
+        &self.reply_to
     }
 
-    pub fn mark_unreachable(&mut self, backends: BackendSet) {
-        self.unreachable = self.unreachable.union(backends);
+    pub fn is_probe(&self) -> bool {
+        matches!(self.reply_to, ReplyTo::Probe(_))
+    }
+
+    /// The backends of its pool that it has failed to reach, or that gave it an error.
+    pub fn excluded(&self) -> BackendSet {
+        self.excluded
+    }
+
+    pub fn exclude(&mut self, backends: BackendSet) {
+        self.excluded = self.excluded.union(backends);
+    }
+
+    pub fn held_error(&self) -> Option<&HeldError> {
+        self.held_error.as_deref()
+    }
+
+    pub fn hold_error(&mut self, error: HeldError) {
+        self.held_error = Some(Box::new(error));
+    }
+
+    pub fn take_held_error(&mut self) -> Option<Response> {
+        self.held_error.take().map(|held| held.response)
+    }
+
+    /// From now on it is sent without EDNS.
+    pub fn omit_opt(&mut self) {
+        self.omits_opt = true;
     }
 
     /// Whether it must go over TCP even to a UDP pool.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::client::Client;
+use crate::follow_up::Step;
 use crate::ids::PoolSlot;
 use crate::outcome::Reason;
 use crate::pipeline::MatchResult;
@@ -61,6 +62,8 @@ pub struct Event<'a> {
     pub rcode: u16,
     pub matched: MatchResult,
     pub pool: Option<PoolSlot>,
+    /// Every step, from the client's own query on, if there was a follow-up. Otherwise empty.
+    pub steps: &'a [Step],
     pub took: Duration,
 }
 

@@ -2,18 +2,20 @@
 //!
 //! Five types own the state, each behind private fields: `InFlight`, `ConnectionPool`, `Balancer`,
 //! `Coalescer` and `ResponseWriter`. [`Engine`] only moves a query between them. Its steps are in
-//! this file, and then in `caching`, `forwarding` and `responding`.
+//! this file, and then in `caching`, `forwarding`, `replies`, `following` and `responding`.
 
 mod balancer;
 mod cache_entry;
 mod caching;
 mod coalescer;
 mod connections;
+mod following;
 mod forwarding;
 mod in_flight;
 mod io;
 mod query;
 mod ready_query;
+mod replies;
 mod responding;
 mod response_writer;
 
@@ -27,6 +29,7 @@ use self::balancer::Balancer;
 use self::coalescer::Coalescer;
 pub use self::connections::WorkerIndex;
 use self::connections::{ConnectionPool, Displaced};
+use self::following::PendingRequest;
 use self::forwarding::Encoder;
 pub use self::in_flight::MAX_IN_FLIGHT;
 use self::in_flight::{CacheRole, InFlight, InFlightQuery};
@@ -35,13 +38,13 @@ use self::query::{QueryContext, QueryId, ReplyTo};
 pub use self::ready_query::READY_NAME;
 use self::response_writer::ResponseWriter;
 use crate::client::{Client, Transport};
+use crate::follow_up::may_need_follow_up;
 use crate::outcome::Reason;
-use crate::pipeline::{self, Decision, Invalid, Pipeline, RateLimits};
+use crate::pipeline::{self, Decision, Invalid, LocalResponse, Pipeline, RateLimits};
 use crate::policy::Policies;
 use crate::snapshot::Snapshot;
 use crate::stats::Stats;
 use crate::time::Time;
-use crate::upstream::outbound;
 use crate::wire::MessageRef;
 
 pub struct Engine<I: Io, P> {
@@ -252,6 +255,16 @@ impl<I: Io, P: Policies> Engine<I, P> {
                     let context = QueryContext::new(old.query, old.client, old.started);
                     self.admit(context, target, RateLimits::Skip, now);
                 }
+                ReplyTo::Request(pending) => {
+                    let PendingRequest {
+                        target,
+                        request,
+                        started,
+                    } = *pending;
+                    let context =
+                        QueryContext::new(request.client_query(), query.client(), started);
+                    self.admit(context, target, RateLimits::Skip, now);
+                }
                 ReplyTo::Probe(target) => {
                     self.io.reply(target, None);
                 }
@@ -268,37 +281,51 @@ impl<I: Io, P: Policies> Engine<I, P> {
         rate_limits: RateLimits,
         now: Time,
     ) {
-        let QueryContext { query, client, .. } = context;
-        let snapshot = &**self.snapshot;
-        let pipeline = Pipeline {
-            snapshot,
-            query,
-            client,
-            now,
-        };
-        let reply_to = ReplyTo::Client(target);
-        let pool = match pipeline.decide(&mut self.policies, rate_limits, &mut context.matched) {
-            Decision::Forward(slot) => &snapshot.pools[slot],
-            Decision::Respond(local) => {
-                return self.respond_locally(&context, reply_to, local, now);
+        let pipeline = Pipeline::new(&self.snapshot, context.query, context.client, now);
+        match pipeline.decide(&mut self.policies, rate_limits, &mut context.matched) {
+            Decision::Forward(pool) => {
+                context.pool = Some(pool);
+                self.ask_pool(&context, ReplyTo::Client(target), now);
             }
-        };
-        context.pool = Some(pool.slot);
-        if query.layout.signed && outbound(snapshot, pool, query, client).needs_edit() {
-            self.respond_locally(&context, reply_to, Reason::Signed.into(), now);
-        } else if pool.config.cache {
-            self.try_cache(&context, reply_to, None, now);
-        } else {
-            self.forward(&context, reply_to, CacheRole::Bypass, now);
+            Decision::Respond(local) if !self.may_end_in_alias(&context, &local) => {
+                self.respond_locally(&context, ReplyTo::Client(target), local, now);
+            }
+            decision => {
+                let pending = PendingRequest::new(&context, target);
+                self.advance(pending, context.client, now, |request, env| {
+                    request.on_decision(env, decision)
+                });
+            }
         }
+    }
+
+    fn may_end_in_alias(&self, context: &QueryContext<'_>, local: &LocalResponse) -> bool {
+        let (Some(message), Some(tenant)) = (&local.message, context.matched.tenant) else {
+            return false;
+        };
+        let tenant = &self.snapshot.tenants[tenant];
+        local.reason == Reason::PolicyAnswer
+            && may_need_follow_up(
+                tenant,
+                &context.matched,
+                &context.query,
+                message,
+                local.rcode,
+            )
     }
 }
 
-/// Whether the move from `last` to `next` could change what this query gets.
+/// Whether the move from `last` to `next` could change what this query's client gets.
 fn is_affected<T>(query: &InFlightQuery<T>, last: &Snapshot, next: &Snapshot) -> bool {
+    let has_changed = |pool| !last.pools.agrees(&next.pools, pool);
+    let has_earlier_step_changed = match query.reply_to() {
+        ReplyTo::Request(pending) => pending.pools().any(has_changed),
+        _ => false,
+    };
     let tenant = query.tenant();
-    !last.tenants.agrees(&next.tenants, tenant)
-        || !last.pools.agrees(&next.pools, query.pool())
+    has_earlier_step_changed
+        || has_changed(query.pool())
+        || !last.tenants.agrees(&next.tenants, tenant)
         || last.gates.get(&tenant) != next.gates.get(&tenant)
         || last.tenant_option_codes != next.tenant_option_codes
 }

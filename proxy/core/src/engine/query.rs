@@ -1,5 +1,6 @@
 //! A query on its way through the engine.
 
+use super::following::PendingRequest;
 use crate::client::Client;
 use crate::ids::PoolSlot;
 use crate::pipeline::MatchResult;
@@ -14,6 +15,8 @@ slotmap::new_key_type! {
 /// Who wants the answer.
 pub(super) enum ReplyTo<T> {
     Client(T),
+    /// A client's request, of which this query is one step.
+    Request(Box<PendingRequest<T>>),
     /// The proxy's own check of a pool.
     Probe(T),
     /// Only the cache: a refresh, or a query whose client has had a stale answer.

@@ -1,27 +1,32 @@
-//! The last step of a query: its reply is built, sent, counted and shown to observers, exactly once.
+//! The end of an exchange. Its result goes to whoever waits for it, and a client's reply is built,
+//! sent, counted and shown to observers, exactly once.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Engine;
+use super::following::PendingRequest;
 use super::io::{Event, Io};
 use super::query::{QueryContext, ReplyTo};
-use super::response_writer::Response;
+use crate::follow_up::{Reply, Step, may_need_follow_up};
 use crate::outcome::{Outcome, Reason};
-use crate::pipeline::{HookResult, LocalResponse, Pipeline};
+use crate::pipeline::{HookResult, LocalResponse, Pipeline, Start};
 use crate::policy::Policies;
 use crate::snapshot::Snapshot;
 use crate::stats::Stats;
 use crate::time::Time;
+use crate::wire::Response;
 
-/// How a query ended.
+/// How a client's query ended.
 struct Ending<'a> {
     message: &'a [u8],
     reason: Reason,
     rcode: u16,
+    steps: &'a [Step],
     at: Time,
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
+    /// Ends an exchange, or a query that needed none, with a reply of the proxy's own.
     pub(super) fn respond_locally(
         &mut self,
         context: &QueryContext<'_>,
@@ -29,11 +34,62 @@ impl<I: Io, P: Policies> Engine<I, P> {
         local: LocalResponse,
         now: Time,
     ) {
-        let local = self.writer.slip(local, context.client.transport);
+        match reply_to {
+            ReplyTo::Client(target) => {
+                self.reply_to_client(context, target, Reply::Local(local), &[], now)
+            }
+            other => self.end_exchange(context, other, Reply::Local(local), now),
+        }
+    }
+
+    /// Ends an exchange with a backend's or the cache's reply.
+    pub(super) fn relay(
+        &mut self,
+        context: &QueryContext<'_>,
+        reply_to: ReplyTo<I::ReplyTarget>,
+        response: Response,
+        reason: Reason,
+        now: Time,
+    ) {
+        let ReplyTo::Client(target) = reply_to else {
+            return self.end_exchange(context, reply_to, Reply::Relayed(response, reason), now);
+        };
+        let tenant = &self.snapshot.tenants[context.matched.tenant.expect("its tenant was found")];
+        if may_need_follow_up(
+            tenant,
+            &context.matched,
+            &context.query,
+            &response.message,
+            response.rcode,
+        ) {
+            let pending = ReplyTo::Request(PendingRequest::new(context, target));
+            self.end_exchange(context, pending, Reply::Relayed(response, reason), now);
+        } else if tenant.has_response_hook {
+            self.relay_through_hooks(*context, target, response, reason, now);
+        } else {
+            self.relay_to_client(context, target, response, reason, &[], now);
+        }
+    }
+
+    pub(super) fn reply_to_client(
+        &mut self,
+        context: &QueryContext<'_>,
+        target: I::ReplyTarget,
+        reply: Reply,
+        steps: &[Step],
+        now: Time,
+    ) {
+        let local = match reply {
+            Reply::Relayed(response, reason) => {
+                return self.relay_to_client(context, target, response, reason, steps, now);
+            }
+            Reply::Local(local) => self.writer.slip(local, context.client.transport),
+        };
         let ending = Ending {
             reason: local.reason,
             rcode: local.rcode,
-            message: self.writer.finish_local(local, context.response_builder()),
+            message: self.writer.finish_local(&local, context.response_builder()),
+            steps,
             at: now,
         };
         deliver(
@@ -41,71 +97,98 @@ impl<I: Io, P: Policies> Engine<I, P> {
             &self.stats,
             &self.snapshot,
             context,
-            reply_to,
+            target,
             ending,
         );
     }
 
-    /// Ends a query with a backend's or the cache's reply, once the tenant's response hooks have
-    /// seen it. `signed` is the same reply as it came, for a client that checks its signature.
-    pub(super) fn relay(
+    /// For all but a client that gets this exchange's reply.
+    fn end_exchange(
         &mut self,
         context: &QueryContext<'_>,
         reply_to: ReplyTo<I::ReplyTarget>,
-        mut response: Response,
-        reason: Reason,
-        mut signed: Option<&[u8]>,
+        reply: Reply,
         now: Time,
     ) {
-        let mut context = *context;
-        if let (ReplyTo::Client(_), Some(tenant), Some(pool)) =
-            (&reply_to, context.matched.tenant, context.pool)
-            && self.snapshot.tenants[tenant].has_response_hook
-        {
-            let pipeline = Pipeline {
-                snapshot: &self.snapshot,
-                query: context.query,
-                client: context.client,
-                now,
-            };
-            match pipeline.run_response_hooks(
-                &mut self.policies,
-                pool,
-                &response.message,
-                response.rcode,
-                &mut context.matched,
-            ) {
-                HookResult::Keep => {}
-                HookResult::Replace { message, rcode } => {
-                    response.message = message;
-                    response.rcode = rcode;
-                    signed = None;
-                }
-                HookResult::Respond(local) => {
-                    return self.respond_locally(&context, reply_to, local, now);
-                }
+        match reply_to {
+            ReplyTo::Client(target) => self.reply_to_client(context, target, reply, &[], now),
+            ReplyTo::Request(pending) => {
+                self.advance(pending, context.client, now, |request, env| {
+                    request.on_reply(env, reply)
+                });
+            }
+            ReplyTo::Probe(target) => {
+                let builder = context.response_builder();
+                let message = match reply {
+                    Reply::Relayed(response, reason) => {
+                        self.writer.finish(response, reason, builder)
+                    }
+                    Reply::Local(local) => self.writer.finish_local(&local, builder),
+                };
+                self.io.reply(target, Some(message));
+            }
+            ReplyTo::Cache => {}
+        }
+    }
+
+    fn relay_through_hooks(
+        &mut self,
+        mut context: QueryContext<'_>,
+        target: I::ReplyTarget,
+        mut response: Response,
+        reason: Reason,
+        now: Time,
+    ) {
+        let pipeline = Pipeline::new(&self.snapshot, context.query, context.client, now);
+        let start = Start {
+            pool: context.pool,
+            first_policy: 0,
+        };
+        match pipeline.run_response_hooks(
+            &mut self.policies,
+            start,
+            &mut response,
+            &mut context.matched,
+        ) {
+            HookResult::Keep => self.relay_to_client(&context, target, response, reason, &[], now),
+            HookResult::Respond(local) => {
+                self.reply_to_client(&context, target, Reply::Local(local), &[], now)
+            }
+            // What a hook gives may end in an alias.
+            result @ (HookResult::Replaced | HookResult::Ask(_)) => {
+                let pending = PendingRequest::new(&context, target);
+                self.advance(pending, context.client, now, |request, env| {
+                    request.on_hooks(env, response, reason, result)
+                });
             }
         }
-        let builder = context.response_builder();
-        let rcode = response.rcode;
-        let message = match signed {
-            Some(signed) if signed.len() <= builder.size_limit() => {
-                self.writer.finish_signed(signed, builder)
-            }
-            _ => self.writer.finish(response, reason, builder),
-        };
+    }
+
+    #[inline]
+    fn relay_to_client(
+        &mut self,
+        context: &QueryContext<'_>,
+        target: I::ReplyTarget,
+        response: Response,
+        reason: Reason,
+        steps: &[Step],
+        now: Time,
+    ) {
         let ending = Ending {
-            message,
             reason,
-            rcode,
+            rcode: response.rcode,
+            message: self
+                .writer
+                .finish(response, reason, context.response_builder()),
+            steps,
             at: now,
         };
         deliver(
             &mut self.io,
             &self.stats,
             &self.snapshot,
-            &context,
-            reply_to,
+            context,
+            target,
             ending,
         );
     }
@@ -117,23 +200,14 @@ fn deliver<I: Io>(
     stats: &Stats,
     snapshot: &Snapshot,
     context: &QueryContext<'_>,
-    reply_to: ReplyTo<I::ReplyTarget>,
+    target: I::ReplyTarget,
     ending: Ending<'_>,
 ) {
     let mut reason = ending.reason;
     let mut reply = (reason.outcome() != Outcome::Dropped).then_some(ending.message);
-    match reply_to {
-        ReplyTo::Client(target) => {
-            if !io.reply(target, reply) {
-                reason = Reason::ClientGone;
-                reply = None;
-            }
-        }
-        ReplyTo::Probe(target) => {
-            io.reply(target, reply);
-            return;
-        }
-        ReplyTo::Cache => return,
+    if !io.reply(target, reply) {
+        reason = Reason::ClientGone;
+        reply = None;
     }
     let took = ending.at - context.started;
     stats.count_query(context.client.transport, reason, took);
@@ -152,6 +226,11 @@ fn deliver<I: Io>(
             rcode: ending.rcode,
             matched: context.matched,
             pool: context.pool,
+            steps: if ending.steps.len() > 1 {
+                ending.steps
+            } else {
+                &[]
+            },
             took,
         });
     }

@@ -3,48 +3,11 @@
 use crate::client::Transport;
 use crate::outcome::{Outcome, Reason};
 use crate::pipeline::LocalResponse;
-use crate::wire::edns::Subnet;
-use crate::wire::{Ede, MessageRef, Outbound, ResponseBuilder, flag, rcode, set_u16};
+use crate::wire::{Ede, MessageRef, Outbound, Response, ResponseBuilder, flag, rcode, set_u16};
 
 /// The Extended DNS Errors of a stale answer (RFC 8914 §4.4, §4.20).
 const STALE_ANSWER: u16 = 3;
 const STALE_NXDOMAIN: u16 = 19;
-
-/// A backend's or the cache's reply, before it is fitted to the client.
-#[derive(Default)]
-pub(super) struct Response {
-    /// Without an OPT.
-    pub message: Vec<u8>,
-    /// The EDNS options that the client should get.
-    options: Vec<u8>,
-    /// All twelve bits.
-    pub rcode: u16,
-}
-
-impl Response {
-    /// Takes a backend's reply. Fails if its OPT cannot be taken out.
-    #[inline]
-    pub fn read(
-        &mut self,
-        reply: &MessageRef<'_>,
-        builder: ResponseBuilder<'_>,
-        edits: &Outbound<'_>,
-    ) -> Option<()> {
-        self.rcode = reply.rcode();
-        edits.write_reply_options(&mut self.options, reply.options());
-        if reply.question().is_empty() {
-            builder.start(&mut self.message, reply.flags() & (flag::RA | flag::TC));
-            return Some(());
-        }
-        reply.write_without_opt(&mut self.message)
-    }
-
-    /// Makes the client's own subnet the only option.
-    pub fn echo_subnet(&mut self, subnet: Subnet, scope: u8) {
-        self.options.clear();
-        subnet.write(&mut self.options, scope);
-    }
-}
 
 #[derive(Default)]
 pub(super) struct ResponseWriter {
@@ -61,12 +24,35 @@ impl ResponseWriter {
         let mut response = std::mem::take(&mut self.spare);
         response.message.clear();
         response.options.clear();
+        response.signed = None;
         response
     }
 
     #[inline]
     pub fn recycle(&mut self, response: Response) {
         self.spare = response;
+    }
+
+    /// Undoes in a backend's reply the edits that were made to the query. Fails if its OPT cannot be taken out.
+    #[inline]
+    pub fn read(
+        &mut self,
+        reply: &MessageRef<'_>,
+        builder: ResponseBuilder<'_>,
+        edits: &Outbound<'_>,
+    ) -> Option<Response> {
+        let mut response = self.blank();
+        response.rcode = reply.rcode();
+        edits.write_reply_options(&mut response.options, reply.options());
+        if reply.question().is_empty() {
+            builder.start(&mut response.message, reply.flags() & (flag::RA | flag::TC));
+        } else {
+            reply.write_without_opt(&mut response.message)?;
+        }
+        if builder.query.layout.signed {
+            response.signed = Some(reply.bytes.into());
+        }
+        Some(response)
     }
 
     /// The bytes that the client gets.
@@ -82,8 +68,16 @@ impl ResponseWriter {
             message,
             options,
             rcode,
+            signed,
         } = &mut self.spare;
-        let ede = (reason == Reason::Stale).then(|| Ede {
+        if let Some(signed) = signed
+            && signed.len() <= builder.size_limit()
+        {
+            // The signature does not cover the ID.
+            set_u16(signed, 0, builder.query.id());
+            return signed;
+        }
+        let ede = (reason == Reason::Stale).then_some(Ede {
             code: if *rcode == rcode::NXDOMAIN {
                 STALE_NXDOMAIN
             } else {
@@ -92,14 +86,6 @@ impl ResponseWriter {
             text: "",
         });
         builder.finish(message, *rcode, options, ede);
-        message
-    }
-
-    /// A signed reply as it came, but for the ID, which its signature does not cover.
-    pub fn finish_signed(&mut self, signed: &[u8], builder: ResponseBuilder<'_>) -> &[u8] {
-        let message = &mut self.spare.message;
-        signed.clone_into(message);
-        set_u16(message, 0, builder.query.id());
         message
     }
 
@@ -117,19 +103,15 @@ impl ResponseWriter {
     }
 
     /// The bytes of a reply that the proxy makes itself.
-    pub fn finish_local(&mut self, local: LocalResponse, builder: ResponseBuilder<'_>) -> &[u8] {
+    pub fn finish_local(&mut self, local: &LocalResponse, builder: ResponseBuilder<'_>) -> &[u8] {
         let out = &mut self.spare.message;
-        match (local.message, local.reason.outcome()) {
-            (Some(message), _) => *out = message,
+        match (&local.message, local.reason.outcome()) {
+            (Some(message), _) => out.clone_from(message),
             (None, Outcome::Truncated) => builder.start(out, flag::RA | flag::TC),
-            (None, Outcome::Refused) if !rcode::is_answer(local.rcode) => builder.start(out, 0),
+            (None, Outcome::Refused) => builder.start(out, 0),
             (None, _) => builder.start(out, flag::RA),
         }
-        let ede = local.reason.extended_error().map(|(code, text)| Ede {
-            code,
-            text: local.text.as_deref().unwrap_or(text),
-        });
-        builder.finish(out, local.rcode, &[], ede);
+        builder.finish(out, local.rcode, &[], local.extended_error());
         out
     }
 }

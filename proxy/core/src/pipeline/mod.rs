@@ -7,6 +7,7 @@ mod validate;
 pub use self::policies::HookResult;
 pub use self::validate::{Invalid, validate};
 use crate::client::Client;
+use crate::history::History;
 use crate::ids::{PoolSlot, TenantSlot};
 use crate::name::MAX_NAME;
 use crate::outcome::Reason;
@@ -14,10 +15,11 @@ use crate::policy::Policies;
 use crate::rules::Action;
 use crate::snapshot::{CompiledTenant, Gated, RouteTarget, Snapshot};
 use crate::time::Time;
-use crate::wire::{MessageRef, opcode, rcode, rtype};
+use crate::verdict::Question;
+use crate::wire::{Ede, MessageRef, ResponseBuilder, opcode, rcode, rtype};
 
 /// A reply that the proxy makes itself, or its choice to make none.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct LocalResponse {
     pub reason: Reason,
     pub rcode: u16,
@@ -38,23 +40,45 @@ impl From<Reason> for LocalResponse {
     }
 }
 
-impl From<Action> for LocalResponse {
-    fn from(action: Action) -> Self {
-        let rcode = match action {
-            Action::Refuse => rcode::REFUSED,
-            Action::Nxdomain => rcode::NXDOMAIN,
-            Action::Servfail => rcode::SERVFAIL,
-        };
-        Self {
-            rcode,
-            ..Reason::RouteAction.into()
-        }
+impl LocalResponse {
+    pub fn extended_error(&self) -> Option<Ede<'_>> {
+        let (code, text) = self.reason.extended_error()?;
+        Some(Ede {
+            code,
+            text: self.text.as_deref().unwrap_or(text),
+        })
     }
 }
 
 pub enum Decision {
     Forward(PoolSlot),
     Respond(LocalResponse),
+    /// A policy asked a question. A `follow_up::Request` goes on from here.
+    Ask(Box<Suspended>),
+}
+
+impl From<Reason> for Decision {
+    fn from(reason: Reason) -> Self {
+        Self::Respond(reason.into())
+    }
+}
+
+/// A hook that waits for the reply to its question.
+pub struct Suspended {
+    pub question: Question,
+    /// The question's pool, which the tenant was granted.
+    pub pool: Option<PoolSlot>,
+    /// How to call the hook again.
+    pub resume: Start,
+}
+
+/// Where in a tenant's chain of policies a query starts.
+#[derive(Clone, Copy, Default)]
+pub struct Start {
+    /// The default pool, in place of the route's. The tenant must have been granted it.
+    pub pool: Option<PoolSlot>,
+    /// The policies before it have had their say.
+    pub first_policy: usize,
 }
 
 /// What decided a query. Its positions hold only under the snapshot that decided it.
@@ -81,10 +105,34 @@ pub struct Pipeline<'a> {
     pub snapshot: &'a Snapshot,
     pub query: MessageRef<'a>,
     pub client: &'a Client,
+    /// Absent for a client's query that has needed no follow-up.
+    pub history: Option<&'a History>,
     pub now: Time,
 }
 
 impl<'a> Pipeline<'a> {
+    pub fn new(
+        snapshot: &'a Snapshot,
+        query: MessageRef<'a>,
+        client: &'a Client,
+        now: Time,
+    ) -> Self {
+        Self {
+            snapshot,
+            query,
+            client,
+            history: None,
+            now,
+        }
+    }
+
+    pub fn with_history(self, history: &'a History) -> Self {
+        Self {
+            history: Some(history),
+            ..self
+        }
+    }
+
     /// Notes in `matched` all that it finds on the way.
     pub fn decide(
         &self,
@@ -92,9 +140,22 @@ impl<'a> Pipeline<'a> {
         rate_limits: RateLimits,
         matched: &mut MatchResult,
     ) -> Decision {
-        match self.choose_pool(policies, rate_limits, matched) {
+        match self.choose_pool(policies, rate_limits, Start::default(), matched) {
             Ok(pool) => Decision::Forward(pool),
-            Err(local) => Decision::Respond(local),
+            Err(decision) => decision,
+        }
+    }
+
+    /// Decides a follow-up, or goes on deciding a query whose policy has had its question answered.
+    pub fn decide_from(
+        &self,
+        policies: &mut impl Policies,
+        start: Start,
+        matched: &mut MatchResult,
+    ) -> Decision {
+        match self.choose_pool(policies, RateLimits::Skip, start, matched) {
+            Ok(pool) => Decision::Forward(pool),
+            Err(decision) => decision,
         }
     }
 
@@ -103,8 +164,9 @@ impl<'a> Pipeline<'a> {
         &self,
         policies: &mut impl Policies,
         rate_limits: RateLimits,
+        mut start: Start,
         matched: &mut MatchResult,
-    ) -> Result<PoolSlot, LocalResponse> {
+    ) -> Result<PoolSlot, Decision> {
         let tenant = self
             .snapshot
             .tenant_at(self.client.destination.ip())
@@ -114,8 +176,9 @@ impl<'a> Pipeline<'a> {
         self.admit(tenant, gated, rate_limits)?;
         let routed = self.route(tenant, gated, matched)?;
 
+        start.pool = start.pool.or(routed);
         let slot = self
-            .run_query_hooks(policies, tenant, routed, matched)?
+            .run_query_hooks(policies, tenant, start, matched)?
             .ok_or(Reason::NoRoute)?;
         let pool = &self.snapshot.pools[slot];
         // A pool that a route leads to is gated by that route's zone.
@@ -126,6 +189,26 @@ impl<'a> Pipeline<'a> {
             return Err(Reason::PoolNotReady.into());
         }
         Ok(slot)
+    }
+
+    fn response_builder(&self) -> ResponseBuilder<'a> {
+        ResponseBuilder {
+            query: self.query,
+            transport: self.client.transport,
+        }
+    }
+
+    /// A rule's refusal. One that speaks of the name gets an SOA for the zone that is the name's
+    /// last `zone_length` bytes.
+    fn denial(&self, reason: Reason, rcode: u16, zone_length: usize) -> LocalResponse {
+        let message =
+            rcode::is_answer(rcode).then(|| self.response_builder().negative(zone_length));
+        LocalResponse {
+            reason,
+            rcode,
+            text: None,
+            message,
+        }
     }
 
     /// The checks that do not depend on the name.
@@ -170,7 +253,7 @@ impl<'a> Pipeline<'a> {
         tenant: &CompiledTenant,
         gated: Option<&Gated>,
         matched: &mut MatchResult,
-    ) -> Result<Option<PoolSlot>, LocalResponse> {
+    ) -> Result<Option<PoolSlot>, Decision> {
         let mut buffer = [0; MAX_NAME];
         let name = &mut buffer[..self.query.name().len()];
         name.copy_from_slice(self.query.name());
@@ -181,7 +264,18 @@ impl<'a> Pipeline<'a> {
         matched.route = Some(route.index);
         let pool = match route.target {
             RouteTarget::Pool(pool) => pool,
-            RouteTarget::Action(action) => return Err(action.into()),
+            RouteTarget::Action(action) => {
+                let rcode = match action {
+                    Action::Refuse => rcode::REFUSED,
+                    Action::Nxdomain => rcode::NXDOMAIN,
+                    Action::Servfail => rcode::SERVFAIL,
+                };
+                // A prefix stands for many zones, and is itself none.
+                let (zone, _) = &tenant.config.routes[route.index as usize];
+                let zone = if zone.covers(name) { zone.wire() } else { name };
+                let local = self.denial(Reason::RouteAction, rcode, zone.len());
+                return Err(Decision::Respond(local));
+            }
         };
         if gated
             .is_some_and(|gated| gated.stops_zone(&tenant.config.routes[route.index as usize].0))

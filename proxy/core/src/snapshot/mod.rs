@@ -31,6 +31,7 @@ use crate::limits::{Counters, RateLimiter};
 use crate::name::{self, Name};
 use crate::net::{AddressMap, aggregate_contains};
 use crate::outcome::Outcome;
+use crate::outliers::Outliers;
 use crate::rules::{Access, Action, ConfigName, Policy, Pool, RuleSet, Tenant};
 use crate::stats::PolicyStats;
 use crate::verdict::Interests;
@@ -55,6 +56,8 @@ pub struct Program {
     pub handle: Opaque,
     /// The responses that its hook wants to see; `None` if it has no hook or wants none.
     pub interests: Option<Arc<Interests>>,
+    /// Whether it wants to see a reply that was joined along a chain of aliases.
+    pub has_joined_hook: bool,
 }
 
 #[derive(Clone, Default)]
@@ -203,6 +206,10 @@ pub struct CompiledPolicy {
 }
 
 impl CompiledPolicy {
+    pub fn has_joined_hook(&self) -> bool {
+        self.program.as_ref().is_some_and(|it| it.has_joined_hook)
+    }
+
     pub fn interests(&self) -> Option<&Interests> {
         self.program.as_ref()?.interests.as_deref()
     }
@@ -217,6 +224,7 @@ pub struct CompiledPool {
     pub key: Option<Arc<[u8]>>,
     /// What it still lacks, such as a key or a backend's address. Its queries get SERVFAIL meanwhile.
     pub waiting_for: Option<String>,
+    pub outliers: Outliers,
 }
 
 #[derive(Clone)]

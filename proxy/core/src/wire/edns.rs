@@ -109,11 +109,13 @@ impl Subnet {
         (subnet.address() == sent).then_some(subnet)
     }
 
-    /// The client's /24 or /56, which RFC 7871 §11.1 recommends for privacy.
-    pub fn of(client: IpAddr) -> Self {
+    /// The client's /24 or /56, which RFC 7871 §11.1 recommends for privacy, or as much less as the
+    /// subnet that the client sent allows (§7.1.1).
+    pub fn of(client: IpAddr, sent: Option<Subnet>) -> Self {
+        let allowed = sent.map_or(u8::MAX, |sent| sent.length);
         match client {
-            IpAddr::V4(v4) => Self::masked(1, 24, &v4.octets()),
-            IpAddr::V6(v6) => Self::masked(2, 56, &v6.octets()),
+            IpAddr::V4(v4) => Self::masked(1, allowed.min(24), &v4.octets()),
+            IpAddr::V6(v6) => Self::masked(2, allowed.min(56), &v6.octets()),
         }
     }
 

@@ -2,13 +2,29 @@
 
 use super::edns::{self, OPT_SIZE};
 use super::{HEADER, MAX_MESSAGE, flag, get_u16, get_u32, rtype, set_u16};
-use crate::name::MAX_NAME;
+use crate::name::{MAX_NAME, Name};
 
 /// A message whose structure is sound: names, counts, lengths, OPT and TSIG placement.
 #[derive(Clone, Copy)]
 pub struct MessageRef<'a> {
     pub bytes: &'a [u8],
     pub layout: Layout,
+}
+
+/// A checked message that outlives the buffer that it came in.
+#[derive(Clone)]
+pub struct OwnedMessage {
+    bytes: Box<[u8]>,
+    layout: Layout,
+}
+
+impl OwnedMessage {
+    pub fn as_ref(&self) -> MessageRef<'_> {
+        MessageRef {
+            bytes: &self.bytes,
+            layout: self.layout,
+        }
+    }
 }
 
 /// Where the parts of a checked message are. Kept beside stored bytes, it saves a second parse.
@@ -69,6 +85,32 @@ impl<'a> MessageRef<'a> {
         }
     }
 
+    pub fn to_owned(self) -> OwnedMessage {
+        OwnedMessage {
+            bytes: self.bytes.into(),
+            layout: self.layout,
+        }
+    }
+
+    /// A query with this one's flags, class and EDNS, for another name or type. It has no other
+    /// records, and so no signature.
+    pub fn with_question(&self, name: &Name, qtype: u16) -> OwnedMessage {
+        let mut bytes = Vec::new();
+        for field in [self.id(), self.flags(), 1, 0, 0, self.has_opt().into()] {
+            bytes.extend_from_slice(&field.to_be_bytes());
+        }
+        bytes.extend_from_slice(name.wire());
+        bytes.extend_from_slice(&qtype.to_be_bytes());
+        bytes.extend_from_slice(&self.qclass().to_be_bytes());
+        if let Some(size) = self.udp_size() {
+            edns::write_opt(&mut bytes, size, 0, self.edns_flags(), |out| {
+                out.extend_from_slice(self.options())
+            });
+        }
+        let query = MessageRef::parse(&bytes).expect("it was made of checked parts");
+        query.to_owned()
+    }
+
     pub fn id(&self) -> u16 {
         get_u16(self.bytes, 0)
     }
@@ -112,6 +154,11 @@ impl<'a> MessageRef<'a> {
         self.question()
             .split_last_chunk::<4>()
             .map_or(&[0], |(name, _)| name)
+    }
+
+    pub fn canonical_name(&self) -> Name {
+        Name::from_wire(self.name())
+            .expect("a question's name is checked, and has nothing to point to")
     }
 
     pub fn qtype(&self) -> u16 {
@@ -187,6 +234,11 @@ impl<'a> MessageRef<'a> {
 
     pub fn ttl(&self, record: &RawRecord) -> u32 {
         get_u32(self.bytes, record.ttl_at())
+    }
+
+    /// For an RRSIG, the type that it signs. For any other record, its own.
+    pub fn type_covered(&self, record: &RawRecord) -> u16 {
+        type_covered(record.rtype, &self.bytes[record.data_at()..record.end])
     }
 
     /// If `record` is an SOA, how long a negative answer that carries it lives (RFC 2308 §5).
@@ -266,6 +318,13 @@ impl Malformed {
                 ..self.0
             },
         }
+    }
+}
+
+pub(super) fn type_covered(rtype: u16, data: &[u8]) -> u16 {
+    match data.first_chunk() {
+        Some(covered) if rtype == rtype::RRSIG => u16::from_be_bytes(*covered),
+        _ => rtype,
     }
 }
 

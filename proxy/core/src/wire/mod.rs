@@ -10,10 +10,10 @@ mod records;
 mod response;
 
 pub use frames::{Deframer, frames, write_frame};
-pub use message::{Layout, Malformed, MessageRef, RawRecord, Section};
+pub use message::{Layout, Malformed, MessageRef, OwnedMessage, RawRecord, Section};
 pub use outbound::{Outbound, build_query};
 pub use records::{Answer, Record, parse_rcode, parse_type, rcode_text, type_text};
-pub use response::{Ede, ResponseBuilder};
+pub use response::{Ede, Response, ResponseBuilder};
 
 pub const HEADER: usize = 12;
 pub const MAX_MESSAGE: usize = 65_535;
@@ -26,6 +26,7 @@ pub const UDP_LIMIT: u16 = 1232;
 pub mod flag {
     pub const QR: u16 = 0x8000;
     pub const OPCODE: u16 = 0x7800;
+    pub const AA: u16 = 0x0400;
     pub const TC: u16 = 0x0200;
     pub const RD: u16 = 0x0100;
     pub const RA: u16 = 0x0080;
@@ -57,9 +58,18 @@ pub mod rcode {
 
 pub mod rtype {
     pub const A: u16 = 1;
+    pub const NS: u16 = 2;
+    pub const CNAME: u16 = 5;
     pub const SOA: u16 = 6;
+    pub const PTR: u16 = 12;
+    pub const MX: u16 = 15;
     pub const TXT: u16 = 16;
+    pub const AAAA: u16 = 28;
+    pub const DNAME: u16 = 39;
     pub const OPT: u16 = 41;
+    pub const RRSIG: u16 = 46;
+    pub const NSEC: u16 = 47;
+    pub const NSEC3: u16 = 50;
     pub const TSIG: u16 = 250;
     pub const IXFR: u16 = 251;
     pub const AXFR: u16 = 252;

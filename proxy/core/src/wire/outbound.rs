@@ -19,13 +19,18 @@ pub struct Outbound<'a> {
     pub relays_subnet: bool,
     /// The reply may be shared, so options that belong to one client stay off the backend's leg.
     pub shared: bool,
+    /// The backend does not know EDNS, so the query goes without an OPT.
+    pub omits_opt: bool,
 }
 
 impl Outbound<'_> {
     fn relays(&self, code: u16) -> bool {
         match code {
+            // A client that has seen a cookie from this address would discard every reply without one
+            // (RFC 7873 §5.3), and neither the cache nor the proxy's own answers have any.
+            edns::COOKIE => false,
             edns::SUBNET | edns::KEEPALIVE | edns::PADDING => false,
-            edns::COOKIE | edns::NSID => !self.shared,
+            edns::NSID => !self.shared,
             _ => !self.tenant_option_codes.contains(&code),
         }
     }
@@ -44,6 +49,17 @@ impl Outbound<'_> {
             || edns::options(options).any(|(code, _)| self.tenant_option_codes.contains(&code))
     }
 
+    fn sends_opt(&self) -> bool {
+        let wants_opt =
+            self.query.has_opt() || self.tenant_option.is_some() || self.subnet.is_some();
+        wants_opt && !self.omits_opt
+    }
+
+    /// Whether the query has an OPT that it can do without. One that names the tenant must stay.
+    pub fn may_omit_opt(&self) -> bool {
+        self.sends_opt() && self.tenant_option.is_none() && !self.query.layout.signed
+    }
+
     /// Appends the query for the backend, with its length before it.
     pub fn write_frame(&self, out: &mut Vec<u8>, id: u16) {
         out.extend_from_slice(&[0, 0]);
@@ -54,7 +70,7 @@ impl Outbound<'_> {
             self.query
                 .write_without_opt(out)
                 .expect("validation wrote this query out once already");
-            if self.query.has_opt() || self.tenant_option.is_some() || self.subnet.is_some() {
+            if self.sends_opt() {
                 let additional = get_u16(out, start + 10) + 1;
                 set_u16(out, start + 10, additional);
                 edns::write_opt(out, UDP_LIMIT, 0, self.query.edns_flags(), |out| {
@@ -98,9 +114,7 @@ impl Outbound<'_> {
         for (code, payload) in edns::options(reply_options) {
             let wanted = match code {
                 edns::SUBNET => self.relays_subnet,
-                edns::COOKIE | edns::NSID => {
-                    !self.shared && edns::find(self.query.options(), code).is_some()
-                }
+                edns::NSID => !self.shared && edns::find(self.query.options(), code).is_some(),
                 _ => self.relays(code),
             };
             if wanted {

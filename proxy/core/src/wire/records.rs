@@ -4,11 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use hickory_proto::op::{Message, OpCode, Query};
+use hickory_proto::rr::rdata::NULL;
 use hickory_proto::rr::{self, RData, RecordType};
 use hickory_proto::serialize::binary::{
     BinDecodable, BinDecoder, BinEncodable, BinEncoder, NameEncoding,
 };
 
+use super::response::{OWN_SOA_DATA, OWN_SOA_TTL};
 use super::{MessageRef, ResponseBuilder, Section, class, flag, get_u16, rtype, set_u16};
 use crate::diagnostic::ParseError;
 use crate::name::{self, Name};
@@ -71,22 +73,41 @@ impl Answer {
         })
     }
 
-    /// The reply to `builder`'s query, ready for [`ResponseBuilder::finish`]. Fails unless every record is well-formed.
+    /// The reply to `builder`'s query, ready for [`ResponseBuilder::finish`]. Fails unless every
+    /// record is well-formed.
     pub fn encode(&self, builder: &ResponseBuilder<'_>) -> Result<Vec<u8>, String> {
+        self.encode_with(&builder.query, Record::decode)
+    }
+
+    /// Like [`Answer::encode`], for records that came from backends. Their data is passed on as it
+    /// is, unless it has names that are worth compressing.
+    pub fn encode_as_relayed(&self, query: &MessageRef<'_>) -> Result<Vec<u8>, String> {
+        self.encode_with(query, |record| match record.rtype {
+            rtype::NS | rtype::CNAME | rtype::SOA | rtype::PTR | rtype::MX => record.decode(),
+            _ => record.opaque(),
+        })
+    }
+
+    fn encode_with(
+        &self,
+        query: &MessageRef<'_>,
+        convert: impl Fn(&Record) -> Result<rr::Record, String>,
+    ) -> Result<Vec<u8>, String> {
         let mut message = Message::response(0, OpCode::Query);
-        message.add_query(
-            Query::from_bytes(builder.query.question()).map_err(|error| error.to_string())?,
-        );
+        // In lower case, as the owners are, so that they are compressed. The client's own spelling is put back later.
+        let mut question = query.question().to_vec();
+        question[..query.name().len()].make_ascii_lowercase();
+        message.add_query(Query::from_bytes(&question).map_err(|error| error.to_string())?);
         for record in &self.records {
             let section = match record.section {
                 Section::Answer => &mut message.answers,
                 Section::Authority => &mut message.authorities,
                 Section::Additional => &mut message.additionals,
             };
-            section.push(record.decode()?);
+            section.push(convert(record)?);
         }
         let mut bytes = message.to_vec().map_err(|error| error.to_string())?;
-        let flags = get_u16(&bytes, 2) | flag::RA | builder.query.flags() & (flag::RD | flag::CD);
+        let flags = get_u16(&bytes, 2) | flag::RA | query.flags() & (flag::RD | flag::CD);
         set_u16(&mut bytes, 2, flags);
         Ok(bytes)
     }
@@ -97,6 +118,47 @@ fn is_hop_by_hop(code: u16) -> bool {
 }
 
 impl Record {
+    /// The SOA of a negative answer that the proxy makes itself.
+    pub fn own_soa(zone: &Name, class: u16) -> Self {
+        Self {
+            section: Section::Authority,
+            name: zone.to_string(),
+            rtype: rtype::SOA,
+            class,
+            ttl: OWN_SOA_TTL,
+            data: OWN_SOA_DATA.into(),
+        }
+    }
+
+    /// For an RRSIG, the type that it signs. For any other record, its own.
+    pub fn type_covered(&self) -> u16 {
+        super::message::type_covered(self.rtype, &self.data)
+    }
+
+    pub fn is_same_but_for_ttl(&self, other: &Self) -> bool {
+        self.section == other.section
+            && self.rtype == other.rtype
+            && self.name == other.name
+            && self.data == other.data
+    }
+
+    fn opaque(&self) -> Result<rr::Record, String> {
+        let owner = self
+            .name
+            .parse::<Name>()
+            .map_err(|error| error.to_string())?;
+        let owner = rr::Name::from_bytes(owner.wire()).map_err(|error| error.to_string())?;
+        let mut rdata = NULL::new();
+        rdata.anything.clone_from(&self.data);
+        let data = RData::Unknown {
+            code: self.rtype.into(),
+            rdata,
+        };
+        let mut record = rr::Record::from_rdata(owner, self.ttl, data);
+        record.dns_class = self.class.into();
+        Ok(record)
+    }
+
     fn decode(&self) -> Result<rr::Record, String> {
         let broken = |why: &dyn fmt::Display| {
             format!("a {} record is malformed: {why}", type_text(self.rtype))

@@ -146,6 +146,7 @@ fn time_rounds(harness: &Harness, question: &Question) -> anyhow::Result<Vec<f64
         snapshot: harness.snapshot(),
         query: MessageRef::parse(&bytes).map_err(|_| anyhow!("the query is not valid"))?,
         client: &question.client,
+        history: None,
         now: clock::now(),
     };
     let mut runner = Runner::new(1, clock::FOR_POLICIES);

@@ -1,8 +1,8 @@
 //! Reads a scenario's `policy` steps.
 
 use namegate_core::policy::PolicyCall;
-use namegate_core::verdict::{PolicyFailure, Verdict};
-use namegate_core::wire::{Answer, rcode_text};
+use namegate_core::verdict::{PolicyFailure, Question, Verdict};
+use namegate_core::wire::{Answer, parse_type, rcode_text};
 use namegate_model::{NOERROR, PolicyResult, REFUSED, ScriptedPolicies};
 
 use crate::facts::{self, Conditions, Subject};
@@ -25,9 +25,25 @@ pub fn add_script(policies: &ScriptedPolicies, step: &mut Step) -> Result {
         let is_match = *call.policy().config.name == *name
             && called == hook
             && conditions.hold_for(&Call { call, response });
-        is_match.then(|| result.clone())
+        is_match.then(|| answered(call, &result))
     });
     Ok(())
+}
+
+/// A question whose reply is known becomes that reply.
+fn answered(call: &PolicyCall<'_>, result: &PolicyResult) -> PolicyResult {
+    if let (Ok(Verdict::Ask(question)), Some(history)) = (result, call.history)
+        && let Some(reply) = history.reply_to(question)
+    {
+        let mut answer = reply.clone();
+        for record in &mut answer.records {
+            if record.name == question.name.to_string() {
+                record.name = call.query.canonical_name().to_string();
+            }
+        }
+        return Ok(Verdict::Answer(answer));
+    }
+    result.clone()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,13 +66,18 @@ fn read_result(step: &mut Step) -> Result<PolicyResult> {
             rcode: messages::rcode(&mut step.right)?.unwrap_or(NOERROR),
             records: messages::records(&step.take_body())?,
         }),
+        "ask" => Verdict::Ask(Question {
+            name: syntax::parse(&step.right.word("the name")?)?,
+            qtype: parse_type(&step.right.word("the type")?).ok_or("that is not a type")?,
+            pool: step.right.text("pool"),
+        }),
         "fail" => {
             let kind = syntax::parse(&step.right.word("the kind of failure")?)?;
             return Ok(Err(PolicyFailure::new(kind, "the scenario says so")));
         }
         other => {
             let known = [
-                "pass", "pool", "drop", "truncate", "refuse", "answer", "fail",
+                "pass", "pool", "drop", "truncate", "refuse", "answer", "ask", "fail",
             ];
             return Err(syntax::unknown(other, known));
         }

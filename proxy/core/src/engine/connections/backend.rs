@@ -35,6 +35,7 @@ pub(in crate::engine) struct BackendState {
     holding_since: Option<Time>,
     outstanding: u32,
     replied_at: Time,
+    /// Zero from a reply until the next failure.
     failed_until: Time,
     reorders: bool,
 }
@@ -76,6 +77,12 @@ impl BackendState {
     /// Whether health checks and real queries agree that it does not reply.
     pub fn is_surely_dead(&self, now: Time) -> bool {
         self.liveness() == Liveness::Dead && now - self.replied_at > SILENCE
+    }
+
+    /// Whether it fails its health checks, and has not replied since it failed a real query. Some
+    /// servers ignore the health check, and answer all else.
+    pub fn is_confirmed_down(&self) -> bool {
+        self.failed_until != Time::default() && self.liveness().is_down()
     }
 
     pub(super) fn shared(&self) -> &Arc<Backend> {

@@ -68,9 +68,16 @@ pub(super) struct Arrival {
     pub query: Option<QueryId>,
     /// It is a datagram with TC.
     pub is_truncated: bool,
+    pub backend: BackendId,
     connection: ConnectionId,
     id: u16,
     attempt: Attempt,
+}
+
+impl Arrival {
+    pub fn sent_at(&self) -> Time {
+        self.attempt.sent_at
+    }
 }
 
 /// A connection that failed, or that the backend closed.
@@ -228,7 +235,7 @@ impl ConnectionPool {
     #[inline]
     pub fn remove_query(&mut self, query: QueryId, io: &mut impl Io) {
         let sends = self.sends.remove(query).expect("the query was added");
-        for connection in sends.connections() {
+        for (connection, _) in sends.connections() {
             self.end_attempt(*connection, io);
         }
     }
@@ -267,10 +274,16 @@ impl ConnectionPool {
         }
     }
 
+    /// The backends that may still answer a query, each with when it was sent there, oldest first.
+    pub fn awaited(&self, query: QueryId) -> impl Iterator<Item = (BackendId, Time)> {
+        let sends = self.sends[query].connections().iter();
+        sends.map(|(id, sent_at)| (self.connections[*id].backend(), *sent_at))
+    }
+
     /// The backend that a query was last sent to, or else waits for, and its isolation there.
     pub fn last_backend(&self, query: QueryId) -> Option<(BackendId, Isolation)> {
         let sends = &self.sends[query];
-        if let Some(last) = sends.connections().last() {
+        if let Some((last, _)) = sends.connections().last() {
             let connection = &self.connections[*last];
             return Some((connection.backend(), connection.isolation()));
         }
@@ -289,16 +302,16 @@ impl ConnectionPool {
 
     /// Gives up on the connections, and blames the backends, that have given no reply at all while
     /// this query waited. Gives whether there was such a connection.
-    pub fn mark_silent(&mut self, query: QueryId, time_allowed: Duration, now: Time) -> bool {
+    pub fn mark_silent(&mut self, query: QueryId, timeout: Duration, now: Time) -> bool {
         let sends = &self.sends[query];
         let mut judged = sends.connections();
         // A send from a moment ago proves nothing.
-        if now - sends.last_sent_at() < time_allowed / 8 {
+        if now - sends.last_sent_at() < timeout / 8 {
             judged = judged.split_last().map_or(&[], |(_, earlier)| earlier);
         }
-        let lately = now.saturating_sub(time_allowed / 4);
+        let lately = now.saturating_sub(timeout / 4);
         let mut is_any_silent = false;
-        for id in judged {
+        for (id, _) in judged {
             let connection = &mut self.connections[*id];
             if connection.has_replied_since(lately.min(sends.last_sent_at())) {
                 continue;
@@ -476,10 +489,12 @@ impl ConnectionPool {
             return None;
         };
         let sends = self.sends.get(attempt.query);
-        let is_awaited = sends.is_some_and(|sends| sends.connections().contains(&id));
+        let is_awaited =
+            sends.is_some_and(|sends| sends.connections().iter().any(|(known, _)| *known == id));
         Some(Arrival {
             query: is_awaited.then_some(attempt.query),
             is_truncated: connection.is_datagram() && get_u16(message, 2) & flag::TC != 0,
+            backend: connection.backend(),
             connection: id,
             id: get_u16(message, 0),
             attempt,
@@ -500,10 +515,9 @@ impl ConnectionPool {
 
     /// Ends the send that an accepted reply answered, for a query that goes on. Gives its backend.
     pub fn end_send(&mut self, arrival: &Arrival, io: &mut impl Io) -> BackendId {
-        let backend = self.connections[arrival.connection].backend();
         self.sends[arrival.attempt.query].remove_one(arrival.connection);
         self.end_attempt(arrival.connection, io);
-        backend
+        arrival.backend
     }
 
     /// The connection failed, or the backend closed it.

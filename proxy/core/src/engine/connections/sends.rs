@@ -11,9 +11,9 @@ const MAX_SENDS: u8 = 3;
 
 #[derive(Default)]
 pub(in crate::engine) struct Sends {
-    /// The connections that may still answer it, oldest first. One may be here twice. Each is open,
+    /// The connections that may still answer it, and when it was sent on each, oldest first. One may be here twice. Each is open,
     /// and counts each of its places here as outstanding.
-    connections: SmallVec<[ConnectionId; MAX_SENDS as usize]>,
+    connections: SmallVec<[(ConnectionId, Time); 2]>,
     /// The group in which it waits for a connection.
     waiting_in: Option<GroupId>,
     /// The sends that count towards [`MAX_SENDS`].
@@ -43,7 +43,7 @@ impl Sends {
         self.connections.is_empty() && self.waiting_in.is_none()
     }
 
-    pub(super) fn connections(&self) -> &[ConnectionId] {
+    pub(super) fn connections(&self) -> &[(ConnectionId, Time)] {
         &self.connections
     }
 
@@ -58,7 +58,7 @@ impl Sends {
     /// Its connection and sequence number, if it was sent just once and waits for nothing else.
     pub(super) fn only_send(&self) -> Option<(ConnectionId, u32)> {
         match self.connections[..] {
-            [connection] if self.count == 1 && self.waiting_in.is_none() => {
+            [(connection, _)] if self.count == 1 && self.waiting_in.is_none() => {
                 Some((connection, self.last_sequence))
             }
             _ => None,
@@ -71,7 +71,7 @@ impl Sends {
 
     #[inline]
     pub(super) fn record(&mut self, connection: ConnectionId, sequence: u32, now: Time) {
-        self.connections.push(connection);
+        self.connections.push((connection, now));
         self.waiting_in = None;
         self.count += 1;
         self.last_sent_at = now;
@@ -93,7 +93,7 @@ impl Sends {
         let position = self
             .connections
             .iter()
-            .position(|known| *known == connection);
+            .position(|(known, _)| *known == connection);
         self.connections
             .remove(position.expect("it was sent on this connection"));
     }
@@ -101,7 +101,7 @@ impl Sends {
     /// Stops waiting for `connection` at all. Gives whether it was waiting.
     pub(super) fn remove_all(&mut self, connection: ConnectionId) -> bool {
         let before = self.connections.len();
-        self.connections.retain(|known| *known != connection);
+        self.connections.retain(|(known, _)| *known != connection);
         self.connections.len() < before
     }
 }
