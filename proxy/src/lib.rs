@@ -5,10 +5,12 @@
 
 mod active_rules;
 pub mod admin;
+pub mod api;
 pub mod cli;
 pub mod client;
 pub mod clock;
 pub mod control;
+mod error;
 mod explain;
 mod fs;
 mod health;

@@ -19,7 +19,7 @@ use crate::active_rules::ActiveRules;
 use crate::admin::{self, AdminState};
 use crate::clock;
 use crate::control::{self, ControlContext, ControlHandle, RestoreError, StateDir, Uploads};
-use crate::health::{self, Health};
+use crate::health::Health;
 use crate::resolver::{self, Resolver};
 use crate::settings::{Settings, millis};
 use crate::sockets::{self, Inheritance, Sockets};
@@ -108,7 +108,7 @@ impl Server {
         let permits = Arc::new(Permits::new(&settings.limits, raise_descriptor_limit()));
         let (workers, unstarted_workers) = Workers::new(settings.workers);
         let listeners = settings.listen.iter().map(|listen| listen.protocols.len());
-        let health = Arc::new(Health::new(listeners.sum(), rules.clone(), workers.clone()));
+        let health = Arc::new(Health::new(listeners.sum(), workers.clone()));
         let uploads = Arc::<Uploads>::default();
         let resolver = Arc::new(Resolver::new(settings.clone()));
         let tap = Arc::<Tap>::default();
@@ -164,7 +164,11 @@ impl Server {
 
         // From here this process is alone on its sockets.
         workers.open_quic();
-        probe_listeners(&health, &sockets);
+        health.probe_listeners(&sockets.listeners);
+        for listener in &sockets.listeners {
+            let address = listener.address;
+            tracing::info!(protocol = %listener.transport, %address, "listening");
+        }
         tokio::spawn(run_maintenance(
             rules.clone(),
             uploads.clone(),
@@ -274,23 +278,6 @@ fn raise_descriptor_limit() -> u64 {
         },
     );
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
-}
-
-fn probe_listeners(health: &Arc<Health>, sockets: &Sockets) {
-    for (index, listener) in sockets.listeners.iter().enumerate() {
-        let sockets::Listener {
-            transport, address, ..
-        } = *listener;
-        let expects_header = listener.proxy_from.is_some();
-        tokio::spawn(health::probe_listener(
-            health.clone(),
-            index,
-            transport,
-            address,
-            expects_header,
-        ));
-        tracing::info!(protocol = %transport, %address, "listening");
-    }
 }
 
 /// Gives the metrics server's task.

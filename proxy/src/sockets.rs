@@ -8,11 +8,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use namegate_core::client::Transport;
 use namegate_core::net::Prefix;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::error::FixableError;
 use crate::settings::{Listen, Settings};
 use crate::sys;
 
@@ -253,7 +254,11 @@ fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
         io::ErrorKind::AddrNotAvailable => "give this host that address, or listen on the wildcard",
         _ => "check the address",
     };
-    anyhow!("cannot listen for {what} on {address}: {error}\n  fix: {fix}")
+    FixableError::new(
+        format!("cannot listen for {what} on {address}: {error}"),
+        fix,
+    )
+    .into()
 }
 
 /// A socket's path may have only about 100 bytes, so a longer one is reached through its

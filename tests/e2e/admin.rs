@@ -1,7 +1,10 @@
 //! The admin API, held against its OpenAPI document, and the example sidecar.
 
 use std::collections::BTreeSet;
+use std::io::{Read, Write};
+use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use namegate_core::digest::Digest;
@@ -243,4 +246,87 @@ fn the_example_sidecar_retries_until_its_digest_serves() {
         patched(&two_tenants(&backend), json!({ "version": 0 })).to_string(),
     );
     assert_eq!(proxy.spawn(&mut sidecar("old.json")).wait(), 5);
+}
+
+/// Sends `request` on a connection whose writing half then closes. Gives all that comes back.
+fn raw(proxy: &Proxy, request: &str) -> String {
+    let mut stream = UnixStream::connect(proxy.path("state/admin.sock")).unwrap();
+    write!(stream, "{request} HTTP/1.1\r\nhost: namegate\r\n\r\n").unwrap();
+    stream.shutdown(Shutdown::Write).unwrap();
+    std::io::read_to_string(stream).unwrap()
+}
+
+#[test]
+fn odd_methods_paths_and_parameters_get_the_released_replies() {
+    let backend = Backend::start("main");
+    let proxy = Proxy::start(&two_tenants(&backend));
+    let cases: [(&str, &[&str]); 19] = [
+        (
+            "POST /v1/tenants/acme",
+            &[" 405 ", "allow: GET, PUT, DELETE\r"],
+        ),
+        ("HEAD /v1/cache", &[" 405 ", "allow: DELETE\r"]),
+        ("PUT /metrics", &[" 405 ", r#""fix":"use GET"}"#]),
+        ("GET /v1/status/", &[" 404 ", "there is no such path"]),
+        ("OPTIONS *", &[" 404 ", "there is no such path"]),
+        ("GET /%761/tenants/%61cme", &[" 200 ", "etag: \"sha256:"]),
+        ("GET /v1%2Fstatus", &[" 404 ", "there is no such path"]),
+        ("GET /v1/tenants/a%2Fb", &[" 404 ", r#"no tenant \"a/b\""#]),
+        ("GET /v1/tenants/%2561cme", &[r#"no tenant \"%61cme\""#]),
+        ("GET /v1/tenants/%ff", &["no tenant \\\"\u{fffd}\\\""]),
+        ("PUT /v1/tenants//gate", &[" 404 ", r#"no tenant \"\""#]),
+        ("GET /healthz?any=thing", &[" 200 "]),
+        ("GET /readyz?tenat=acme", &[" 400 ", r#"mean \"tenant\"?"#]),
+        ("PUT /v1/tenants/acme/gate?dry_run", &[" 400 ", "remove it"]),
+        ("DELETE /v1/tenants/acme?reset_version", &[" 400 "]),
+        (
+            "DELETE /v1/tenants/acme?dry_run=no",
+            &[" 400 ", "true or false"],
+        ),
+        (
+            "DELETE /v1/tenants/acme?dry_run&dry_run=0",
+            &[r#""dry_run":true"#],
+        ),
+        (
+            "GET /v1/explain?name=a.test&type=MX",
+            &[" 400 ", "to is missing"],
+        ),
+        (
+            "GET /v1/top?seconds=x",
+            &[" 400 ", "correct that parameter"],
+        ),
+    ];
+    for (request, expected) in cases {
+        assert_has(&raw(&proxy, request), expected);
+    }
+    for path in ["/v1/status", "/v1/tail"] {
+        let head = raw(&proxy, &format!("HEAD {path}"));
+        assert!(
+            head.contains(" 200 ") && head.ends_with("\r\n\r\n"),
+            "{head}"
+        );
+        assert!(!head.contains("content-length: 0"), "{head}");
+    }
+    assert_eq!(proxy.ask(ACME, "a.test").tenant(), ACME);
+}
+
+#[test]
+fn the_socket_takes_256_connections_at_once() {
+    let backend = Backend::start("main");
+    let proxy = Proxy::start(&two_tenants(&backend));
+    let connect = || UnixStream::connect(proxy.path("state/admin.sock")).unwrap();
+    let is_served = |mut stream: &UnixStream| {
+        let sent = stream.write_all(b"GET /servingz HTTP/1.1\r\n\r\n");
+        sent.is_ok() && stream.read(&mut [0; 1000]).is_ok_and(|count| count > 0)
+    };
+    let mut open = Vec::new();
+    eventually("256 are served", || {
+        open.retain(|stream| is_served(stream));
+        let served = open.len();
+        open.resize_with(256, connect);
+        served == 256
+    });
+    assert!(!is_served(&connect()));
+    open.pop();
+    eventually("there is room again", || is_served(&connect()));
 }

@@ -57,6 +57,8 @@ serials! {
     /// A tenant that is made again, under the same name or address, gets another.
     TenantSerial;
     BackendSerial;
+    /// A pool whose probes start afresh gets another.
+    PoolProbeSerial;
     /// A policy's module, settings and lists, as they were loaded.
     PolicySerial;
     /// Part of every cache key. It lasts while a pool would give the same answers.

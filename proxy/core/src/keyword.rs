@@ -16,9 +16,9 @@ macro_rules! keywords {
             $($(#[$each:meta])* $variant:ident = $word:literal),+ $(,)?
         }
     ) => {
-        $(#[$meta])*
         #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
         #[derive(::serde::Deserialize, ::serde::Serialize, ::schemars::JsonSchema)]
+        $(#[$meta])*
         $vis enum $name { $($(#[$each])* #[serde(rename = $word)] $variant),+ }
 
         impl $crate::keyword::Keyword for $name {

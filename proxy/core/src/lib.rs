@@ -24,6 +24,7 @@ pub mod outcome;
 pub mod outliers;
 pub mod pipeline;
 pub mod policy;
+pub mod readiness;
 pub mod reconcile;
 pub mod rules;
 pub mod snapshot;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -11,11 +11,15 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 
+use crate::error::FixableError;
+
 /// How long to keep trying while one process hands over to the next.
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(60);
+const TAKEOVER_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-pub struct AdminClient(PathBuf);
+pub struct AdminClient {
+    socket: PathBuf,
+}
 
 /// `path?key=value`, leaving out the keys that have no value.
 pub fn with_query(path: &str, parameters: &[(&str, Option<String>)]) -> String {
@@ -32,7 +36,9 @@ pub fn with_query(path: &str, parameters: &[(&str, Option<String>)]) -> String {
 
 impl AdminClient {
     pub fn new(socket: &Path) -> Self {
-        Self(socket.into())
+        Self {
+            socket: socket.into(),
+        }
     }
 
     pub async fn call(
@@ -58,7 +64,7 @@ impl AdminClient {
                 .send(Request::builder().method(&method).uri(path), body.clone())
                 .await?;
             if !response.headers().contains_key(hyper::header::RETRY_AFTER)
-                || started.elapsed() > TAKEOVER_PATIENCE
+                || started.elapsed() > TAKEOVER_LIMIT
             {
                 return Ok(response);
             }
@@ -71,14 +77,15 @@ impl AdminClient {
         request: hyper::http::request::Builder,
         body: Bytes,
     ) -> anyhow::Result<Response<Incoming>> {
-        let stream = crate::sockets::connect_unix(&self.0).map_err(|error| {
+        let stream = crate::sockets::connect_unix(&self.socket).map_err(|error| {
             let fix = match error.kind() {
                 std::io::ErrorKind::PermissionDenied => "run this as the proxy's own user",
                 _ => "start the proxy with `namegate run`, or name its settings with --config",
             };
-            anyhow!(
-                "the proxy cannot be reached at {}: {error}\n  fix: {fix}",
-                self.0.display()
+            let socket = self.socket.display();
+            FixableError::new(
+                format!("the proxy cannot be reached at {socket}: {error}"),
+                fix,
             )
         })?;
         stream.set_nonblocking(true)?;

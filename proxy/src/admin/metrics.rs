@@ -1,4 +1,5 @@
-//! `/metrics`. Workers count in their own memory; a scrape adds them up and hands the totals to the exporter.
+//! `/metrics`. Workers count in their own memory; a scrape adds them up and hands the totals to
+//! the exporter.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +19,6 @@ use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, R
 use namegate_core::verdict::{FailureKind, VerdictKind};
 
 use super::AdminState;
-use crate::health::PoolState;
 use crate::sys;
 use crate::worker::{RejectReason, WorkerHandle};
 
@@ -96,7 +96,7 @@ impl Scrape<'_> {
     }
 
     /// One series for each value of a keyword.
-    fn by<K: Keyword>(
+    fn counter_by<K: Keyword>(
         &self,
         name: &'static str,
         help: &'static str,
@@ -140,7 +140,7 @@ impl Scrape<'_> {
                 );
             }
         }
-        self.by::<RejectReason>(
+        self.counter_by::<RejectReason>(
             "namegate_clients_shed_total",
             "Client connections and datagrams turned away or cut off.",
             "reason",
@@ -197,7 +197,8 @@ impl Scrape<'_> {
     }
 
     fn rules(&self, snapshot: &Snapshot) {
-        let (health, summary) = (&self.state.health, self.state.control.summary());
+        let health = &self.state.health;
+        let summary = self.state.control.summary();
         self.gauge(
             "namegate_build_info",
             "The version of namegate.",
@@ -275,17 +276,8 @@ impl Scrape<'_> {
             .values()
             .filter(|gated| !gated.withdrawn.is_empty())
             .count();
-        for (by, count) in [
-            ("apply", by_apply),
-            (
-                "hand",
-                snapshot
-                    .gates
-                    .values()
-                    .filter(|gated| gated.by_hand)
-                    .count(),
-            ),
-        ] {
+        let by_hand = snapshot.gates.values().filter(|it| it.by_hand).count();
+        for (by, count) in [("apply", by_apply), ("hand", by_hand)] {
             self.gauge(
                 "namegate_gated_tenants",
                 "Tenants with a gate, by what set it.",
@@ -322,7 +314,7 @@ impl Scrape<'_> {
             &[],
             discarded,
         );
-        self.by::<Retry>(
+        self.counter_by::<Retry>(
             "namegate_backend_retries_total",
             "Queries sent again, or held back by the retry budget.",
             "reason",
@@ -334,7 +326,7 @@ impl Scrape<'_> {
             &[],
             self.total(|it| &it.stats.opened),
         );
-        self.by::<Close>(
+        self.counter_by::<Close>(
             "namegate_backend_connections_closed_total",
             "Backend connections closed.",
             "reason",
@@ -343,7 +335,7 @@ impl Scrape<'_> {
         let down = snapshot
             .backends
             .iter()
-            .filter(|plan| plan.backend.liveness().is_down())
+            .filter(|it| it.backend.liveness().is_down())
             .count();
         self.gauge(
             "namegate_backends_down",
@@ -355,7 +347,7 @@ impl Scrape<'_> {
             .backends
             .iter()
             .take(MAX_BACKENDS)
-            .map(|plan| &plan.backend)
+            .map(|it| &it.backend)
         {
             let labels: Labels<'_> = &[
                 ("backend", &backend.key.address),
@@ -375,10 +367,10 @@ impl Scrape<'_> {
             );
         }
         for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
-            let is_ready = matches!(
-                self.state.health.pool(name).0,
-                PoolState::Verified | PoolState::Unverified
-            );
+            let is_ready = self.state.health.read(|readiness| {
+                let pool = readiness.pool(name);
+                pool.is_some_and(|pool| pool.verification().is_ready())
+            });
             self.gauge(
                 "namegate_pool_ready",
                 "Whether a pool is verified, or alive with nothing to verify.",
@@ -389,17 +381,19 @@ impl Scrape<'_> {
     }
 
     fn tenants(&self, snapshot: &Snapshot) {
-        self.by::<CacheEvent>(
+        self.counter_by::<CacheEvent>(
             "namegate_cache_lookups_total",
             "What the cache did for queries to caching pools.",
             "result",
             |it| &it.stats.cache,
         );
-        let sizes = snapshot
-            .tenants
-            .iter()
-            .map(|tenant| tenant.state.cache.size());
-        let (entries, bytes) = sizes.fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));
+        let mut entries = 0;
+        let mut bytes = 0;
+        for tenant in snapshot.tenants.iter() {
+            let (its_entries, its_bytes) = tenant.state.cache.size();
+            entries += its_entries;
+            bytes += its_bytes;
+        }
         self.gauge(
             "namegate_cache_entries",
             "Entries in the cache.",
@@ -489,7 +483,8 @@ impl Scrape<'_> {
         }
     }
 
-    /// The exporter's histograms take one sample at a time, so these finished buckets use only its formatting.
+    /// The exporter's histograms take one sample at a time, so these finished buckets use only its
+    /// formatting.
     fn latency(&self, transports: &[Transport]) -> String {
         const NAME: &str = "namegate_query_duration_seconds";
         let mut text = String::new();

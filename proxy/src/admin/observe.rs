@@ -1,154 +1,191 @@
 //! The paths that look at queries and the cache.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use axum::body::{Body, HttpBody};
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http_body_util::BodyExt;
-use hyper::StatusCode;
-use hyper::body::{Body, Frame};
+use hyper::body::Frame;
 use namegate_core::client::Transport;
 use namegate_core::name::Name;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use namegate_core::outcome::{Outcome, Reason};
+use namegate_sandbox::Effects;
 use tokio::sync::mpsc;
 use tokio::time::Interval;
+use utoipa::IntoResponses;
 
-use super::http::{self, ApiError, Call, Reply};
-use crate::explain::{self, Explainer, Question};
-use crate::telemetry::live::{Tail, TailFilter, TailLine, Top};
-use crate::telemetry::{Observer, Subscription};
+use super::error::ApiError;
+use super::openapi::{self, Responses};
+use super::parameters::query_parameters;
+use super::response::{Json, json_line};
+use super::{Admin, AdminState, off_thread};
+use crate::api::{Flushed, TailLine, TopReport};
+use crate::explain::{Explainer, Explanation, Question, parse_type};
+use crate::telemetry::{Observer, Subscription, Tail, TailFilter, Top};
 
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct Flushed {
-    /// How many answers were forgotten.
-    pub flushed: usize,
+const JSON_LINES: &str = "application/x-ndjson";
+
+query_parameters! {
+    struct ExplainParameters {
+        /// The name to ask for.
+        name: Name,
+        /// Default: A.
+        r#type: Option<String>,
+        /// The address asked.
+        to: IpAddr,
+        /// The client's address. Default: one that the tenant admits.
+        from: Option<IpAddr>,
+        /// udp (the default), tcp, doq, dot or doh.
+        transport: Option<Transport>,
+    }
 }
 
-pub(super) async fn explain(call: Call) -> Result<Reply, ApiError> {
-    call.allow_only(&["name", "type", "to", "from", "transport"])?;
-    let qtype = call
-        .parameter::<String>("type")?
-        .unwrap_or_else(|| "A".into());
-    let qtype = explain::parse_type(&qtype).map_err(|mistake| {
-        ApiError::bad_request(format!("{qtype:?} {}", mistake.cause), mistake.fix)
-    })?;
-    let (snapshot, transport) = (
-        call.state.rules.load_full(),
-        call.parameter("transport")?.unwrap_or(Transport::Udp),
-    );
+/// What would happen to a query
+#[utoipa::path(get, path = "/v1/explain", params(ExplainParameters), responses(Json<Explanation>))]
+pub(super) async fn explain(
+    State(state): Admin,
+    parameters: ExplainParameters,
+) -> Result<Json<Explanation>, ApiError> {
+    let qtype = parameters.r#type.as_deref().unwrap_or("A");
+    let qtype = parse_type(qtype)
+        .map_err(|error| ApiError::bad_request(format!("{qtype:?} {}", error.cause), error.fix))?;
+    let snapshot = state.rules.load_full();
     let question = Question::new(
         &snapshot,
-        call.required("name")?,
+        parameters.name,
         qtype,
-        call.required("to")?,
-        call.parameter("from")?,
-        transport,
+        parameters.to,
+        parameters.from,
+        parameters.transport.unwrap_or(Transport::Udp),
     );
-    let explanation = http::off_thread(move || {
-        Explainer::new(snapshot, namegate_sandbox::Effects::DryRun).explain(&question, None)
-    })
-    .await;
-    Ok(http::json(
-        StatusCode::OK,
-        &explanation.map_err(|why| ApiError::bad_request(why, "ask something else"))?,
-    ))
+    match off_thread(move || Explainer::new(snapshot, Effects::DryRun).explain(&question, None))
+        .await
+    {
+        Ok(explanation) => Ok(Json(explanation)),
+        Err(why) => Err(ApiError::bad_request(why, "ask something else")),
+    }
 }
 
-pub(super) async fn flush_cache(call: Call) -> Result<Reply, ApiError> {
-    call.allow_only(&["tenant", "suffix"])?;
-    let (snapshot, zone) = (
-        call.state.rules.load_full(),
-        call.parameter::<Name>("suffix")?,
-    );
-    let named = |name: String| {
-        snapshot
-            .tenants
-            .named(&name)
-            .cloned()
-            .ok_or_else(|| ApiError::no_tenant(&call.state, &name))
-    };
-    let tenants = match call.parameter("tenant")?.map(named).transpose()? {
-        Some(tenant) => vec![tenant],
+query_parameters! {
+    struct FlushParameters {
+        /// Only this tenant.
+        tenant: Option<String>,
+        /// Only names in this zone.
+        suffix: Option<Name>,
+    }
+}
+
+/// Forget cached and stale answers
+#[utoipa::path(delete, path = "/v1/cache", params(FlushParameters), responses(Json<Flushed>))]
+pub(super) async fn flush_cache(
+    State(state): Admin,
+    FlushParameters { tenant, suffix }: FlushParameters,
+) -> Result<Json<Flushed>, ApiError> {
+    let snapshot = state.rules.load_full();
+    let tenants = match tenant {
+        Some(name) => match snapshot.tenants.named(&name) {
+            Some(tenant) => vec![tenant.clone()],
+            None => return Err(ApiError::no_such_tenant(&snapshot, &name)),
+        },
         None => snapshot.tenants.iter().cloned().collect(),
     };
-    let flushed = http::off_thread(move || {
-        tenants
-            .iter()
-            .map(|tenant| tenant.state.cache.flush(zone.as_ref()))
-            .sum()
-    })
-    .await;
-    Ok(http::json(StatusCode::OK, &Flushed { flushed }))
+    let flush = move || {
+        let mut flushed = 0;
+        for tenant in tenants {
+            flushed += tenant.state.cache.flush(suffix.as_ref());
+        }
+        Flushed { flushed }
+    };
+    Ok(Json(off_thread(flush).await))
 }
 
-fn subscribe(call: &Call, observer: Arc<dyn Observer>) -> Result<Subscription, ApiError> {
-    call.state.tap.subscribe(observer).ok_or_else(|| {
-        ApiError::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "too many live views are open",
-            "close one",
-        )
-    })
+query_parameters! {
+    struct TopParameters {
+        /// How long to watch: 0.1 to 60. Default: 1.
+        seconds: Option<f64>,
+    }
 }
 
-pub(super) async fn top(call: Call) -> Result<Reply, ApiError> {
-    call.allow_only(&["seconds"])?;
-    let seconds = Some(call.parameter("seconds")?.unwrap_or(1.0))
-        .filter(|seconds| (0.1..=60.0).contains(seconds));
-    let seconds =
-        seconds.ok_or_else(|| ApiError::bad_request("seconds is out of range", "use 0.1 to 60"))?;
-    let (top, started) = (Arc::new(Top::default()), Instant::now());
-    let subscription = subscribe(&call, top.clone())?;
+/// The busiest tenants, names, clients and failures of the next seconds
+#[utoipa::path(get, path = "/v1/top", params(TopParameters), responses(Json<TopReport>))]
+pub(super) async fn top(
+    State(state): Admin,
+    parameters: TopParameters,
+) -> Result<Json<TopReport>, ApiError> {
+    let seconds = parameters.seconds.unwrap_or(1.0);
+    if !(0.1..=60.0).contains(&seconds) {
+        let error = "seconds is out of range";
+        return Err(ApiError::bad_request(error, "use 0.1 to 60"));
+    }
+    let counts = Arc::new(Top::default());
+    let started = Instant::now();
+    let subscription = subscribe(&state, counts.clone())?;
     tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
     drop(subscription);
-    Ok(http::json(
-        StatusCode::OK,
-        &top.report(started.elapsed().as_secs_f64()),
-    ))
+    Ok(Json(counts.report(started.elapsed().as_secs_f64())))
 }
 
-pub(super) fn tail(call: &Call) -> Result<Reply, ApiError> {
-    call.allow_only(&["tenant", "suffix", "outcome", "reason"])?;
-    let (tenant, suffix) = (
-        call.parameter::<String>("tenant")?,
-        call.parameter("suffix")?,
-    );
-    if let Some(unknown) = tenant
-        .as_ref()
-        .filter(|name| call.state.rules.load().tenants.named(name).is_none())
-    {
-        return Err(ApiError::no_tenant(&call.state, unknown));
+query_parameters! {
+    struct TailParameters {
+        /// Only this tenant.
+        tenant: Option<String>,
+        /// Only names in this zone.
+        suffix: Option<Name>,
+        /// As in namegate_queries_total.
+        outcome: Option<Outcome>,
+        /// As in namegate_queries_total.
+        reason: Option<Reason>,
     }
-    let (tail, lines) = Tail::new(TailFilter {
-        tenant,
-        suffix,
-        outcome: call.parameter("outcome")?,
-        reason: call.parameter("reason")?,
+}
+
+/// Queries as they end, one on each line; empty lines are heartbeats
+#[utoipa::path(get, path = "/v1/tail", params(TailParameters), responses(TailBody))]
+pub(super) async fn tail(
+    State(state): Admin,
+    parameters: TailParameters,
+) -> Result<TailBody, ApiError> {
+    let snapshot = state.rules.load();
+    if let Some(name) = &parameters.tenant
+        && snapshot.tenants.named(name).is_none()
+    {
+        return Err(ApiError::no_such_tenant(&snapshot, name));
+    }
+    let (observer, lines) = Tail::new(TailFilter {
+        tenant: parameters.tenant,
+        suffix: parameters.suffix,
+        outcome: parameters.outcome,
+        reason: parameters.reason,
     });
-    let body = Lines {
+    Ok(TailBody {
         lines,
         heartbeat: tokio::time::interval(Duration::from_secs(1)),
-        _subscription: subscribe(call, Arc::new(tail))?,
-    };
-    Ok(http::reply(
-        StatusCode::OK,
-        "application/x-ndjson",
-        body.boxed(),
-    ))
+        _subscription: subscribe(&state, Arc::new(observer))?,
+    })
 }
 
-struct Lines {
+fn subscribe(state: &AdminState, observer: Arc<dyn Observer>) -> Result<Subscription, ApiError> {
+    state.tap.subscribe(observer).ok_or_else(|| {
+        let error = "too many live views are open";
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, error, "close one")
+    })
+}
+
+pub(super) struct TailBody {
     lines: mpsc::Receiver<TailLine>,
     /// An empty line each second finds out that a reader has gone, even when no query matches.
     heartbeat: Interval,
     _subscription: Subscription,
 }
 
-impl Body for Lines {
+impl HttpBody for TailBody {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -157,9 +194,21 @@ impl Body for Lines {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         if let Poll::Ready(line) = self.lines.poll_recv(context) {
-            return Poll::Ready(line.map(|line| Ok(Frame::data(http::json_line(&line)))));
+            return Poll::Ready(line.map(|line| Ok(Frame::data(json_line(&line)))));
         }
         ready!(self.heartbeat.poll_tick(context));
         Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(b"\n")))))
+    }
+}
+
+impl IntoResponse for TailBody {
+    fn into_response(self) -> Response {
+        ([(CONTENT_TYPE, JSON_LINES)], Body::new(self)).into_response()
+    }
+}
+
+impl IntoResponses for TailBody {
+    fn responses() -> Responses {
+        openapi::responses::<TailLine>(JSON_LINES, &[StatusCode::OK])
     }
 }

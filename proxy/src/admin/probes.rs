@@ -1,61 +1,81 @@
 //! The read-only paths.
 
-use http_body_util::{BodyExt, Full};
-use hyper::StatusCode;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use utoipa::IntoResponses;
 
-use super::http::{self, ApiError, Call, Reply};
-use super::metrics;
-use crate::health::Verdict;
+use super::openapi::{self, Responses};
+use super::parameters::query_parameters;
+use super::response::{JSON, Json};
+use super::{Admin, off_thread};
+use crate::api::HealthReport;
 
-pub(super) async fn metrics(call: Call) -> Result<Reply, ApiError> {
+/// Prometheus metrics
+#[utoipa::path(
+    get,
+    path = "/metrics",
+    responses((status = OK, description = "OK", content_type = "text/plain")),
+)]
+pub(super) async fn metrics(State(state): Admin) -> impl IntoResponse {
     // A ping also makes each worker write down the gauges that it does not keep up to date.
-    call.state.workers.ping().await;
-    let text = http::off_thread(move || metrics::render(&call.state)).await;
-    Ok(http::reply(
-        StatusCode::OK,
-        "text/plain; version=0.0.4; charset=utf-8",
-        Full::from(text).boxed(),
-    ))
+    state.workers.ping().await;
+    let text = off_thread(move || super::metrics::render(&state)).await;
+    let media_type = "text/plain; version=0.0.4; charset=utf-8";
+    ([(CONTENT_TYPE, media_type)], text)
 }
 
-pub(super) async fn healthz(call: Call) -> Result<Reply, ApiError> {
-    let ok = call.state.workers.ping().await;
-    let reasons = Vec::from_iter((!ok).then(|| "a worker does not answer".into()));
-    Ok(verdict(&Verdict {
-        ok,
-        since: call.state.started_at.clone(),
-        reasons,
-    }))
+/// Whether the workers are running
+#[utoipa::path(get, path = "/healthz", responses(HealthReport))]
+pub(super) async fn healthz(State(state): Admin) -> HealthReport {
+    let mut reasons = Vec::new();
+    if !state.workers.ping().await {
+        reasons.push("a worker does not answer".into());
+    }
+    HealthReport::new(&state.started_at, reasons)
 }
 
-pub(super) fn servingz(call: &Call) -> Result<Reply, ApiError> {
-    Ok(verdict(&call.state.health.serving()))
+/// Whether rules are installed and every listener answers
+#[utoipa::path(get, path = "/servingz", responses(HealthReport))]
+pub(super) async fn servingz(State(state): Admin) -> HealthReport {
+    state.health.serving()
 }
 
-pub(super) fn readyz(call: &Call) -> Result<Reply, ApiError> {
-    call.allow_only(&["tenant"])?;
-    let (health, tenant) = (&call.state.health, call.parameter::<String>("tenant")?);
-    let Some(tenant) = tenant else {
-        return Ok(verdict(&health.ready()));
-    };
-    // It is not ready, and may soon be: the sidecar asks this about a tenant that it has just pushed.
-    let reasons = health
-        .tenant_reasons(&tenant)
-        .unwrap_or_else(|| vec!["there is no such tenant".into()]);
-    Ok(verdict(&Verdict {
-        ok: reasons.is_empty(),
-        reasons,
-        ..health.ready()
-    }))
+query_parameters! {
+    struct ReadyParameters {
+        /// Only this tenant.
+        tenant: Option<String>,
+    }
 }
 
-fn verdict(verdict: &Verdict) -> Reply {
-    http::json(
-        if verdict.ok {
+/// Whether it serves, has no gate from a failed apply, and has its required pools verified
+#[utoipa::path(
+    get,
+    path = "/readyz",
+    params(ReadyParameters),
+    responses(HealthReport)
+)]
+pub(super) async fn readyz(State(state): Admin, parameters: ReadyParameters) -> HealthReport {
+    match parameters.tenant {
+        Some(tenant) => state.health.tenant_ready(&tenant),
+        None => state.health.ready(),
+    }
+}
+
+impl IntoResponse for HealthReport {
+    fn into_response(self) -> Response {
+        let status = if self.ok {
             StatusCode::OK
         } else {
             StatusCode::SERVICE_UNAVAILABLE
-        },
-        verdict,
-    )
+        };
+        (status, Json(self)).into_response()
+    }
+}
+
+impl IntoResponses for HealthReport {
+    fn responses() -> Responses {
+        openapi::responses::<Self>(JSON, &[StatusCode::OK, StatusCode::SERVICE_UNAVAILABLE])
+    }
 }

@@ -1,131 +1,71 @@
 //! What is served now, never what was merely asked for.
 
-use std::net::SocketAddr;
+use axum::extract::State;
+use namegate_core::readiness::{PoolHealth, Readiness, Verification};
+use namegate_core::snapshot::{Backend, CompiledPool};
 
-use namegate_core::client::Transport;
-use namegate_core::digest::Digest;
-use namegate_core::rules::ConfigName;
-use namegate_core::snapshot::Liveness;
-use namegate_core::state::Gate;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use super::Admin;
+use super::response::Json;
+use crate::api::{BackendStatus, ListenerStatus, PoolStatus, Status};
+use crate::sockets;
 
-use super::AdminState;
-use crate::control::LastApply;
-use crate::health::PoolState;
-
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct Status {
-    pub ready: bool,
-    /// When `ready` last changed.
-    pub since: String,
-    /// Why it is not ready.
-    pub reasons: Vec<String>,
-    pub serving: bool,
-    pub version: u64,
-    /// Absent until a rule set is installed.
-    pub digest: Option<Digest>,
-    pub tenants: usize,
-    pub gated: Vec<ConfigName>,
-    /// The first 1,000.
-    pub gates: Vec<Gate>,
-    /// False while the disk refuses a gate.
-    pub durable: bool,
-    /// The last apply that this process judged.
-    pub last_apply: Option<LastApply>,
-    /// A failed apply is being tried again.
-    pub retrying: bool,
-    pub pools: Vec<PoolStatus>,
-    pub listeners: Vec<ListenerStatus>,
-    pub metrics: Option<SocketAddr>,
-    pub workers: usize,
-    pub pid: u32,
-    /// The version of namegate.
-    pub release: String,
+/// What is served now
+#[utoipa::path(get, path = "/v1/status", responses(Json<Status>))]
+pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
+    let snapshot = state.rules.load();
+    let summary = state.control.summary();
+    let ready = state.health.ready();
+    let pools = state.health.read(|readiness| {
+        let names = snapshot.rules.pools.keys();
+        let pools = names.filter_map(|name| snapshot.pools.named(name));
+        pools.map(|pool| pool_status(pool, readiness)).collect()
+    });
+    let listeners = state.sockets.listeners.iter().map(|it| ListenerStatus {
+        protocol: it.transport,
+        address: it.address,
+    });
+    let metrics = state.sockets.metrics.as_ref();
+    Json(Status {
+        ready: ready.ok,
+        since: ready.since,
+        reasons: ready.reasons,
+        serving: state.health.serving().ok,
+        version: snapshot.version,
+        digest: snapshot.digest,
+        tenants: snapshot.rules.tenants.len(),
+        gated: snapshot.gated_names(),
+        gates: summary.gates,
+        durable: summary.is_saved,
+        last_apply: summary.last_apply.map(Into::into),
+        retrying: summary.is_retrying,
+        pools,
+        listeners: listeners.collect(),
+        metrics: metrics.and_then(|socket| sockets::local_address(socket).ok()),
+        workers: state.workers.handles().len(),
+        pid: std::process::id(),
+        release: env!("CARGO_PKG_VERSION").into(),
+    })
 }
 
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct PoolStatus {
-    pub name: ConfigName,
-    pub required: bool,
-    pub state: PoolState,
-    /// Why it is failing.
-    pub reason: Option<String>,
-    pub backends: Vec<BackendStatus>,
+fn pool_status(pool: &CompiledPool, readiness: &Readiness) -> PoolStatus {
+    // For a moment after a swap, readiness has yet to hear of a new pool.
+    let health = readiness.pool(&pool.name);
+    let state = health.map_or(Verification::Pending, PoolHealth::verification);
+    let failing = health.filter(|_| state == Verification::Failing);
+    let backends = pool.backends.iter();
+    PoolStatus {
+        name: pool.name.clone(),
+        required: pool.config.required,
+        state,
+        reason: failing.map(|health| health.why().into()),
+        backends: backends.map(|it| backend_status(&it.backend)).collect(),
+    }
 }
 
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct BackendStatus {
-    pub address: SocketAddr,
-    pub state: Liveness,
-    pub connections: u32,
-}
-
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct ListenerStatus {
-    pub protocol: Transport,
-    pub address: SocketAddr,
-}
-
-impl Status {
-    pub(crate) fn of(state: &AdminState) -> Self {
-        let (snapshot, summary, ready) = (
-            state.rules.load(),
-            state.control.summary(),
-            state.health.ready(),
-        );
-        let pools = snapshot
-            .rules
-            .pools
-            .keys()
-            .filter_map(|name| snapshot.pools.named(name))
-            .map(|pool| {
-                let (state, why) = state.health.pool(&pool.name);
-                let backends = pool.backends.iter().map(|member| &member.backend);
-                let backends = backends.map(|it| BackendStatus {
-                    address: it.key.address,
-                    state: it.liveness(),
-                    connections: it.open_connections(),
-                });
-                let reason = (state == PoolState::Failing).then_some(why);
-                PoolStatus {
-                    name: pool.name.clone(),
-                    required: pool.config.required,
-                    state,
-                    reason,
-                    backends: backends.collect(),
-                }
-            });
-
-        let listeners = state.sockets.listeners.iter();
-        Self {
-            ready: ready.ok,
-            since: ready.since,
-            reasons: ready.reasons,
-            serving: state.health.serving().ok,
-            version: snapshot.version,
-            digest: snapshot.digest,
-            tenants: snapshot.rules.tenants.len(),
-            gated: snapshot.gated_names(),
-            gates: summary.gates,
-            durable: summary.is_saved,
-            last_apply: summary.last_apply.map(LastApply::from),
-            retrying: summary.is_retrying,
-            pools: pools.collect(),
-            listeners: listeners
-                .map(|it| ListenerStatus {
-                    protocol: it.transport,
-                    address: it.address,
-                })
-                .collect(),
-            metrics: state
-                .sockets
-                .metrics
-                .as_ref()
-                .and_then(|it| crate::sockets::local_address(it).ok()),
-            workers: state.workers.handles().len(),
-            pid: std::process::id(),
-            release: env!("CARGO_PKG_VERSION").into(),
-        }
+fn backend_status(backend: &Backend) -> BackendStatus {
+    BackendStatus {
+        address: backend.key.address,
+        state: backend.liveness(),
+        connections: backend.open_connections(),
     }
 }

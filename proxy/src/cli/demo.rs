@@ -1,4 +1,5 @@
-//! `namegate demo`: the real proxy, with a small backend of its own that answers by the PROXY header.
+//! `namegate demo`: the real proxy, with a small backend of its own that answers by the PROXY
+//! header.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener as StdListener, UdpSocket};
 use std::path::Path;
@@ -11,6 +12,7 @@ use namegate_core::client::Transport;
 use namegate_core::name::Name;
 use namegate_core::wire::proxy::{self, Origin};
 use namegate_core::wire::{build_query, class, flag, rtype, write_frame};
+use serde::Serialize;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
@@ -31,13 +33,11 @@ const NAME: &str = "db.internal";
 
 pub async fn run(once: bool, output: Output) -> Outcome {
     let backend = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-    let (directory, port, quic_port) = (
-        tempfile::Builder::new()
-            .prefix("namegate-demo-")
-            .tempdir()?,
-        free_port(5353)?,
-        free_port(8853)?,
-    );
+    let directory = tempfile::Builder::new()
+        .prefix("namegate-demo-")
+        .tempdir()?;
+    let port = free_port(5353)?;
+    let quic_port = free_port(8853)?;
     write_files(directory.path(), backend.local_addr()?, port, quic_port)?;
     tokio::spawn(async move {
         while let Ok((stream, _)) = backend.accept().await {
@@ -60,37 +60,76 @@ pub async fn run(once: bool, output: Output) -> Outcome {
             let answer = tokio::time::timeout(Duration::from_secs(5), asking)
                 .await
                 .context("no answer")?;
-            answers.push((
+            let answer = answer.with_context(|| format!("asking {address} over {transport}"))?;
+            answers.push(Answer {
                 tenant,
-                address,
+                asked: address,
                 transport,
-                answer.with_context(|| format!("asking {address} over {transport}"))?,
-            ));
+                answer,
+            });
         }
     }
-    let rows = answers.iter().map(|(tenant, asked, transport, answer)| json!({ "tenant": tenant, "asked": asked, "transport": transport, "answer": answer }));
-    output.show(&json!({ "name": NAME, "answers": rows.collect::<Vec<_>>(), "port": port, "doq_port": quic_port, "config": config }), || {
-        let mut lines = vec![
-            format!("Two tenants ask for {NAME}. The address that they ask says who they are, a WASM policy"),
-            "picks the pool, and the backend learns the tenant from a PROXY v2 header.\n".into(),
-            "  tenant  asks       over  answer".into(),
-        ];
-        lines.extend(answers.iter().map(|(tenant, asked, transport, answer)| format!("  {tenant:<7} {asked:<10} {transport:<5} {answer}")));
-        let [(_, acme), (_, globex)] = TENANTS;
-        lines.extend([
-            if once { "\nWithout --once it keeps serving, and you can try:\n" } else { "\nIt is serving now; Ctrl-C stops it. Try:\n" }.into(),
-            format!("  dig @{acme} -p {port} {NAME}"),
-            format!("  dig @{globex} -p {port} {NAME} +tcp"),
-            format!("  kdig @{acme} -p {quic_port} {NAME} +quic"),
-            format!("  dig @{globex} -p {port} ads.example    # globex's own policy blocks this"),
-            format!("  namegate explain {NAME} --to {acme} --config {}", config.display()),
-        ]);
+    let result = json!({
+        "name": NAME,
+        "answers": answers,
+        "port": port,
+        "doq_port": quic_port,
+        "config": config,
+    });
+    output.show(&result, || {
+        let mut lines = answer_lines(&answers);
+        lines.push(if once {
+            "\nWithout --once it keeps serving, and you can try:\n".into()
+        } else {
+            "\nIt is serving now; Ctrl-C stops it. Try:\n".into()
+        });
+        lines.extend(suggestions(port, quic_port, &config));
         lines
     });
     if !once {
         server.serve().await?;
     }
     Ok(Exit::Done)
+}
+
+#[derive(Serialize)]
+struct Answer {
+    tenant: &'static str,
+    asked: Ipv4Addr,
+    transport: Transport,
+    answer: String,
+}
+
+fn answer_lines(answers: &[Answer]) -> Vec<String> {
+    let mut lines = vec![
+        format!(
+            "Two tenants ask for {NAME}. The address that they ask says who they are, a WASM policy"
+        ),
+        "picks the pool, and the backend learns the tenant from a PROXY v2 header.\n".into(),
+        "  tenant  asks       over  answer".into(),
+    ];
+    for Answer {
+        tenant,
+        asked,
+        transport,
+        answer,
+    } in answers
+    {
+        lines.push(format!("  {tenant:<7} {asked:<10} {transport:<5} {answer}"));
+    }
+    lines
+}
+
+fn suggestions(port: u16, quic_port: u16, config: &Path) -> Vec<String> {
+    let [(_, acme), (_, globex)] = TENANTS;
+    let config = config.display();
+    vec![
+        format!("  dig @{acme} -p {port} {NAME}"),
+        format!("  dig @{globex} -p {port} {NAME} +tcp"),
+        format!("  kdig @{acme} -p {quic_port} {NAME} +quic"),
+        format!("  dig @{globex} -p {port} ads.example    # globex's own policy blocks this"),
+        format!("  namegate explain {NAME} --to {acme} --config {config}"),
+    ]
 }
 
 /// The first port from `wanted` on that is free for both tenants.
@@ -114,11 +153,13 @@ fn write_files(
     let (certificate, key) = tls::self_signed(&["localhost"])?;
     let listeners = TENANTS.map(|(_, ip)| {
         format!(
-            "[[listen]]\naddress = \"{ip}:{port}\"\n[[listen]]\naddress = \"{ip}:{quic_port}\"\nprotocols = [\"doq\"]\n"
+            "[[listen]]\naddress = \"{ip}:{port}\"\n\
+             [[listen]]\naddress = \"{ip}:{quic_port}\"\nprotocols = [\"doq\"]\n"
         )
     });
     let settings = format!(
-        "rules = \"rules.toml\"\nlog.level = \"warn\"\ntls = {{ certificate = \"cert.pem\", key = \"key.pem\" }}\n{}",
+        "rules = \"rules.toml\"\nlog.level = \"warn\"\n\
+         tls = {{ certificate = \"cert.pem\", key = \"key.pem\" }}\n{}",
         listeners.concat()
     );
     let rules = include_str!("../../assets/demo-rules.toml")
@@ -129,7 +170,8 @@ fn write_files(
         ("cert.pem", &certificate),
         ("key.pem", &key),
     ];
-    files::write_new(directory, &all).map(|_| ())
+    files::write_new(directory, &all)?;
+    Ok(())
 }
 
 async fn ask(target: Target) -> anyhow::Result<String> {
@@ -149,9 +191,8 @@ async fn ask(target: Target) -> anyhow::Result<String> {
 
 /// Gives the tenant at 127.0.1.N the address 10.N.0.5 for every name.
 async fn answer_connection(mut stream: TcpStream) -> anyhow::Result<()> {
-    let tenant = match proxy::parse(&read_proxy_header(&mut stream).await.context("no header")?)
-        .context("a bad header")?
-    {
+    let header = read_proxy_header(&mut stream).await.context("no header")?;
+    let tenant = match proxy::parse(&header).context("a bad header")? {
         Origin::Client {
             destination: SocketAddr::V4(asked),
             ..
@@ -173,10 +214,8 @@ async fn answer_connection(mut stream: TcpStream) -> anyhow::Result<()> {
             Some(_) => {}
             None => message.metadata.response_code = ResponseCode::Refused,
         }
-        (
-            message.metadata.recursion_available,
-            message.metadata.authentic_data,
-        ) = (true, false);
+        message.metadata.recursion_available = true;
+        message.metadata.authentic_data = false;
         message.edns = None;
         let mut frame = Vec::new();
         write_frame(&mut frame, &message.to_vec()?);

@@ -95,10 +95,10 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
     } else {
         Some(config.load()?)
     };
-    if let (None, Some(tls)) = (
-        &rules,
-        settings.as_ref().and_then(|settings| settings.tls.as_ref()),
-    ) {
+    if rules.is_none()
+        && let Some(settings) = &settings
+        && let Some(tls) = &settings.tls
+    {
         Certificates::load(tls).map_err(|error| {
             Failure::bad_input(format!("{error:#}"), "correct the files under [tls]")
         })?;
@@ -114,16 +114,20 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
         version,
         warnings,
     } = load_rules(&path, settings)?;
-    let (rules, digest) = (&snapshot.rules, snapshot.digest.unwrap_or_default());
-    let (tenants, pools, policies) = (
-        rules.tenants.len(),
-        rules.pools.len(),
-        rules.all_policies().count(),
-    );
-    warnings
-        .iter()
-        .for_each(|warning| output::complain(format_args!("warning: {warning}")));
-    let result = json!({ "digest": digest, "version": version, "tenants": tenants, "pools": pools, "policies": policies, "errors": [], "warnings": warnings });
+    let digest = snapshot.digest.unwrap_or_default();
+    let tenants = snapshot.rules.tenants.len();
+    let pools = snapshot.rules.pools.len();
+    let policies = snapshot.rules.all_policies().count();
+    output::print_warnings(&warnings);
+    let result = json!({
+        "digest": digest,
+        "version": version,
+        "tenants": tenants,
+        "pools": pools,
+        "policies": policies,
+        "errors": [],
+        "warnings": warnings,
+    });
     output.show(&result, || {
         vec![
             format!(
@@ -159,30 +163,27 @@ pub fn reset_state(settings: &Settings, output: Output) -> Outcome {
     let directory = StateDir::new(settings.state_dir.clone());
     let _lock = directory.lock()?;
     let suffix = crate::clock::timestamp().replace(':', "");
-    let (moved, ledger) = Store::new(directory)
+    let (moved, gate_table) = Store::new(directory)
         .reset(&suffix)
         .context("the state directory could not be reset")?;
     let moved: Vec<PathBuf> = moved
         .iter()
         .map(|name| settings.state_dir.join(name))
         .collect();
-    let gates: Vec<_> = ledger.gates().collect();
-    output.show(
-        &json!({ "moved": moved, "gates": gates }),
-        || match &moved[..] {
-            [] => vec!["nothing is damaged, and nothing was changed".into()],
-            _ => {
-                let last = format!(
-                    "kept {}. Start the proxy, and apply the current rules.",
-                    counted(gates.len(), "gate")
-                );
-                moved
-                    .iter()
-                    .map(|path| format!("moved aside as {}", path.display()))
-                    .chain([last])
-                    .collect()
-            }
-        },
-    );
+    let gates: Vec<_> = gate_table.gates().collect();
+    output.show(&json!({ "moved": moved, "gates": gates }), || {
+        if moved.is_empty() {
+            return vec!["nothing is damaged, and nothing was changed".into()];
+        }
+        let mut lines = Vec::new();
+        for path in &moved {
+            lines.push(format!("moved aside as {}", path.display()));
+        }
+        let kept = counted(gates.len(), "gate");
+        lines.push(format!(
+            "kept {kept}. Start the proxy, and apply the current rules."
+        ));
+        lines
+    });
     Ok(Exit::Done)
 }

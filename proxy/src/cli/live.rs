@@ -10,52 +10,36 @@ use serde_json::json;
 use super::Outcome;
 use super::arguments::{Tail, Top};
 use super::output::{self, Exit};
-use super::remote::{Proxy, pool_lines, refusal};
+use super::remote::{Proxy, refusal};
+use super::status::pool_lines;
 use crate::admin::client::with_query;
-use crate::admin::status::Status;
-use crate::telemetry::live::{TailLine, TopReport};
+use crate::api::{Status, TailLine, TopReport};
 
-const ROWS: usize = 8;
+const TABLE_ROWS: usize = 8;
+const POOL_ROWS: usize = 24;
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-pub async fn tail(
-    proxy: &Proxy,
-    Tail {
-        tenant,
-        name,
-        outcome,
-        reason,
-        count,
-    }: Tail,
-) -> Outcome {
-    let (suffix, outcome, reason) = (
-        name.map(|it| it.to_string()),
-        outcome.map(|it| it.to_string()),
-        reason.map(|it| it.to_string()),
-    );
-    let path = with_query(
-        "/v1/tail",
-        &[
-            ("tenant", tenant),
-            ("suffix", suffix),
-            ("outcome", outcome),
-            ("reason", reason),
-        ],
-    );
+pub async fn tail(proxy: &Proxy, arguments: Tail) -> Outcome {
+    let parameters = [
+        ("tenant", arguments.tenant),
+        ("suffix", arguments.name.map(|it| it.to_string())),
+        ("outcome", arguments.outcome.map(|it| it.to_string())),
+        ("reason", arguments.reason.map(|it| it.to_string())),
+    ];
+    let path = with_query("/v1/tail", &parameters);
     let mut response = proxy.client.open(Method::GET, &path, Bytes::new()).await?;
-    if !response.status().is_success() {
-        return Err(refusal(
-            response.status(),
-            &response.collect().await?.to_bytes(),
-        ));
+    let status = response.status();
+    if !status.is_success() {
+        return Err(refusal(status, &response.collect().await?.to_bytes()));
     }
     output::complain("waiting for queries; Ctrl-C stops");
-    let (mut unread, mut left) = (Vec::new(), count.map_or(u64::MAX, u64::from));
+    let mut unread = Vec::new();
+    let mut left = arguments.count.map_or(u64::MAX, u64::from);
     while let Some(Ok(frame)) = response.frame().await {
         unread.extend_from_slice(&frame.into_data().unwrap_or_default());
-        let whole: Vec<u8> = unread
-            .drain(..unread.iter().rposition(|byte| *byte == b'\n').unwrap_or(0))
-            .collect();
-        for line in serde_json::Deserializer::from_slice(&whole).into_iter::<TailLine>() {
+        let end = unread.iter().rposition(|byte| *byte == b'\n').unwrap_or(0);
+        let whole_lines: Vec<u8> = unread.drain(..end).collect();
+        for line in serde_json::Deserializer::from_slice(&whole_lines).into_iter::<TailLine>() {
             let line = line?;
             proxy.output.show(&line, || tail_lines(&line));
             left -= 1;
@@ -67,89 +51,70 @@ pub async fn tail(
     Err(anyhow::anyhow!("the proxy has gone").into())
 }
 
-fn tail_lines(line: &TailLine) -> Vec<String> {
-    let TailLine {
-        at,
-        client,
-        transport,
-        name,
-        qtype,
-        reason,
-        micros,
-        missed,
-        ..
-    } = line;
-    let (tenant, rcode) = (
-        line.tenant.as_deref().unwrap_or("-"),
-        line.rcode.as_deref().unwrap_or("no reply"),
-    );
-    let way: Vec<String> = line
-        .rule
-        .iter()
-        .cloned()
-        .chain(line.pool.iter().map(|pool| format!("pool {pool}")))
-        .collect();
-    let (time, millis) = (
-        at.split_once('T').map_or(&**at, |(_, time)| time),
-        *micros as f64 / 1000.0,
-    );
-    let text = format!(
-        "{time} {tenant} {client} {transport} {name} {qtype} -> {rcode} ({reason}) {millis:.2} ms  {}",
-        way.join(", ")
-    );
-    (*missed > 0)
-        .then(|| format!("... {missed} left out: this reader is too slow"))
-        .into_iter()
-        .chain([text.trim_end().into()])
-        .collect()
-}
-
 pub async fn top(proxy: &Proxy, Top { interval, once }: Top) -> Outcome {
     let is_screen = !once && !proxy.output.json && std::io::stdout().is_terminal();
     loop {
-        let report: TopReport = proxy
-            .ask(
-                Method::GET,
-                &format!("/v1/top?seconds={interval}"),
-                Bytes::new(),
-            )
-            .await?;
-        let status: Status = proxy.ask(Method::GET, "/v1/status", Bytes::new()).await?;
+        let report: TopReport = proxy.get(&format!("/v1/top?seconds={interval}")).await?;
+        let status: Status = proxy.get("/v1/status").await?;
         let mut value = json!(report);
         value["pools"] = json!(status.pools);
         proxy.output.show(&value, || {
-            let clear = if is_screen { "\x1b[H\x1b[2J" } else { "" };
-            let (rate, ready) = (
-                report.queries as f64 / report.seconds,
-                if status.ready { "ready" } else { "NOT READY" },
-            );
-            let mut lines = vec![format!(
-                "{clear}{rate:.0} queries a second, {ready}, rules version {}",
-                status.version
-            )];
-            for (title, rows) in [
-                ("TENANT", &report.tenants),
-                ("NAME", &report.names),
-                ("CLIENT", &report.clients),
-                ("NOT ANSWERED", &report.failures),
-            ] {
-                lines.push(format!("\n{:>10} {:>6}  {title}", "A SECOND", "SHARE"));
-                lines.extend(rows.iter().take(ROWS).map(|row| {
-                    let (rate, share) = (
-                        row.queries as f64 / report.seconds,
-                        100.0 * row.queries as f64 / report.queries as f64,
-                    );
-                    format!("{rate:>10.1} {share:>5.1}%  {}", row.key)
-                }));
+            let mut lines = top_lines(&report, &status);
+            if is_screen {
+                lines[0].insert_str(0, CLEAR_SCREEN);
             }
             lines
-                .into_iter()
-                .chain([String::new()])
-                .chain(pool_lines(&status).into_iter().take(3 * ROWS))
-                .collect()
         });
         if !is_screen {
             return Ok(Exit::Done);
         }
     }
+}
+
+fn tail_lines(line: &TailLine) -> Vec<String> {
+    let mut lines = Vec::new();
+    if line.missed > 0 {
+        let missed = line.missed;
+        lines.push(format!("... {missed} left out: this reader is too slow"));
+    }
+    let time = line.at.split_once('T').map_or(&*line.at, |(_, time)| time);
+    let tenant = line.tenant.as_deref().unwrap_or("-");
+    let sender = format!("{tenant} {} {}", line.client, line.transport);
+    let question = format!("{} {}", line.name, line.qtype);
+    let rcode = line.rcode.as_deref().unwrap_or("no reply");
+    let millis = line.micros as f64 / 1000.0;
+    let result = format!("{rcode} ({}) {millis:.2} ms", line.reason);
+    let pool = line.pool.as_ref().map(|pool| format!("pool {pool}"));
+    let path: Vec<String> = line.rule.iter().cloned().chain(pool).collect();
+    let text = format!(
+        "{time} {sender} {question} -> {result}  {}",
+        path.join(", ")
+    );
+    lines.push(text.trim_end().into());
+    lines
+}
+
+fn top_lines(report: &TopReport, status: &Status) -> Vec<String> {
+    let rate = report.queries as f64 / report.seconds;
+    let ready = if status.ready { "ready" } else { "NOT READY" };
+    let version = status.version;
+    let mut lines = vec![format!(
+        "{rate:.0} queries a second, {ready}, rules version {version}"
+    )];
+    for (title, rows) in [
+        ("TENANT", &report.tenants),
+        ("NAME", &report.names),
+        ("CLIENT", &report.clients),
+        ("NOT ANSWERED", &report.failures),
+    ] {
+        lines.push(format!("\n{:>10} {:>6}  {title}", "A SECOND", "SHARE"));
+        for row in rows.iter().take(TABLE_ROWS) {
+            let rate = row.queries as f64 / report.seconds;
+            let share = 100.0 * row.queries as f64 / report.queries as f64;
+            lines.push(format!("{rate:>10.1} {share:>5.1}%  {}", row.key));
+        }
+    }
+    lines.push(String::new());
+    lines.extend(status.pools.iter().flat_map(pool_lines).take(POOL_ROWS));
+    lines
 }

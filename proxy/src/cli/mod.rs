@@ -8,20 +8,24 @@ mod output;
 mod policy;
 mod remote;
 mod serve;
+mod status;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use namegate_core::reconcile::GateAction;
 
 use self::arguments::{Arguments, CacheCommand, Command, Generated, StateCommand};
 use self::output::{Exit, Failure, Output};
-use crate::admin::openapi;
+use crate::admin::{openapi, schemas};
 use crate::server::StartMode;
 
 type Outcome = Result<Exit, Failure>;
 
 pub fn main() -> ExitCode {
-    // A thread that has panicked may have left half a change behind, and the retained state is the safe way back.
+    // A thread that has panicked may have left half a change behind, and the retained state is the
+    // safe way back.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report_panic(panic);
@@ -67,8 +71,8 @@ fn run(
         Command::Check { rules } => files::check(rules, config, output),
         Command::Apply(arguments) => block_on(proxy()?.apply(arguments)),
         Command::Status => block_on(proxy()?.status()),
-        Command::Gate { tenant } => block_on(proxy()?.set_gate(&tenant, true)),
-        Command::Ungate { tenant } => block_on(proxy()?.set_gate(&tenant, false)),
+        Command::Gate { tenant } => block_on(proxy()?.set_gate(&tenant, GateAction::Gate)),
+        Command::Ungate { tenant } => block_on(proxy()?.set_gate(&tenant, GateAction::Ungate)),
         Command::Explain(arguments) if arguments.rules.is_some() => {
             files::explain(arguments, config, output)
         }
@@ -82,7 +86,8 @@ fn run(
         Command::Policy(command) => policy::run(command, output),
         Command::Generate { what } => generate(what),
         Command::CompileModule => {
-            Ok(namegate_sandbox::compile::serve_parent().map(|()| Exit::Done)?)
+            namegate_sandbox::compile::serve_parent()?;
+            Ok(Exit::Done)
         }
     }
 }
@@ -110,10 +115,10 @@ fn generate(what: Generated) -> Outcome {
         Generated::Man => manual(&mut text)?,
         Generated::Openapi => serde_json::to_writer_pretty(&mut text, &openapi::document())?,
         Generated::RulesSchema => {
-            serde_json::to_writer_pretty(&mut text, &openapi::rules_schema())?
+            serde_json::to_writer_pretty(&mut text, &schemas::rules_schema())?
         }
         Generated::SettingsSchema => {
-            serde_json::to_writer_pretty(&mut text, &openapi::settings_schema())?
+            serde_json::to_writer_pretty(&mut text, &schemas::settings_schema())?
         }
     }
     output::print(String::from_utf8_lossy(&text).trim_end());
@@ -122,37 +127,28 @@ fn generate(what: Generated) -> Outcome {
 
 /// One page for all commands.
 fn manual(out: &mut Vec<u8>) -> std::io::Result<()> {
-    use std::io::Write;
     let mut root = Arguments::command().disable_help_subcommand(true);
     root.build();
     let page = clap_mangen::Man::new(root.clone());
-    page.render_title(out)
-        .and(page.render_name_section(out))
-        .and(page.render_synopsis_section(out))
-        .and(page.render_options_section(out))?;
-    let mut pending: Vec<(String, &clap::Command)> = vec![("namegate".into(), &root)];
-    while let Some((name, command)) = pending.pop() {
-        let children = command
-            .get_subcommands()
-            .filter(|child| !child.is_hide_set() && child.get_name() != "help");
-        pending.extend(
-            children
-                .map(|child| (format!("{name} {}", child.get_name()), child))
-                .collect::<Vec<_>>()
-                .into_iter()
-                .rev(),
-        );
-        let help = command
-            .clone()
-            .bin_name(&name)
-            .term_width(76)
-            .render_long_help()
-            .to_string();
-        writeln!(out, ".SH \"{}\"\n.nf", name.to_uppercase())?;
-        help.lines().try_for_each(|line| {
-            writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-"))
-        })?;
-        writeln!(out, ".fi")?;
+    page.render_title(out)?;
+    page.render_name_section(out)?;
+    page.render_synopsis_section(out)?;
+    page.render_options_section(out)?;
+    manual_sections(out, "namegate", &root)
+}
+
+/// A section for `command`, and then those for its subcommands.
+fn manual_sections(out: &mut Vec<u8>, name: &str, command: &clap::Command) -> std::io::Result<()> {
+    let mut named = command.clone().bin_name(name).term_width(76);
+    writeln!(out, ".SH \"{}\"\n.nf", name.to_uppercase())?;
+    for line in named.render_long_help().to_string().lines() {
+        writeln!(out, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-"))?;
+    }
+    writeln!(out, ".fi")?;
+    for child in command.get_subcommands() {
+        if !child.is_hide_set() && child.get_name() != "help" {
+            manual_sections(out, &format!("{name} {}", child.get_name()), child)?;
+        }
     }
     Ok(())
 }

@@ -1,13 +1,15 @@
 //! Results as text or JSON, and exit statuses.
 
+use std::fmt::{self, Display};
 use std::io::Write;
 
 use namegate_core::diagnostic::Diagnostic;
-use serde::Serialize;
-use serde_json::json;
-
-use crate::explain::Explanation;
 use namegate_sandbox::Step;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::error::FixableError;
+use crate::explain::Explanation;
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Exit {
@@ -22,18 +24,60 @@ pub enum Exit {
 pub enum Failure {
     /// Mistakes in a file.
     Diagnostics(Vec<Diagnostic>),
-    Other(Exit, String),
+    Error {
+        exit: Exit,
+        cause: String,
+        fix: Option<String>,
+    },
 }
 
 impl Failure {
-    pub fn bad_input(cause: impl std::fmt::Display, fix: impl std::fmt::Display) -> Self {
-        Self::Other(Exit::BadInput, format!("{cause}\n  fix: {fix}"))
+    pub fn new(exit: Exit, cause: impl Display, fix: impl Display) -> Self {
+        Self::Error {
+            exit,
+            cause: cause.to_string(),
+            fix: Some(fix.to_string()),
+        }
+    }
+
+    pub fn bad_input(cause: impl Display, fix: impl Display) -> Self {
+        Self::new(Exit::BadInput, cause, fix)
     }
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::Other(Exit::Failed, format!("{:#}", error.into()))
+        let mut causes = Vec::new();
+        let mut fix = None;
+        for error in error.into().chain() {
+            match error.downcast_ref::<FixableError>() {
+                Some(fixable) => {
+                    causes.push(fixable.cause.clone());
+                    fix = Some(fixable.fix.clone());
+                }
+                None => causes.push(error.to_string()),
+            }
+        }
+        Self::Error {
+            exit: Exit::Failed,
+            cause: causes.join(": "),
+            fix,
+        }
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Diagnostics(diagnostics) => {
+                let lines: Vec<String> = diagnostics.iter().map(ToString::to_string).collect();
+                f.write_str(&lines.join("\n"))
+            }
+            Self::Error { cause, fix, .. } => match fix {
+                Some(fix) => FixableError::new(cause, fix).fmt(f),
+                None => f.write_str(cause),
+            },
+        }
     }
 }
 
@@ -49,42 +93,49 @@ pub fn print(text: &str) {
     }
 }
 
-pub fn complain(text: impl std::fmt::Display) {
+pub fn complain(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
-impl Output {
-    pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> Vec<String>) {
-        print(&if self.json {
-            serde_json::to_string(value).expect("results are plain JSON")
-        } else {
-            text().join("\n")
-        });
-    }
-
-    pub fn fail(self, failure: Failure) -> Exit {
-        let (exit, value) = match failure {
-            Failure::Diagnostics(diagnostics) => {
-                diagnostics.iter().for_each(complain);
-                (
-                    Exit::BadInput,
-                    json!({ "outcome": "rejected", "errors": diagnostics }),
-                )
-            }
-            Failure::Other(exit, message) => {
-                complain(format_args!("error: {message}"));
-                let (error, fix) = message.split_once("\n  fix: ").unwrap_or((&message, ""));
-                (exit, json!({ "error": error, "fix": fix }))
-            }
-        };
-        if self.json {
-            print(&value.to_string());
-        }
-        exit
+pub fn print_warnings(warnings: &[String]) {
+    for warning in warnings {
+        complain(format_args!("warning: {warning}"));
     }
 }
 
-pub fn row(label: &str, value: impl std::fmt::Display) -> String {
+impl Output {
+    pub fn show(self, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) {
+        if self.json {
+            print(&serde_json::to_string(value).expect("results are plain JSON"));
+        } else {
+            print(&lines().join("\n"));
+        }
+    }
+
+    pub fn fail(self, failure: Failure) -> Exit {
+        match &failure {
+            Failure::Diagnostics(diagnostics) => {
+                complain(&failure);
+                self.show_json(json!({ "outcome": "rejected", "errors": diagnostics }));
+                Exit::BadInput
+            }
+            Failure::Error { exit, cause, fix } => {
+                complain(format_args!("error: {failure}"));
+                let fix = fix.as_deref().unwrap_or_default();
+                self.show_json(json!({ "error": cause, "fix": fix }));
+                *exit
+            }
+        }
+    }
+
+    fn show_json(self, value: Value) {
+        if self.json {
+            print(&value.to_string());
+        }
+    }
+}
+
+pub fn row(label: &str, value: impl Display) -> String {
     format!("{label:<10} {value}")
 }
 
@@ -166,4 +217,27 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
         )
     }));
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cause_and_fix(error: anyhow::Error) -> (String, Option<String>) {
+        match error.into() {
+            Failure::Error { cause, fix, .. } => (cause, fix),
+            Failure::Diagnostics(_) => panic!("it is no mistake in a file"),
+        }
+    }
+
+    #[test]
+    fn a_fix_is_found_by_its_type_and_never_by_its_wording() {
+        let fixable = anyhow::Error::new(FixableError::new("it is locked", "wait"));
+        assert_eq!(
+            cause_and_fix(fixable.context("no start")),
+            ("no start: it is locked".into(), Some("wait".into()))
+        );
+        let text = "no file \"a\n  fix: b\"";
+        assert_eq!(cause_and_fix(anyhow::Error::msg(text)), (text.into(), None));
+    }
 }

@@ -1,26 +1,26 @@
 //! The commands that talk to the running proxy.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use anyhow::anyhow;
 use bytes::Bytes;
 use hyper::{Method, StatusCode};
 use namegate_core::diagnostic::printable;
 use namegate_core::name::Name;
+use namegate_core::reconcile::{Contents, GateAction};
 use namegate_core::state::{ApplyOutcome, Report};
 use namegate_core::wire::type_text;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
 use super::Outcome;
 use super::arguments::{Apply, Explain};
 use super::files::Config;
-use super::output::{self, Exit, Failure, Output, counted, row};
+use super::output::{self, Exit, Failure, Output, counted};
+use super::status::{HOW_TO_UNGATE, NOT_ON_DISK, status_lines};
 use crate::admin::client::{AdminClient, with_query};
-use crate::admin::status::Status;
-use crate::admin::{ErrorBody, Flushed, GateReport, Uploaded};
+use crate::api::{ErrorBody, Flushed, GateReport, Status, Uploaded};
 use crate::control::{Bundle, Found, LocalFiles, Source};
-
-const LIFTING: &str =
-    "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
 
 pub struct Proxy {
     pub client: AdminClient,
@@ -35,30 +35,25 @@ pub fn refusal(status: StatusCode, body: &[u8]) -> Failure {
         Exit::Failed
     };
     match serde_json::from_slice(body) {
-        Ok(ErrorBody { error, fix }) => Failure::Other(exit, format!("{error}\n  fix: {fix}")),
-        Err(_) => Failure::Other(
-            Exit::Failed,
-            format!(
-                "the proxy answered {status}: {}",
-                printable(&String::from_utf8_lossy(body))
-            ),
-        ),
+        Ok(ErrorBody { error, fix }) => Failure::new(exit, error, fix),
+        Err(_) => {
+            let body = printable(&String::from_utf8_lossy(body));
+            anyhow!("the proxy answered {status}: {body}").into()
+        }
     }
 }
 
 impl Proxy {
     pub fn new(config: &Config, socket: Option<&Path>, output: Output) -> Result<Self, Failure> {
-        let configured = || {
-            config.load().map(|settings| settings.admin.socket).inspect_err(|_| {
-                output::complain(
-                    "The settings are read only to find the proxy. To do without them, give --socket PATH.",
-                );
-            })
+        let client = match socket {
+            Some(socket) => AdminClient::new(socket),
+            None => AdminClient::new(&configured_socket(config)?),
         };
-        Ok(Self {
-            client: AdminClient::new(&socket.map_or_else(configured, |socket| Ok(socket.into()))?),
-            output,
-        })
+        Ok(Self { client, output })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        self.ask(Method::GET, path, Bytes::new()).await
     }
 
     pub async fn ask<T: DeserializeOwned>(
@@ -71,68 +66,27 @@ impl Proxy {
         serde_json::from_slice(&body).map_err(|_| refusal(status, &body))
     }
 
-    /// Sends every readable file, mistakes and all: what it withdraws must take effect, and only the proxy can judge.
-    pub async fn apply(
-        &self,
-        Apply {
-            rules,
-            dry_run,
-            if_version,
-            reset_version,
-        }: Apply,
-    ) -> Outcome {
-        let Source {
-            written, contents, ..
-        } = Source::read(&LocalFiles, &rules).map_err(Failure::Diagnostics)?;
-        let mut bundle = Bundle::from(written);
+    /// Sends every readable file, mistakes and all: what it withdraws must take effect, and only
+    /// the proxy can judge.
+    pub async fn apply(&self, arguments: Apply) -> Outcome {
+        let source = Source::read(&LocalFiles, &arguments.rules).map_err(Failure::Diagnostics)?;
+        let mut bundle = Bundle::from(source.written);
+        if !source.contents.is_empty() {
+            self.upload_files(&mut bundle, &source.contents).await?;
+        }
         let flag = |is_set: bool| is_set.then(|| "true".into());
         let parameters = [
-            ("dry_run", flag(dry_run)),
-            ("if_version", if_version.map(|it| it.to_string())),
-            ("reset_version", flag(reset_version)),
+            ("dry_run", flag(arguments.dry_run)),
+            ("if_version", arguments.if_version.map(|it| it.to_string())),
+            ("reset_version", flag(arguments.reset_version)),
         ];
-        let mut uploaded_to = None;
-        let report: Report = loop {
-            // Uploads wait in one process's memory, so after a takeover they are sent again.
-            let pid = if contents.is_empty() {
-                None
-            } else {
-                Some(
-                    self.ask::<Status>(Method::GET, "/v1/status", Bytes::new())
-                        .await?
-                        .pid,
-                )
-            };
-            if pid == uploaded_to {
-                break self
-                    .ask(
-                        Method::POST,
-                        &with_query("/v1/apply", &parameters),
-                        serde_json::to_vec(&bundle)?.into(),
-                    )
-                    .await?;
-            }
-            for found in bundle.files.values_mut() {
-                let Found::Digest(digest) = *found else {
-                    continue;
-                };
-                let (path, bytes) = (
-                    format!("/v1/modules/{}", digest.hex()),
-                    Bytes::from_owner(contents[&digest].clone()),
-                );
-                if let Err(Failure::Other(_, why)) =
-                    self.ask::<Uploaded>(Method::PUT, &path, bytes).await
-                {
-                    *found = Found::Error(format!("its upload failed: {why}"));
-                }
-            }
-            uploaded_to = pid;
-        };
-        report
-            .warnings
-            .iter()
-            .for_each(|warning| output::complain(format_args!("warning: {warning}")));
-        report.errors.iter().for_each(output::complain);
+        let path = with_query("/v1/apply", &parameters);
+        let body = serde_json::to_vec(&bundle)?;
+        let report: Report = self.ask(Method::POST, &path, body.into()).await?;
+        output::print_warnings(&report.warnings);
+        for error in &report.errors {
+            output::complain(error);
+        }
         self.output.show(&report, || report_lines(&report));
         Ok(match report.outcome {
             ApplyOutcome::Applied | ApplyOutcome::Unchanged => Exit::Done,
@@ -143,37 +97,29 @@ impl Proxy {
     }
 
     pub async fn status(&self) -> Outcome {
-        let status: Status = self.ask(Method::GET, "/v1/status", Bytes::new()).await?;
+        let status: Status = self.get("/v1/status").await?;
         self.output.show(&status, || status_lines(&status));
         Ok(Exit::Done)
     }
 
-    pub async fn set_gate(&self, tenant: &str, is_gated: bool) -> Outcome {
-        let path = format!(
-            "/v1/tenants/{}/gate",
-            percent_encoding::utf8_percent_encode(tenant, percent_encoding::NON_ALPHANUMERIC)
-        );
-        let report: GateReport = self
-            .ask(
-                if is_gated {
-                    Method::PUT
-                } else {
-                    Method::DELETE
-                },
-                &path,
-                Bytes::new(),
-            )
-            .await?;
-        let state = if is_gated {
-            "is gated: its queries get SERVFAIL until `namegate ungate`"
-        } else {
-            "has no gate now"
+    pub async fn set_gate(&self, tenant: &str, action: GateAction) -> Outcome {
+        let method = match action {
+            GateAction::Gate => Method::PUT,
+            GateAction::Ungate => Method::DELETE,
         };
+        let segment = utf8_percent_encode(tenant, NON_ALPHANUMERIC);
+        let path = format!("/v1/tenants/{segment}/gate");
+        let report: GateReport = self.ask(method, &path, Bytes::new()).await?;
         self.output.show(&report, || {
-            [format!("{} {state}", printable(tenant))]
-                .into_iter()
-                .chain(unsaved(report.durable))
-                .collect()
+            let state = match action {
+                GateAction::Gate => "is gated: its queries get SERVFAIL until `namegate ungate`",
+                GateAction::Ungate => "has no gate now",
+            };
+            let mut lines = vec![format!("{} {state}", printable(tenant))];
+            if !report.durable {
+                lines.push(NOT_ON_DISK.into());
+            }
+            lines
         });
         Ok(Exit::Done)
     }
@@ -186,13 +132,7 @@ impl Proxy {
             ("from", query.from.map(|from| from.to_string())),
             ("transport", Some(query.transport.to_string())),
         ];
-        let explanation = self
-            .ask(
-                Method::GET,
-                &with_query("/v1/explain", &parameters),
-                Bytes::new(),
-            )
-            .await?;
+        let explanation = self.get(&with_query("/v1/explain", &parameters)).await?;
         self.output
             .show(&explanation, || output::explanation_lines(&explanation));
         Ok(Exit::Done)
@@ -212,136 +152,66 @@ impl Proxy {
         });
         Ok(Exit::Done)
     }
+
+    /// Uploads wait in one process's memory, so after a takeover they are sent again.
+    async fn upload_files(&self, bundle: &mut Bundle, contents: &Contents) -> Result<(), Failure> {
+        let mut uploaded_to = None;
+        loop {
+            let pid = self.get::<Status>("/v1/status").await?.pid;
+            if uploaded_to == Some(pid) {
+                return Ok(());
+            }
+            for found in bundle.files.values_mut() {
+                let Found::Digest(digest) = *found else {
+                    continue;
+                };
+                let path = format!("/v1/modules/{}", digest.hex());
+                let bytes = Bytes::from_owner(contents[&digest].clone());
+                if let Err(why) = self.ask::<Uploaded>(Method::PUT, &path, bytes).await {
+                    *found = Found::Error(format!("its upload failed: {why}"));
+                }
+            }
+            uploaded_to = Some(pid);
+        }
+    }
 }
 
-fn unsaved(is_durable: bool) -> Option<String> {
-    (!is_durable)
-        .then(|| "NOT ON DISK: the gates hold in memory only, and a crash would lift them. Writing is retried.".into())
+fn configured_socket(config: &Config) -> Result<PathBuf, Failure> {
+    let settings = config.load();
+    if settings.is_err() {
+        output::complain(
+            "The settings are read only to find the proxy. To do without them, give --socket PATH.",
+        );
+    }
+    Ok(settings?.admin.socket)
 }
 
 fn report_lines(report: &Report) -> Vec<String> {
     let mut lines: Vec<String> = report.changes.iter().map(ToString::to_string).collect();
-    lines.extend(
-        (report.more_changes > 0).then(|| format!("{:>9}  and {} more", "", report.more_changes)),
-    );
-    let serving = report.digest.map_or_else(
-        || "no rule set".into(),
-        |digest| format!("version {}, {digest}", report.version),
-    );
-    lines.push(match (report.dry_run, report.outcome.is_success()) {
-        (true, _) => format!(
-            "dry run: it would be {}, and then serve {serving}",
-            report.outcome
-        ),
-        (false, true) => format!("{}: {serving}", report.outcome),
-        (false, false) => format!("{}: still serving {serving}", report.outcome),
+    if report.more_changes > 0 {
+        lines.push(format!("{:>9}  and {} more", "", report.more_changes));
+    }
+    let serving = match report.digest {
+        Some(digest) => format!("version {}, {digest}", report.version),
+        None => "no rule set".into(),
+    };
+    let outcome = report.outcome;
+    lines.push(if report.dry_run {
+        format!("dry run: it would be {outcome}, and then serve {serving}")
+    } else if outcome.is_success() {
+        format!("{outcome}: {serving}")
+    } else {
+        format!("{outcome}: still serving {serving}")
     });
-    lines.extend(
-        (!report.gated.is_empty())
-            .then(|| format!("gated tenants: {}\n{LIFTING}", report.gated.join(", "))),
-    );
-    lines.extend(
-        report
-            .retrying
-            .then(|| "the failure may pass, so the proxy keeps trying".into()),
-    );
-    lines.extend(unsaved(report.durable));
-    lines
-}
-
-pub fn pool_lines(status: &Status) -> Vec<String> {
-    let mut lines = Vec::new();
-    for pool in &status.pools {
-        let reason = pool
-            .reason
-            .as_ref()
-            .map(|reason| format!(": {reason}"))
-            .unwrap_or_default();
-        lines.push(row(
-            "pool",
-            format_args!(
-                "{}: {}{reason}{}",
-                pool.name,
-                pool.state,
-                if pool.required { "" } else { " (not required)" }
-            ),
-        ));
-        let backends = pool.backends.iter();
-        lines.extend(backends.map(|it| {
-            row(
-                "",
-                format_args!(
-                    "  {}  {}, {}",
-                    it.address,
-                    it.state,
-                    counted(it.connections as usize, "connection")
-                ),
-            )
-        }));
+    if !report.gated.is_empty() {
+        lines.push(format!("gated tenants: {}", report.gated.join(", ")));
+        lines.push(HOW_TO_UNGATE.into());
     }
-    lines
-}
-
-fn status_lines(status: &Status) -> Vec<String> {
-    let mut lines = vec![row(
-        "ready",
-        format_args!(
-            "{} since {}",
-            if status.ready { "yes" } else { "NO" },
-            status.since
-        ),
-    )];
-    lines.extend(status.reasons.iter().map(|reason| row("", reason)));
-    lines.push(row(
-        "rules",
-        status.digest.map_or("none".into(), |digest| {
-            format!(
-                "version {}, {}, {digest}",
-                status.version,
-                counted(status.tenants, "tenant")
-            )
-        }),
-    ));
-    for gate in &status.gates {
-        let by = gate.version.map_or_else(
-            || "by hand".into(),
-            |version| format!("by the failed apply of version {version}"),
-        );
-        lines.push(row(
-            "gate",
-            format_args!(
-                "{}: {}, {by}",
-                gate.withdrawal.tenant, gate.withdrawal.access
-            ),
-        ));
+    if report.retrying {
+        lines.push("the failure may pass, so the proxy keeps trying".into());
     }
-    lines.extend(status.gates.first().map(|_| row("", LIFTING)));
-    lines.extend(unsaved(status.durable));
-    if let Some(last) = &status.last_apply {
-        lines.push(row(
-            "last apply",
-            format_args!(
-                "{} at {}, from {}{}",
-                last.outcome,
-                last.at,
-                last.source,
-                if status.retrying { "; retrying" } else { "" }
-            ),
-        ));
-        lines.extend(last.errors.iter().flat_map(|error| {
-            error
-                .to_string()
-                .lines()
-                .map(|line| row("", line))
-                .collect::<Vec<_>>()
-        }));
+    if !report.durable {
+        lines.push(NOT_ON_DISK.into());
     }
-    lines.extend(pool_lines(status));
-    lines.extend(status.listeners.iter().map(|listener| {
-        row(
-            "listener",
-            format_args!("{} {}", listener.protocol, listener.address),
-        )
-    }));
     lines
 }

@@ -14,14 +14,19 @@ pub async fn run(settings: Settings, mode: StartMode) -> Outcome {
 
 pub async fn start(settings: Settings, mode: StartMode) -> Result<Server, Failure> {
     let state_dir = settings.state_dir.clone();
-    Server::start(settings, mode).await.map_err(|error| match error {
-        StartError::Corrupt(damage) => {
-            let fix = "restore the state directory from a copy, run the namegate that wrote it, or move the damaged files \
-                       aside with `namegate state reset` and apply the rules again";
-            Failure::Other(Exit::Incomplete, format!("{} {}\n  fix: {fix}", state_dir.join(damage.file).display(), damage.cause))
-        }
-        StartError::BadRules(diagnostics) => Failure::Diagnostics(diagnostics),
-        StartError::BadCertificate(error) => Failure::bad_input(format!("{error:#}"), "correct the files under [tls] in the settings"),
-        StartError::Other(error) => error.into(),
-    })
+    match Server::start(settings, mode).await {
+        Ok(server) => Ok(server),
+        Err(StartError::Corrupt(state)) => Err(Failure::new(
+            Exit::Incomplete,
+            format!("{} {}", state_dir.join(state.file).display(), state.cause),
+            "restore the state directory from a copy, run the namegate that wrote it, or move the \
+             damaged files aside with `namegate state reset` and apply the rules again",
+        )),
+        Err(StartError::BadRules(diagnostics)) => Err(Failure::Diagnostics(diagnostics)),
+        Err(StartError::BadCertificate(error)) => Err(Failure::bad_input(
+            format!("{error:#}"),
+            "correct the files under [tls] in the settings",
+        )),
+        Err(StartError::Other(error)) => Err(error.into()),
+    }
 }

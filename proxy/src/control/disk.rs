@@ -10,6 +10,8 @@ use namegate_core::state::{Disk, MODULES};
 use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
 use rustix::io::Errno;
 
+use crate::error::FixableError;
+
 /// Compiled code. It is only a cache, and may be deleted at any time.
 const COMPILED: &str = "compiled";
 
@@ -39,12 +41,10 @@ impl StateDir {
         let directory = File::open(&self.0)
             .with_context(|| format!("cannot open the state directory {path}"))?;
         match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::WOULDBLOCK) => {
-                bail!(
-                    "another namegate uses the state directory {path}\n  fix: stop it first; only \
-                     `namegate run --takeover` can start beside it"
-                )
-            }
+            Err(Errno::WOULDBLOCK) => bail!(FixableError::new(
+                format!("another namegate uses the state directory {path}"),
+                "stop it first; only `namegate run --takeover` can start beside it",
+            )),
             locked => locked
                 .map(|()| directory)
                 .with_context(|| format!("cannot lock the state directory {path}")),

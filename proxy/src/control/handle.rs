@@ -6,21 +6,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use namegate_core::reconcile::{Change, GateAction, Paused, RuleFileState, SetGateError, Summary};
-use namegate_core::rules::ConfigName;
 use namegate_core::state::{GateTable, Options, Report};
 use parking_lot::Mutex;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-#[derive(Debug, Deserialize, JsonSchema, Serialize)]
-pub struct GateReport {
-    pub tenant: String,
-    /// All the tenants that are gated now.
-    pub gated: Vec<ConfigName>,
-    /// False if the disk refused the gate. It holds in memory, and writing it is retried.
-    pub durable: bool,
-}
+use crate::api::GateReport;
 
 #[derive(Clone)]
 pub struct ControlHandle {

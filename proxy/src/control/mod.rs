@@ -21,36 +21,12 @@ mod source;
 mod thread;
 mod uploads;
 
-use namegate_core::diagnostic::Diagnostic;
-use namegate_core::reconcile::LastAttempt;
 pub use namegate_core::reconcile::{Change, Found, MAX_FILE_BYTES, Source, Summary};
-use namegate_core::state::ApplyOutcome;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 pub use self::disk::StateDir;
-pub use self::handle::{ControlHandle, GateReport};
+pub use self::handle::ControlHandle;
 pub use self::offline::{Checked, Offline};
 pub use self::source::Bundle;
 pub(crate) use self::thread::{ControlContext, RestoreError, restore};
 pub use self::uploads::Uploads;
 pub use crate::fs::{LocalFiles, read_text};
-
-#[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
-pub struct LastApply {
-    pub at: String,
-    pub source: String,
-    pub outcome: ApplyOutcome,
-    pub errors: Vec<Diagnostic>,
-}
-
-impl From<LastAttempt> for LastApply {
-    fn from(attempt: LastAttempt) -> Self {
-        Self {
-            at: humantime::format_rfc3339_millis(attempt.at).to_string(),
-            source: attempt.source,
-            outcome: attempt.outcome,
-            errors: attempt.errors,
-        }
-    }
-}

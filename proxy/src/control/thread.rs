@@ -14,11 +14,12 @@ use tokio::sync::oneshot;
 
 use super::disk::StateDir;
 use super::environment::ProcessEnvironment;
-use super::handle::{Command, ControlHandle, GateReport, Inbox, Reply};
+use super::handle::{Command, ControlHandle, Inbox, Reply};
 use super::publisher::Publisher;
 use super::resources::ResourceLoader;
 use super::uploads::Uploads;
 use crate::active_rules::ActiveRules;
+use crate::api::GateReport;
 use crate::clock;
 use crate::health::Health;
 use crate::resolver::Resolver;

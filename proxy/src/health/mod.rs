@@ -1,310 +1,200 @@
-//! Whether this node serves, and whether it is ready. Both rest on real queries, never on what was merely asked for.
+//! Runs the probes that [`Readiness`] asks for, and tells it their results and the time.
 
-mod backends;
-mod listeners;
-mod pools;
+mod backend;
+mod exchange;
+mod listener;
+mod pool;
+mod probe;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use namegate_core::ids::{BackendSerial, Slot};
-use namegate_core::rules::ConfigName;
-use namegate_core::snapshot::{CompiledPool, CompiledTenant, Snapshot};
+use namegate_core::readiness::{GRACE, Listener, Questions, Readiness, Subject};
+use namegate_core::snapshot::Snapshot;
+use namegate_core::time::Time;
 use parking_lot::Mutex;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, watch};
-use tokio::task::AbortHandle;
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
-pub use self::listeners::probe_listener;
-use crate::active_rules::ActiveRules;
+use self::backend::BackendProbe;
+use self::listener::ListenerProbe;
+use self::pool::PoolProbe;
+use self::probe::Probe;
+use crate::api::HealthReport;
 use crate::clock;
+use crate::sockets;
 use crate::worker::Workers;
 
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a node that is ready stays so while a new pool has its first probe.
-const GRACE: Duration = Duration::from_millis(500);
-const MAX_REASONS: usize = 20;
-
-namegate_core::keywords! {
-    pub enum PoolState {
-        /// Its first probe is under way.
-        Pending = "pending",
-        /// A real query, asked as a tenant, got NOERROR or NXDOMAIN.
-        Verified = "verified",
-        /// It is alive, and there is no name to verify it with.
-        Unverified = "unverified",
-        Failing = "failing",
-    }
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
-pub struct Verdict {
-    pub ok: bool,
-    /// When `ok` last changed.
-    pub since: String,
-    /// Why it is not ok.
-    pub reasons: Vec<String>,
-}
-
-/// Ends its task when dropped.
-struct Task(AbortHandle);
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-struct PoolWatch {
-    plan: Arc<CompiledPool>,
-    questions: Vec<pools::Question>,
-    state: PoolState,
-    why: String,
-    started: Instant,
-    _task: Task,
-}
-
-struct State {
-    snapshot: Arc<Snapshot>,
-    pools: HashMap<ConfigName, PoolWatch>,
-    backends: HashMap<BackendSerial, Task>,
-    /// What is wrong with each listener, if anything.
-    listeners: Vec<Option<String>>,
-    is_draining: bool,
-    serving: Verdict,
-    ready: Verdict,
-}
+type Task = AbortOnDropHandle<()>;
 
 pub struct Health {
-    rules: ActiveRules,
     workers: Workers,
     /// Where the probes run.
     runtime: tokio::runtime::Handle,
     state: Mutex<State>,
+    /// Wakes whoever waits for something in `state`.
     changed: Notify,
-    /// Whether probes may run. They need the workers and their sockets.
-    started: watch::Sender<bool>,
+    /// Locked before `state`, where both are held.
+    tasks: Mutex<Tasks>,
 }
 
-impl Verdict {
-    fn set(&mut self, reasons: Vec<String>) -> bool {
-        let has_changed = self.ok != reasons.is_empty();
-        if has_changed {
-            self.since = clock::timestamp();
-        }
-        (self.ok, self.reasons) = (reasons.is_empty(), reasons);
-        has_changed
-    }
+struct State {
+    readiness: Readiness,
+    /// When each verdict last changed, by the wall clock.
+    serving_since: String,
+    ready_since: String,
+    /// Pools are probed through the workers.
+    have_workers_started: bool,
+}
+
+#[derive(Default)]
+struct Tasks {
+    /// The probes of the installed backends and pools.
+    of_rules: HashMap<Subject, Task>,
+    of_listeners: Vec<Task>,
+    grace_timer: Option<Task>,
 }
 
 impl Health {
-    pub fn new(listeners: usize, rules: ActiveRules, workers: Workers) -> Self {
-        let verdict = Verdict {
-            ok: false,
-            since: clock::timestamp(),
-            reasons: vec!["it is starting".into()],
-        };
-        let state = State {
-            snapshot: Arc::default(),
-            pools: HashMap::new(),
-            backends: HashMap::new(),
-            listeners: vec![Some("a listener has not been probed yet".into()); listeners],
-            is_draining: false,
-            serving: verdict.clone(),
-            ready: verdict,
-        };
+    pub fn new(listeners: usize, workers: Workers) -> Self {
         Self {
-            rules,
             workers,
             runtime: tokio::runtime::Handle::current(),
-            state: Mutex::new(state),
+            state: Mutex::new(State {
+                readiness: Readiness::new(listeners),
+                serving_since: clock::timestamp(),
+                ready_since: clock::timestamp(),
+                have_workers_started: false,
+            }),
             changed: Notify::new(),
-            started: watch::Sender::new(false),
+            tasks: Mutex::default(),
         }
     }
 
+    /// The workers serve, so pools may be probed.
     pub fn start(&self) {
-        self.started.send_replace(true);
+        self.state.lock().have_workers_started = true;
+        self.changed.notify_waiters();
     }
 
-    /// A probe that a drain cut off would say nothing true.
+    /// Call it once this process is alone on its sockets.
+    pub fn probe_listeners(self: &Arc<Self>, listeners: &[sockets::Listener]) {
+        let mut tasks = self.tasks.lock();
+        for (index, bound) in listeners.iter().enumerate() {
+            let listener = Listener {
+                index,
+                transport: bound.transport,
+                address: bound.address,
+            };
+            let probe = ListenerProbe::new(listener, bound);
+            tasks.of_listeners.push(self.spawn(probe));
+        }
+    }
+
+    /// A probe of a listener that a drain cut off would say nothing true.
     pub fn stop_probing(&self) {
-        self.started.send_replace(false);
-    }
-
-    async fn until_started(&self) {
-        let _ = self
-            .started
-            .subscribe()
-            .wait_for(|is_started| *is_started)
-            .await;
+        self.tasks.lock().of_listeners.clear();
     }
 
     pub fn drain(&self) {
-        self.update(|state| state.is_draining = true);
+        self.update(Readiness::drain);
     }
 
-    pub fn serving(&self) -> Verdict {
-        self.state.lock().serving.clone()
-    }
-
-    pub fn ready(&self) -> Verdict {
-        self.state.lock().ready.clone()
-    }
-
-    /// Why one tenant is not ready; `None` if there is no such tenant.
-    pub fn tenant_reasons(&self, name: &str) -> Option<Vec<String>> {
-        let state = self.state.lock();
-        Some(state.ready_reasons(Some(state.snapshot.tenants.named(name)?)))
-    }
-
-    pub fn pool(&self, name: &str) -> (PoolState, String) {
-        self.state
-            .lock()
-            .pools
-            .get(name)
-            .map_or((PoolState::Pending, String::new()), |pool| {
-                (pool.state, pool.why.clone())
-            })
-    }
-
-    /// Waits for the first probes of new pools, so that readiness right after an apply speaks of the new rules.
-    pub async fn first_probes_done(&self) {
-        let first_probes = async {
-            loop {
-                let changed = self.changed.notified();
-                let is_settled = {
-                    let state = self.state.lock();
-                    state.pools.values().all(|pool| !pool.is_in_grace())
-                        && (state.serving.ok || state.snapshot.digest.is_none())
-                };
-                if is_settled {
-                    return;
-                }
-                changed.await;
-            }
-        };
-        let _ = tokio::time::timeout(GRACE, first_probes).await;
-        self.update(|_| ());
-    }
-
-    /// Starts and ends probes to suit `snapshot`. Pools and backends that did not change keep their state.
+    /// Starts and ends probes to suit `snapshot`.
     pub fn follow(self: &Arc<Self>, snapshot: &Arc<Snapshot>) {
-        let mut questions = pools::questions(snapshot);
-        self.update(|state| {
-            state.snapshot = snapshot.clone();
-            let mut last = std::mem::take(&mut state.backends);
-            for backend in snapshot.backends.iter().map(|plan| &plan.backend) {
-                let start = || {
-                    Task(
-                        self.runtime
-                            .spawn(backends::watch(self.clone(), backend.clone()))
-                            .abort_handle(),
-                    )
-                };
-                state.backends.insert(
-                    backend.serial,
-                    last.remove(&backend.serial).unwrap_or_else(start),
-                );
-            }
-            let mut last = std::mem::take(&mut state.pools);
-            for plan in snapshot.pools.iter() {
-                let questions = std::mem::take(&mut questions[plan.slot.index()]);
-                let watch = match last
-                    .remove(&plan.name)
-                    .filter(|watch| Arc::ptr_eq(&watch.plan, plan))
-                {
-                    // A verified pool stays so while only its tenants change. Its next probe asks the new questions.
-                    Some(watch)
-                        if watch.questions == questions
-                            || (watch.state == PoolState::Verified && !questions.is_empty()) =>
-                    {
-                        PoolWatch { questions, ..watch }
-                    }
-                    _ => {
-                        let task = Task(
-                            self.runtime
-                                .spawn(pools::watch(self.clone(), plan.clone()))
-                                .abort_handle(),
-                        );
-                        let why = "it has not answered a probe yet".into();
-                        PoolWatch {
-                            plan: plan.clone(),
-                            questions,
-                            state: PoolState::Pending,
-                            why,
-                            started: Instant::now(),
-                            _task: task,
-                        }
-                    }
-                };
-                state.pools.insert(plan.name.clone(), watch);
-            }
+        let questions = Questions::new(snapshot);
+        let mut tasks = self.tasks.lock();
+        let pools: Vec<_> = self.update(|readiness, now| {
+            readiness.install(snapshot.clone(), &questions, now);
+            readiness.pool_probes().collect()
         });
+
+        // What is left in here at the end is dropped, and so stopped.
+        let mut earlier = std::mem::take(&mut tasks.of_rules);
+        for backend in snapshot.backends.iter().map(|it| &it.backend) {
+            let subject = Subject::Backend(backend.serial);
+            let start = || self.spawn(BackendProbe::new(backend.clone()));
+            let task = earlier.remove(&subject).unwrap_or_else(start);
+            tasks.of_rules.insert(subject, task);
+        }
+        for id in pools {
+            let subject = Subject::Pool(id);
+            let start = || self.spawn(PoolProbe::new(id));
+            let task = earlier.remove(&subject).unwrap_or_else(start);
+            tasks.of_rules.insert(subject, task);
+        }
+        let timer = self.runtime.spawn(self.clone().run_grace_timer());
+        tasks.grace_timer = Some(Task::new(timer));
     }
 
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock();
-        change(&mut state);
-        let reasons = state.serving_reasons();
-        state.serving.set(reasons);
-        let reasons = state.ready_reasons(None);
-        if state.ready.set(reasons) {
-            tracing::info!(ready = state.ready.ok, reasons = %state.ready.reasons.join("; "), "readiness changed");
+    /// Waits for the first probes of new pools, so that readiness right after an apply speaks of
+    /// the new rules.
+    pub async fn first_probes_done(&self) {
+        let done = self.wait_until(|state| state.readiness.are_first_probes_done(clock::now()));
+        let _ = tokio::time::timeout(GRACE, done).await;
+        self.update(Readiness::on_time);
+    }
+
+    pub fn serving(&self) -> HealthReport {
+        let state = self.state.lock();
+        let reasons = state.readiness.why_not_serving();
+        HealthReport::new(&state.serving_since, reasons.into())
+    }
+
+    pub fn ready(&self) -> HealthReport {
+        let state = self.state.lock();
+        HealthReport::new(&state.ready_since, state.readiness.why_not_ready().into())
+    }
+
+    pub fn tenant_ready(&self, name: &str) -> HealthReport {
+        let state = self.state.lock();
+        let reasons = state.readiness.why_tenant_not_ready(name, clock::now());
+        HealthReport::new(&state.ready_since, reasons)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Readiness) -> T) -> T {
+        look(&self.state.lock().readiness)
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Readiness, Time) -> T) -> T {
+        let state = &mut *self.state.lock();
+        let was_serving = state.readiness.is_serving();
+        let was_ready = state.readiness.is_ready();
+        let result = change(&mut state.readiness, clock::now());
+        if state.readiness.is_serving() != was_serving {
+            state.serving_since = clock::timestamp();
+        }
+        if state.readiness.is_ready() != was_ready {
+            state.ready_since = clock::timestamp();
+            let reasons = state.readiness.why_not_ready().join("; ");
+            tracing::info!(ready = !was_ready, %reasons, "readiness changed");
         }
         self.changed.notify_waiters();
+        result
     }
-}
 
-impl PoolWatch {
-    fn is_in_grace(&self) -> bool {
-        self.state == PoolState::Pending && self.started.elapsed() < GRACE
-    }
-}
-
-impl State {
-    fn serving_reasons(&self) -> Vec<String> {
-        match self.snapshot.digest {
-            _ if self.is_draining => vec!["it is draining".into()],
-            None => vec!["no rule set is installed".into()],
-            Some(_) => self.listeners.iter().flatten().cloned().collect(),
+    async fn wait_until(&self, holds: impl Fn(&State) -> bool) {
+        loop {
+            // Made before the look, so that no change after it is missed.
+            let changed = self.changed.notified();
+            if holds(&self.state.lock()) {
+                return;
+            }
+            changed.await;
         }
     }
 
-    /// A gate set by hand is an operator's choice, so it makes only its own tenant unready.
-    fn ready_reasons(&self, tenant: Option<&CompiledTenant>) -> Vec<String> {
-        let gates = self.snapshot.gates.iter().filter(|(slot, gated)| {
-            tenant.map_or(!gated.withdrawn.is_empty(), |it| it.slot == **slot)
-        });
-        let gates =
-            gates.map(|(slot, _)| format!("tenant {} is gated", self.snapshot.tenants[*slot].name));
-        let pools = self.pools.values().filter(|pool| {
-            let is_needed = pool.plan.config.required || pool.plan.waiting_for.is_some();
-            let is_fine = matches!(pool.state, PoolState::Verified | PoolState::Unverified)
-                || (self.ready.ok && pool.is_in_grace());
-            is_needed
-                && !is_fine
-                && tenant.is_none_or(|tenant| tenant.grants.contains(&pool.plan.slot))
-        });
-        let pools =
-            pools.map(|pool| format!("pool {} is not verified: {}", pool.plan.name, pool.why));
-        let mut reasons: Vec<String> = self
-            .serving
-            .reasons
-            .iter()
-            .cloned()
-            .chain(gates)
-            .chain(pools)
-            .take(MAX_REASONS)
-            .collect();
-        reasons.sort_unstable();
-        reasons
+    fn spawn(self: &Arc<Self>, probe: impl Probe) -> Task {
+        Task::new(self.runtime.spawn(probe::repeat(self.clone(), probe)))
     }
-}
 
-/// Once a second, or less often if there is very much to probe.
-fn probe_interval(targets: usize) -> Duration {
-    PROBE_INTERVAL.max(Duration::from_millis(2) * targets as u32)
+    async fn run_grace_timer(self: Arc<Self>) {
+        let tick = |readiness: &mut Readiness, now| {
+            readiness.on_time(now);
+            readiness.next_deadline(now)
+        };
+        while let Some(deadline) = self.update(tick) {
+            tokio::time::sleep_until(clock::instant(deadline)).await;
+        }
+    }
 }

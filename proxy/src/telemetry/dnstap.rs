@@ -1,6 +1,7 @@
 //! Logs queries and their replies as dnstap, in Frame Streams, to a socket or a file.
 //!
-//! Workers hand entries to one writer thread through a bounded queue. A slow reader costs counted entries, never queries.
+//! Workers hand entries to one writer thread through a bounded queue. A slow reader costs counted
+//! entries, never queries.
 
 use std::fs::OpenOptions;
 use std::io::{self, BufWriter, Read, Write};
@@ -54,11 +55,11 @@ struct Message {
     #[prost(bytes = "vec", required, tag = "4")]
     client_address: Vec<u8>,
     #[prost(bytes = "vec", required, tag = "5")]
-    asked_address: Vec<u8>,
+    destination_address: Vec<u8>,
     #[prost(uint32, required, tag = "6")]
     client_port: u32,
     #[prost(uint32, required, tag = "7")]
-    asked_port: u32,
+    destination_port: u32,
     #[prost(uint64, required, tag = "8")]
     query_seconds: u64,
     #[prost(fixed32, required, tag = "9")]
@@ -97,18 +98,16 @@ pub struct Dnstap {
 
 impl Dnstap {
     pub fn start(settings: settings::Dnstap) -> io::Result<Self> {
-        let ((queue, items), counts) =
-            (mpsc::sync_channel(QUEUE_ENTRIES), Arc::<Counts>::default());
-        let (place, tally) = (settings.clone(), counts.clone());
-        std::thread::Builder::new().name("dnstap".into()).spawn(move || {
-            let mut has_warned = false;
-            while let Err(error) = open(&place).and_then(|out| pour(&items, out, &tally)) {
-                if !std::mem::replace(&mut has_warned, true) {
-                    tracing::warn!(%error, "dnstap cannot be written; trying again each second");
-                }
-                std::thread::sleep(RECONNECT);
-            }
-        })?;
+        let (queue, items) = mpsc::sync_channel(QUEUE_ENTRIES);
+        let counts = Arc::<Counts>::default();
+        let writer = {
+            let settings = settings.clone();
+            let counts = counts.clone();
+            move || write_until_stopped(&settings, &items, &counts)
+        };
+        std::thread::Builder::new()
+            .name("dnstap".into())
+            .spawn(writer)?;
         Ok(Self {
             settings,
             queue,
@@ -148,8 +147,9 @@ impl Observer for Dnstap {
 }
 
 fn encode(event: &Event<'_>) -> Vec<u8> {
-    let (source, asked) = (event.client.source, event.client.destination);
-    let is_v4 = source.is_ipv4() && asked.is_ipv4();
+    let source = event.client.source;
+    let destination = event.client.destination;
+    let is_v4 = source.is_ipv4() && destination.is_ipv4();
     let octets = |address| match address {
         IpAddr::V4(v4) if is_v4 => v4.octets().to_vec(),
         other => namegate_core::net::address_bits(other)
@@ -168,9 +168,9 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
             Transport::Doq => 7,
         },
         client_address: octets(source.ip()),
-        asked_address: octets(asked.ip()),
+        destination_address: octets(destination.ip()),
         client_port: source.port().into(),
-        asked_port: asked.port().into(),
+        destination_port: destination.port().into(),
         query_seconds: asked_at.as_secs(),
         query_nanos: asked_at.subsec_nanos(),
         ..Message::default()
@@ -180,24 +180,19 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
         query: Some(without_keys(event)),
         ..common.clone()
     };
-    let (reply_seconds, reply_nanos) =
-        (Some(replied_at.as_secs()), Some(replied_at.subsec_nanos()));
+
     let reply = event.reply.map(|reply| Message {
         kind: CLIENT_RESPONSE,
         reply: Some(reply.into()),
-        reply_seconds,
-        reply_nanos,
+        reply_seconds: Some(replied_at.as_secs()),
+        reply_nanos: Some(replied_at.subsec_nanos()),
         ..common
     });
     let mut frames = Vec::with_capacity(512);
     for message in [query].into_iter().chain(reply) {
-        let (version, extra) = (
-            concat!("namegate ", env!("CARGO_PKG_VERSION")),
-            event.tenant().map(|tenant| tenant.name.as_bytes().into()),
-        );
         let entry = Entry {
-            version: Some(version.into()),
-            extra,
+            version: Some(concat!("namegate ", env!("CARGO_PKG_VERSION")).into()),
+            extra: event.tenant().map(|tenant| tenant.name.as_bytes().into()),
             message: Some(message),
             kind: 1,
         };
@@ -207,7 +202,8 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
     frames
 }
 
-/// The query as it came, except that a client's copy of a keyed option is blanked: it could hold the real key.
+/// The query as it came, except that a client's copy of a tenant EDNS option is blanked: it could
+/// hold the real key.
 fn without_keys(event: &Event<'_>) -> Vec<u8> {
     let mut query = event.query.bytes.to_vec();
     for (_, payload) in edns::options(event.query.options())
@@ -279,25 +275,43 @@ fn open_file(path: &Path) -> io::Result<Box<dyn Write>> {
     ))
 }
 
-fn pour(items: &mpsc::Receiver<Item>, out: Box<dyn Write>, counts: &Counts) -> io::Result<()> {
+fn write_until_stopped(settings: &settings::Dnstap, items: &mpsc::Receiver<Item>, counts: &Counts) {
+    let mut has_warned = false;
+    while let Err(error) = open(settings).and_then(|out| write_stream(items, out, counts)) {
+        if !has_warned {
+            tracing::warn!(%error, "dnstap cannot be written; trying again each second");
+            has_warned = true;
+        }
+        std::thread::sleep(RECONNECT);
+    }
+}
+
+fn write_stream(
+    items: &mpsc::Receiver<Item>,
+    out: Box<dyn Write>,
+    counts: &Counts,
+) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, out);
     out.write_all(&control_frame(START))?;
     loop {
-        let item = match items.try_recv() {
-            Ok(item) => Some(item),
-            Err(_) => out.flush().map(|()| items.recv().ok())?,
-        };
+        let mut item = items.try_recv().ok();
+        if item.is_none() {
+            out.flush()?;
+            item = items.recv().ok();
+        }
         let Some(Item::Frames(frames)) = item else {
-            out.write_all(&control_frame(STOP))
-                .and_then(|()| out.flush())?;
+            out.write_all(&control_frame(STOP))?;
+            out.flush()?;
             if let Some(Item::Stop(done)) = item {
                 let _ = done.send(());
             }
             return Ok(());
         };
         counts.queued_bytes.fetch_sub(frames.len() as u64, Relaxed);
-        out.write_all(&frames)
-            .inspect_err(|_| _ = counts.dropped.fetch_add(1, Relaxed))?;
+        if let Err(error) = out.write_all(&frames) {
+            counts.dropped.fetch_add(1, Relaxed);
+            return Err(error);
+        }
         counts.written.fetch_add(1, Relaxed);
     }
 }

@@ -1,20 +1,24 @@
 //! What the proxy tells of itself: logs, live views and dnstap.
 
 pub mod dnstap;
-pub mod live;
+mod tail;
 mod tap;
+mod top;
 
 use std::io::IsTerminal;
 
-pub use tap::{Observer, Subscription, Tap};
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+pub use self::tail::{Tail, TailFilter};
+pub use self::tap::{Observer, Subscription, Tap};
+pub use self::top::Top;
 use crate::settings::{Log, LogFormat, LogLevel};
 
-/// Logs go to standard error from a thread of their own, so a reader that stalls costs lines, never queries. Dropping
+/// Logs go to standard error from a thread of their own, so a reader that stalls costs lines, never
+/// queries. Dropping
 /// the guard writes out the last of them.
 pub fn start_logs(settings: &Log) -> WorkerGuard {
     let (writer, guard) = NonBlockingBuilder::default()

@@ -1,4 +1,5 @@
-//! Shows finished queries to whoever is looking. While nobody is, it costs a query one read of a flag.
+//! Shows finished queries to whoever is looking. While nobody is, it costs a query one read of a
+//! flag.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -21,7 +22,10 @@ pub struct Tap {
 }
 
 /// Observing ends when it is dropped.
-pub struct Subscription(Arc<Tap>, Arc<dyn Observer>);
+pub struct Subscription {
+    tap: Arc<Tap>,
+    observer: Arc<dyn Observer>,
+}
 
 impl Tap {
     pub fn is_observed(&self) -> bool {
@@ -29,10 +33,9 @@ impl Tap {
     }
 
     pub fn observe(&self, event: &Event<'_>) {
-        self.observers
-            .load()
-            .iter()
-            .for_each(|observer| observer.observe(event));
+        for observer in self.observers.load().iter() {
+            observer.observe(event);
+        }
     }
 
     pub fn subscribe(self: &Arc<Self>, observer: Arc<dyn Observer>) -> Option<Subscription> {
@@ -43,18 +46,21 @@ impl Tap {
             .ok()?;
         self.observers
             .rcu(|all| all.iter().chain([&observer]).cloned().collect::<Vec<_>>());
-        Some(Subscription(self.clone(), observer))
+        Some(Subscription {
+            tap: self.clone(),
+            observer,
+        })
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.0.observers.rcu(|all| {
+        self.tap.observers.rcu(|all| {
             all.iter()
-                .filter(|other| !Arc::ptr_eq(other, &self.1))
+                .filter(|other| !Arc::ptr_eq(other, &self.observer))
                 .cloned()
                 .collect::<Vec<_>>()
         });
-        self.0.count.fetch_sub(1, Relaxed);
+        self.tap.count.fetch_sub(1, Relaxed);
     }
 }

@@ -12,6 +12,7 @@ use wit_component::{ComponentEncoder, StringEncoding};
 use super::harness;
 use crate::cli::output::{Exit, Failure, Output};
 use crate::cli::{Outcome, files};
+use crate::error::FixableError;
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
@@ -182,12 +183,12 @@ fn ensure_target(project: &Path) -> Result<(), Failure> {
             .output()
     };
     let library = run("rustc", &["--print", "target-libdir", "--target", TARGET])
-        .map_err(|_| anyhow!("Rust is not installed\n  fix: see https://rustup.rs"))?;
+        .map_err(|_| FixableError::new("Rust is not installed", "see https://rustup.rs"))?;
     let is_there = Path::new(String::from_utf8_lossy(&library.stdout).trim()).is_dir()
         || run("rustup", &["target", "add", TARGET]).is_ok_and(|added| added.status.success());
     if !is_there {
         let fix = format!("rustup target add {TARGET}");
-        return Err(anyhow!("this Rust cannot build for {TARGET}\n  fix: {fix}").into());
+        return Err(FixableError::new(format!("this Rust cannot build for {TARGET}"), fix).into());
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ mod applies;
 #[path = "../../../fuzz/src/lib.rs"]
 mod checks;
 mod parsers;
+mod readiness;
 mod relay;
 mod rules;
 mod world;

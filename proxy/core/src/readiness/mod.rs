@@ -1,0 +1,244 @@
+//! Whether this node serves, and whether it is ready. Both rest on real queries, never on what
+//! was merely asked for.
+//!
+//! The caller runs one series of probes for each backend, pool and listener, and reports the
+//! results and the time. [`Readiness`] says what to ask, when to ask again, and what it all means.
+
+mod backend;
+mod listener;
+mod pool;
+mod pool_check;
+mod questions;
+mod rise_fall;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::backend::BackendHealth;
+pub use self::backend::LivenessChange;
+pub use self::listener::Listener;
+use self::listener::ListenerHealth;
+pub use self::pool::{PoolHealth, PoolProbeId, Verification};
+pub use self::pool_check::{CheckStep, Passed, PoolCheck, PoolResult};
+pub use self::questions::{ProbeQuestion, Questions};
+use crate::ids::{BackendSerial, PoolSlot};
+use crate::snapshot::{CompiledTenant, Snapshot};
+use crate::time::Time;
+
+/// How long a node that is ready stays so while a new pool has its first probe.
+pub const GRACE: Duration = Duration::from_millis(500);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// The least time between two probes of one kind, on average.
+const PROBE_SPACING: Duration = Duration::from_millis(2);
+const MAX_REASONS: usize = 20;
+
+/// The response code that a probe got, or why it got none.
+pub type ProbeReply = Result<u16, String>;
+
+/// What one series of probes looks at.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub enum Subject {
+    Backend(BackendSerial),
+    Pool(PoolProbeId),
+    Listener(usize),
+}
+
+pub struct Readiness {
+    snapshot: Arc<Snapshot>,
+    /// These two hold exactly the backends and pools of `snapshot`.
+    backends: BTreeMap<BackendSerial, BackendHealth>,
+    pools: BTreeMap<PoolSlot, PoolHealth>,
+    listeners: Vec<ListenerHealth>,
+    is_draining: bool,
+    /// These two follow from the fields above. Only `evaluate` writes them.
+    not_serving: Vec<String>,
+    not_ready: Vec<String>,
+}
+
+impl Readiness {
+    pub fn new(listeners: usize) -> Self {
+        let starting = vec!["it is starting".to_owned()];
+        Self {
+            snapshot: Arc::default(),
+            backends: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            listeners: (0..listeners).map(|_| ListenerHealth::new()).collect(),
+            is_draining: false,
+            not_serving: starting.clone(),
+            not_ready: starting,
+        }
+    }
+
+    pub fn has_rules(&self) -> bool {
+        self.snapshot.digest.is_some()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.not_serving.is_empty()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.not_ready.is_empty()
+    }
+
+    pub fn why_not_serving(&self) -> &[String] {
+        &self.not_serving
+    }
+
+    pub fn why_not_ready(&self) -> &[String] {
+        &self.not_ready
+    }
+
+    /// An unknown tenant is not ready, and may soon be: a sidecar asks about one that it has just
+    /// pushed.
+    pub fn why_tenant_not_ready(&self, name: &str, now: Time) -> Vec<String> {
+        match self.snapshot.tenants.named(name) {
+            Some(tenant) => self.ready_reasons(Some(tenant), now),
+            None => vec!["there is no such tenant".into()],
+        }
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&PoolHealth> {
+        self.pools.get(&self.snapshot.pools.slot_of(name)?)
+    }
+
+    /// Whether the verdicts speak of the installed rules, and no longer wait for a first probe.
+    pub fn are_first_probes_done(&self, now: Time) -> bool {
+        self.next_deadline(now).is_none() && (self.is_serving() || !self.has_rules())
+    }
+
+    /// The series of pool probes that should run now.
+    pub fn pool_probes(&self) -> impl Iterator<Item = PoolProbeId> {
+        self.pools.values().map(PoolHealth::id)
+    }
+
+    /// When to probe `subject` again, after a probe that ran from `started` to `ended`: a second
+    /// later, or more if there is very much to probe.
+    pub fn next_probe(&self, subject: Subject, started: Time, ended: Time) -> Time {
+        let interval = |count: usize| PROBE_INTERVAL.max(PROBE_SPACING * count as u32);
+        match subject {
+            // Waiting for a silent backend must not delay finding that it is dead.
+            Subject::Backend(_) => started + interval(self.backends.len()),
+            Subject::Pool(_) => ended + interval(self.pools.len()),
+            Subject::Listener(_) => ended + PROBE_INTERVAL,
+        }
+    }
+
+    /// When [`Readiness::on_time`] next has work, which is when a pool's grace ends.
+    pub fn next_deadline(&self, now: Time) -> Option<Time> {
+        let pools = self.pools.values();
+        pools.filter_map(|pool| pool.grace_ends(now)).min()
+    }
+
+    pub fn on_time(&mut self, now: Time) {
+        self.evaluate(now);
+    }
+
+    /// Pools and backends that did not change keep their state. `questions` are `snapshot`'s own.
+    pub fn install(&mut self, snapshot: Arc<Snapshot>, questions: &Questions, now: Time) {
+        let mut earlier = std::mem::take(&mut self.backends);
+        for compiled in &snapshot.backends {
+            let serial = compiled.backend.serial;
+            let health = BackendHealth::new(compiled, earlier.remove(&serial));
+            self.backends.insert(serial, health);
+        }
+        let mut earlier = std::mem::take(&mut self.pools);
+        for pool in snapshot.pools.iter() {
+            let slot = pool.slot;
+            let health = PoolHealth::new(pool, questions.of(slot), earlier.remove(&slot), now);
+            self.pools.insert(slot, health);
+        }
+        self.snapshot = snapshot;
+        self.evaluate(now);
+    }
+
+    pub fn drain(&mut self, now: Time) {
+        self.is_draining = true;
+        self.evaluate(now);
+    }
+
+    /// Gives nothing if that series of probes has ended.
+    pub fn start_pool_check(&self, id: PoolProbeId) -> Option<PoolCheck> {
+        let pool = self.pools.get(&id.slot).filter(|pool| pool.id() == id)?;
+        Some(pool.start_check())
+    }
+
+    pub fn on_pool_probe(&mut self, id: PoolProbeId, result: PoolResult, now: Time) {
+        if let Some(pool) = self.pools.get_mut(&id.slot)
+            && pool.id() == id
+            && pool.record(result)
+        {
+            self.evaluate(now);
+        }
+    }
+
+    /// A backend reaches the verdicts only by way of its pools' next probes.
+    pub fn on_backend_probe(
+        &mut self,
+        backend: BackendSerial,
+        reply: ProbeReply,
+    ) -> Option<LivenessChange> {
+        self.backends.get_mut(&backend)?.record(reply)
+    }
+
+    pub fn on_listener_probe(&mut self, listener: Listener, reply: ProbeReply, now: Time) {
+        if self.listeners[listener.index].record(listener, reply) {
+            self.evaluate(now);
+        }
+    }
+
+    fn evaluate(&mut self, now: Time) {
+        self.not_serving = self.serving_reasons();
+        self.not_ready = self.ready_reasons(None, now);
+    }
+
+    fn serving_reasons(&self) -> Vec<String> {
+        if self.is_draining {
+            vec!["it is draining".into()]
+        } else if !self.has_rules() {
+            vec!["no rule set is installed".into()]
+        } else {
+            let faults = self.listeners.iter().filter_map(ListenerHealth::fault);
+            faults.cloned().collect()
+        }
+    }
+
+    /// Why one tenant is not ready or, without one, the node.
+    fn ready_reasons(&self, tenant: Option<&CompiledTenant>, now: Time) -> Vec<String> {
+        let mut reasons: Vec<String> = (self.not_serving.iter().cloned())
+            .chain(self.gate_reasons(tenant))
+            .chain(self.pool_reasons(tenant, now))
+            .take(MAX_REASONS)
+            .collect();
+        reasons.sort_unstable();
+        reasons
+    }
+
+    /// A gate set by hand is an operator's choice, so it makes only its own tenant unready.
+    fn gate_reasons(&self, tenant: Option<&CompiledTenant>) -> impl Iterator<Item = String> {
+        let gates = self.snapshot.gates.iter();
+        gates
+            .filter(move |(slot, gated)| match tenant {
+                Some(tenant) => tenant.slot == **slot,
+                None => !gated.withdrawn.is_empty(),
+            })
+            .map(|(slot, _)| format!("tenant {} is gated", self.snapshot.tenants[*slot].name))
+    }
+
+    fn pool_reasons(
+        &self,
+        tenant: Option<&CompiledTenant>,
+        now: Time,
+    ) -> impl Iterator<Item = String> {
+        self.pools.values().filter_map(move |health| {
+            let pool = health.pool();
+            let is_used = tenant.is_none_or(|tenant| tenant.grants.contains(&pool.slot));
+            // Grace keeps a node ready. It never makes one so.
+            let is_excused = self.is_ready() && health.grace_ends(now).is_some();
+            let is_fine = health.verification().is_ready() || is_excused;
+            (is_used && health.is_needed() && !is_fine)
+                .then(|| format!("pool {} is not verified: {}", pool.name, health.why()))
+        })
+    }
+}

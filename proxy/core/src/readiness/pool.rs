@@ -1,0 +1,151 @@
+//! What the probes so far say of one pool.
+
+use std::sync::Arc;
+
+use super::rise_fall::{Effect, RiseFall, Thresholds};
+use super::{GRACE, Passed, PoolCheck, PoolResult, ProbeQuestion};
+use crate::ids::{PoolProbeSerial, PoolSlot};
+use crate::snapshot::CompiledPool;
+use crate::time::Time;
+
+/// One lost probe does not unverify a pool.
+const WHEN_VERIFIED: Thresholds = Thresholds { rise: 1, fall: 2 };
+/// An unverified pool follows its backends, whose own counters have waited already.
+const OTHERWISE: Thresholds = Thresholds { rise: 1, fall: 1 };
+
+crate::keywords! {
+    #[schemars(rename = "PoolState")]
+    pub enum Verification {
+        /// Its first probe is under way.
+        Pending = "pending",
+        /// A real query, asked as a tenant, got NOERROR or NXDOMAIN.
+        Verified = "verified",
+        /// It is alive, and there is no name to verify it with.
+        Unverified = "unverified",
+        Failing = "failing",
+    }
+}
+
+impl Verification {
+    pub fn is_ready(self) -> bool {
+        matches!(self, Self::Verified | Self::Unverified)
+    }
+}
+
+/// One series of probes of a pool. When the pool starts afresh it gets another, so a result from
+/// before cannot speak for it.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct PoolProbeId {
+    pub slot: PoolSlot,
+    serial: PoolProbeSerial,
+}
+
+pub struct PoolHealth {
+    id: PoolProbeId,
+    pool: Arc<CompiledPool>,
+    questions: Arc<[ProbeQuestion]>,
+    /// The place of the question that was last answered, which is asked first.
+    last_answered: usize,
+    counter: RiseFall,
+    verification: Verification,
+    why: String,
+    grace_ends: Time,
+}
+
+impl PoolHealth {
+    pub fn verification(&self) -> Verification {
+        self.verification
+    }
+
+    /// Why it is not ready. Empty if it is.
+    pub fn why(&self) -> &str {
+        &self.why
+    }
+
+    /// It carries on from `earlier` if what that found still holds, and otherwise starts afresh.
+    pub(super) fn new(
+        pool: &Arc<CompiledPool>,
+        questions: &[ProbeQuestion],
+        earlier: Option<Self>,
+        now: Time,
+    ) -> Self {
+        match earlier {
+            Some(earlier) if earlier.holds_for(pool, questions) => Self {
+                questions: questions.into(),
+                ..earlier
+            },
+            _ => Self {
+                id: PoolProbeId {
+                    slot: pool.slot,
+                    serial: PoolProbeSerial::fresh(),
+                },
+                pool: pool.clone(),
+                questions: questions.into(),
+                last_answered: 0,
+                counter: RiseFall::default(),
+                verification: Verification::Pending,
+                why: "it has not answered a probe yet".into(),
+                grace_ends: now + GRACE,
+            },
+        }
+    }
+
+    pub(super) fn id(&self) -> PoolProbeId {
+        self.id
+    }
+
+    pub(super) fn pool(&self) -> &CompiledPool {
+        &self.pool
+    }
+
+    /// Whether readiness depends on it. A pool that lacks something is a mistake even if optional.
+    pub(super) fn is_needed(&self) -> bool {
+        self.pool.config.required || self.pool.waiting_for.is_some()
+    }
+
+    /// When its grace ends, if it is in grace now.
+    pub(super) fn grace_ends(&self, now: Time) -> Option<Time> {
+        let is_in_grace = self.verification == Verification::Pending && now < self.grace_ends;
+        is_in_grace.then_some(self.grace_ends)
+    }
+
+    pub(super) fn start_check(&self) -> PoolCheck {
+        PoolCheck::new(
+            self.pool.clone(),
+            self.questions.clone(),
+            self.last_answered,
+        )
+    }
+
+    /// Gives whether its state changed.
+    pub(super) fn record(&mut self, result: PoolResult) -> bool {
+        let thresholds = match self.verification {
+            Verification::Verified => WHEN_VERIFIED,
+            _ => OTHERWISE,
+        };
+        if self.counter.record(&result, thresholds) == Effect::Outweighed {
+            return false;
+        }
+        let verification = match result {
+            Ok(Passed::Answered(place)) => {
+                self.last_answered = place;
+                Verification::Verified
+            }
+            Ok(Passed::Alive) => Verification::Unverified,
+            Err(_) => Verification::Failing,
+        };
+        if verification == self.verification {
+            return false;
+        }
+        self.verification = verification;
+        self.why = result.err().unwrap_or_default();
+        true
+    }
+
+    /// A verified pool stays so while only its tenants change. Its next probe asks the new
+    /// questions.
+    fn holds_for(&self, pool: &Arc<CompiledPool>, questions: &[ProbeQuestion]) -> bool {
+        let stays_verified = self.verification == Verification::Verified && !questions.is_empty();
+        Arc::ptr_eq(&self.pool, pool) && (*self.questions == *questions || stays_verified)
+    }
+}

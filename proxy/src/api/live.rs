@@ -1,0 +1,47 @@
+//! What `namegate tail` and `namegate top` show.
+
+use namegate_core::client::Transport;
+use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::rules::ConfigName;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One finished query.
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct TailLine {
+    pub at: String,
+    pub tenant: Option<ConfigName>,
+    pub client: String,
+    pub asked: String,
+    pub transport: Transport,
+    pub name: String,
+    pub qtype: String,
+    pub outcome: Outcome,
+    pub reason: Reason,
+    /// Absent if no reply was sent.
+    pub rcode: Option<String>,
+    /// The policy or route that decided it.
+    pub rule: Option<String>,
+    pub pool: Option<ConfigName>,
+    pub micros: u64,
+    /// How many matching queries were left out just before this one, because the reader was too slow.
+    pub missed: u64,
+}
+
+/// The busiest of each kind, over a span of time.
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct TopReport {
+    pub seconds: f64,
+    pub queries: u64,
+    pub tenants: Vec<TopRow>,
+    pub names: Vec<TopRow>,
+    pub clients: Vec<TopRow>,
+    /// Reasons other than an answer.
+    pub failures: Vec<TopRow>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct TopRow {
+    pub key: String,
+    pub queries: u64,
+}

@@ -1,0 +1,86 @@
+//! What `namegate status` shows.
+
+use std::net::SocketAddr;
+
+use namegate_core::client::Transport;
+use namegate_core::diagnostic::Diagnostic;
+use namegate_core::digest::Digest;
+use namegate_core::readiness::Verification;
+use namegate_core::reconcile::LastAttempt;
+use namegate_core::rules::ConfigName;
+use namegate_core::snapshot::Liveness;
+use namegate_core::state::{ApplyOutcome, Gate};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct Status {
+    pub ready: bool,
+    /// When `ready` last changed.
+    pub since: String,
+    /// Why it is not ready.
+    pub reasons: Vec<String>,
+    pub serving: bool,
+    pub version: u64,
+    /// Absent until a rule set is installed.
+    pub digest: Option<Digest>,
+    pub tenants: usize,
+    pub gated: Vec<ConfigName>,
+    /// The first 1,000.
+    pub gates: Vec<Gate>,
+    /// False while the disk refuses a gate.
+    pub durable: bool,
+    /// The last apply that this process judged.
+    pub last_apply: Option<LastApply>,
+    /// A failed apply is being tried again.
+    pub retrying: bool,
+    pub pools: Vec<PoolStatus>,
+    pub listeners: Vec<ListenerStatus>,
+    pub metrics: Option<SocketAddr>,
+    pub workers: usize,
+    pub pid: u32,
+    /// The version of namegate.
+    pub release: String,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct PoolStatus {
+    pub name: ConfigName,
+    pub required: bool,
+    pub state: Verification,
+    /// Why it is failing.
+    pub reason: Option<String>,
+    pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct BackendStatus {
+    pub address: SocketAddr,
+    pub state: Liveness,
+    pub connections: u32,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct ListenerStatus {
+    pub protocol: Transport,
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, Serialize)]
+pub struct LastApply {
+    pub at: String,
+    pub source: String,
+    pub outcome: ApplyOutcome,
+    pub errors: Vec<Diagnostic>,
+}
+
+impl From<LastAttempt> for LastApply {
+    fn from(attempt: LastAttempt) -> Self {
+        Self {
+            at: humantime::format_rfc3339_millis(attempt.at).to_string(),
+            source: attempt.source,
+            outcome: attempt.outcome,
+            errors: attempt.errors,
+        }
+    }
+}

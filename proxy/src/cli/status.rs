@@ -1,0 +1,85 @@
+//! The proxy's status, as text.
+
+use super::output::{counted, row};
+use crate::api::{BackendStatus, PoolStatus, Status};
+
+pub const HOW_TO_UNGATE: &str =
+    "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
+pub const NOT_ON_DISK: &str =
+    "NOT ON DISK: the gates hold in memory only, and a crash would lift them. Writing is retried.";
+
+pub fn status_lines(status: &Status) -> Vec<String> {
+    let ready = if status.ready { "yes" } else { "NO" };
+    let mut lines = vec![row("ready", format!("{ready} since {}", status.since))];
+    for reason in &status.reasons {
+        lines.push(row("", reason));
+    }
+    let tenants = counted(status.tenants, "tenant");
+    let rules = match status.digest {
+        Some(digest) => format!("version {}, {tenants}, {digest}", status.version),
+        None => "none".into(),
+    };
+    lines.push(row("rules", rules));
+    lines.extend(gate_lines(status));
+    lines.extend(last_apply_lines(status));
+    lines.extend(status.pools.iter().flat_map(pool_lines));
+    for listener in &status.listeners {
+        let text = format!("{} {}", listener.protocol, listener.address);
+        lines.push(row("listener", text));
+    }
+    lines
+}
+
+pub fn pool_lines(pool: &PoolStatus) -> Vec<String> {
+    let mut text = format!("{}: {}", pool.name, pool.state);
+    if let Some(reason) = &pool.reason {
+        text += &format!(": {reason}");
+    }
+    if !pool.required {
+        text += " (not required)";
+    }
+    let mut lines = vec![row("pool", text)];
+    lines.extend(pool.backends.iter().flat_map(backend_lines));
+    lines
+}
+
+fn backend_lines(backend: &BackendStatus) -> Vec<String> {
+    let connections = counted(backend.connections as usize, "connection");
+    let text = format!("  {}  {}, {connections}", backend.address, backend.state);
+    vec![row("", text)]
+}
+
+fn gate_lines(status: &Status) -> Vec<String> {
+    let mut lines = Vec::new();
+    for gate in &status.gates {
+        let by = match gate.version {
+            Some(version) => format!("by the failed apply of version {version}"),
+            None => "by hand".into(),
+        };
+        let withdrawal = &gate.withdrawal;
+        let text = format!("{}: {}, {by}", withdrawal.tenant, withdrawal.access);
+        lines.push(row("gate", text));
+    }
+    if !status.gates.is_empty() {
+        lines.push(row("", HOW_TO_UNGATE));
+    }
+    if !status.durable {
+        lines.push(NOT_ON_DISK.into());
+    }
+    lines
+}
+
+fn last_apply_lines(status: &Status) -> Vec<String> {
+    let Some(last) = &status.last_apply else {
+        return Vec::new();
+    };
+    let mut text = format!("{} at {}, from {}", last.outcome, last.at, last.source);
+    if status.retrying {
+        text += "; retrying";
+    }
+    let mut lines = vec![row("last apply", text)];
+    for error in &last.errors {
+        lines.extend(error.to_string().lines().map(|line| row("", line)));
+    }
+    lines
+}

@@ -1,0 +1,82 @@
+//! The proxy's side of `namegate tail`.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use namegate_core::engine::Event;
+use namegate_core::name::{self, Name};
+use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::wire::{rcode_text, type_text};
+use tokio::sync::mpsc;
+
+use super::Observer;
+use crate::api::TailLine;
+use crate::clock;
+
+const TAIL_BACKLOG: usize = 1024;
+
+#[derive(Default)]
+pub struct TailFilter {
+    pub tenant: Option<String>,
+    pub suffix: Option<Name>,
+    pub outcome: Option<Outcome>,
+    pub reason: Option<Reason>,
+}
+
+pub struct Tail {
+    filter: TailFilter,
+    lines: mpsc::Sender<TailLine>,
+    missed: AtomicU64,
+}
+
+impl Tail {
+    pub fn new(filter: TailFilter) -> (Self, mpsc::Receiver<TailLine>) {
+        let (lines, receiver) = mpsc::channel(TAIL_BACKLOG);
+        let tail = Self {
+            filter,
+            lines,
+            missed: AtomicU64::new(0),
+        };
+        (tail, receiver)
+    }
+}
+
+impl TailFilter {
+    fn matches(&self, event: &Event<'_>) -> bool {
+        let tenant = event.tenant().map(|tenant| &*tenant.name);
+        let is_in = |zone: &Name| zone.covers(&event.query.name().to_ascii_lowercase());
+        (self.tenant.is_none() || self.tenant.as_deref() == tenant)
+            && self.outcome.is_none_or(|it| it == event.reason.outcome())
+            && self.reason.is_none_or(|it| it == event.reason)
+            && self.suffix.as_ref().is_none_or(is_in)
+    }
+}
+
+impl Observer for Tail {
+    fn observe(&self, event: &Event<'_>) {
+        if !self.filter.matches(event) {
+            return;
+        }
+        let Ok(permit) = self.lines.try_reserve() else {
+            self.missed.fetch_add(1, Relaxed);
+            return;
+        };
+        permit.send(TailLine {
+            at: clock::timestamp(),
+            tenant: event.tenant().map(|tenant| tenant.name.clone()),
+            client: event.client.source.to_string(),
+            asked: event.client.destination.to_string(),
+            transport: event.client.transport,
+            name: name::to_text(event.query.name()),
+            qtype: type_text(event.query.qtype()),
+            outcome: event.reason.outcome(),
+            reason: event.reason,
+            rcode: event.reply.map(|_| rcode_text(event.rcode)),
+            rule: event.rule(),
+            pool: event
+                .pool
+                .map(|slot| event.snapshot.pools[slot].name.clone()),
+            micros: event.took.as_micros() as u64,
+            missed: self.missed.swap(0, Relaxed),
+        });
+    }
+}
