@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use namegate::client::{Connection, Target};
 use namegate::tls;
-use namegate_core::wire::edns;
+use namegate_core::wire::{edns, rtype};
 use namegate_tests::*;
 use quinn::{ConnectionError, ReadError, ReadToEndError};
 use rustix::process::Signal;
@@ -181,23 +181,52 @@ fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
             "{transport}"
         );
         assert_eq!(backend.last("a.test").option(edns::PADDING), None);
+        let unasked = proxy.client(transport, ACME).ask("a.test");
         assert_eq!(
-            proxy
-                .client(transport, ACME)
-                .ask("a.test")
-                .option(edns::PADDING),
-            None
+            unasked.option(edns::PADDING).is_some(),
+            transport == Transport::Doq
         );
     }
 
-    // DoQ pads its packets, so even without EDNS a short reply looks like a longer one.
-    let connection = quic(&proxy);
-    let mut client = Client(Connection::Quic(connection.clone()));
-    for name in ["a.test", "big-3.test"] {
-        let before = connection.stats().udp_rx.bytes;
-        client.ask(Query::from(name).opt(None));
-        assert!(connection.stats().udp_rx.bytes - before >= 1200);
+    // Over DoQ a short reply looks like a longer one, whoever made it.
+    for (tenant, name, size) in [
+        (ACME, "a.test", 468),
+        (ACME, "big-3.test", 468),
+        (ACME, "big-5.test", 936),
+        (NOBODY, "a.test", 468),
+    ] {
+        let reply = proxy.client(Transport::Doq, tenant).ask(name);
+        assert_eq!(reply.bytes.len(), size, "{name}");
     }
+    let without_edns = Query::from("a.test").opt(None);
+    assert!(
+        !proxy
+            .client(Transport::Doq, ACME)
+            .ask(without_edns)
+            .view()
+            .has_opt()
+    );
+}
+
+#[test]
+fn aioquic_gets_replies_that_come_after_many_bare_acknowledgements() {
+    let (backend, proxy) = start("");
+    backend.behave(|seen| {
+        let address = Seen::record(rtype::A, 60, &[192, 0, 2, 1]);
+        Act::Later(300, vec![seen.reply(NOERROR, [&[address], &[]], &[])])
+    });
+    let names: Vec<String> = (0..16).map(|n| format!("host{n}.test")).collect();
+    let port = proxy.port(Transport::Doq).to_string();
+    let said = run(Command::new(provided("NAMEGATE_PYTHON"))
+        .arg(repository("tests/clients.py"))
+        .args(["--port", &port, "doq", ACME])
+        .args(&names))
+    .ok();
+    let expected: Vec<String> = names
+        .iter()
+        .map(|name| format!("{name} 192.0.2.1"))
+        .collect();
+    assert_eq!(said.lines().collect::<Vec<_>>(), expected);
 }
 
 #[test]

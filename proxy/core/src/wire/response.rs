@@ -157,8 +157,14 @@ impl ResponseBuilder<'_> {
     }
 
     fn pad(&self, out: &mut Vec<u8>) {
-        let wanted = self.transport.is_encrypted()
-            && edns::find(self.query.options(), edns::PADDING).is_some();
+        let wanted = match self.transport {
+            // RFC 9250 §5.4.
+            Transport::Doq => true,
+            Transport::Dot | Transport::Doh => {
+                edns::find(self.query.options(), edns::PADDING).is_some()
+            }
+            Transport::Udp | Transport::Tcp => false,
+        };
         let padded = (out.len() + 4).next_multiple_of(PADDING_BLOCK);
         if wanted && padded <= MAX_MESSAGE {
             edns::write_option(

@@ -67,6 +67,8 @@ pub(super) async fn serve(worker: Rc<Worker>, accepted: IncomingConnection) {
     connection::serve(worker, connection, accepted.destination).await;
 }
 
+/// Replies are padded by EDNS. `pad_to_mtu` must stay off: it pads bare ACKs too, which then fill
+/// the congestion window and are never acknowledged (RFC 9000 §13.2.7).
 fn transport_config(limits: &Limits) -> TransportConfig {
     let mut transport = TransportConfig::default();
     transport
@@ -76,8 +78,6 @@ fn transport_config(limits: &Limits) -> TransportConfig {
         .receive_window(RECEIVE_WINDOW.into())
         .send_window(SEND_WINDOW)
         .datagram_receive_buffer_size(None)
-        // RFC 9250 §5.4. Unlike EDNS padding, it covers clients without EDNS.
-        .pad_to_mtu(true)
         .max_idle_timeout(Some(VarInt::from_u32(limits.idle_timeout_ms.0).into()));
     transport
 }
