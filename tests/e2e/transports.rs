@@ -228,3 +228,20 @@ fn a_reply_that_the_interface_cannot_carry_is_truncated() {
         &["NOERROR 500 "],
     );
 }
+
+#[test]
+fn a_connection_is_not_idle_while_its_query_waits_for_a_backend() {
+    let backend = Backend::start("main");
+    let patient = json!({ "pools": { "main": { "timeout_ms": 9000 } } });
+    let rules = patched(&two_tenants(&backend), patient);
+    let proxy = Proxy::start_with("limits = { idle_timeout_ms = 1000 }", &rules);
+    let query = &Query::from("slow-4500.test").bytes();
+    let targets = TRANSPORTS.map(|transport| proxy.target(transport, ACME));
+    let tenants = std::thread::scope(|scope| {
+        let clients = targets
+            .each_ref()
+            .map(|target| scope.spawn(move || Client::connect(target).send(query, PATIENCE / 3)));
+        clients.map(|client| client.join().unwrap().map(|reply| reply.tenant()))
+    });
+    assert_eq!(tenants, TRANSPORTS.map(|_| Some(ACME.to_owned())));
+}

@@ -55,6 +55,12 @@ impl Activity {
         self.unanswered.set(self.unanswered.get() - 1);
     }
 
+    /// Counts a query as unanswered until the guard is dropped.
+    pub fn guard_query(&self) -> QueryGuard<'_> {
+        self.begin_query();
+        QueryGuard(self)
+    }
+
     pub fn unanswered(&self) -> u32 {
         self.unanswered.get()
     }
@@ -95,6 +101,14 @@ impl Activity {
             }
             sleep_until((last_progress + period).max(now + RECHECK_INTERVAL)).await;
         }
+    }
+}
+
+pub(super) struct QueryGuard<'a>(&'a Activity);
+
+impl Drop for QueryGuard<'_> {
+    fn drop(&mut self) {
+        self.0.end_query();
     }
 }
 

@@ -125,6 +125,7 @@ impl Session {
             return Err(StatusCode::BAD_REQUEST);
         }
         self.activity.record_progress(Instant::now());
+        let _unanswered = self.activity.guard_query();
         // HTTP has no way to stay silent, so a query that a policy drops is forbidden.
         reply.await.ok().flatten().ok_or(StatusCode::FORBIDDEN)
     }

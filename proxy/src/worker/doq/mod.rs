@@ -8,6 +8,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use namegate_core::client::{Client, Transport};
 use quinn::crypto::rustls::QuicServerConfig;
@@ -78,6 +79,10 @@ fn transport_config(limits: &Limits) -> TransportConfig {
         .receive_window(RECEIVE_WINDOW.into())
         .send_window(SEND_WINDOW)
         .datagram_receive_buffer_size(None)
+        // Without this, QUIC would time a connection out while its query waits for a backend.
+        .keep_alive_interval(Some(Duration::from_millis(
+            u64::from(limits.idle_timeout_ms.0) / 3,
+        )))
         .max_idle_timeout(Some(VarInt::from_u32(limits.idle_timeout_ms.0).into()));
     transport
 }
