@@ -245,6 +245,7 @@ fn bind(address: SocketAddr, kind: Type, mode: Ipv6Mode, port: PortUse) -> io::R
 }
 
 fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
+    let lacks_interface = matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0);
     let fix = match error.kind() {
         io::ErrorKind::AddrInUse => {
             "stop what uses it, choose another port, or replace a running namegate with \
@@ -252,6 +253,10 @@ fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
         }
         io::ErrorKind::PermissionDenied => "use a port above 1023, or grant CAP_NET_BIND_SERVICE",
         io::ErrorKind::AddrNotAvailable => "give this host that address, or listen on the wildcard",
+        _ if lacks_interface => {
+            "a link-local address needs its interface's index, as in \
+             [fe80::53%2]:53"
+        }
         _ => "check the address",
     };
     FixableError::new(

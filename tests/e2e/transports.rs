@@ -245,3 +245,78 @@ fn a_connection_is_not_idle_while_its_query_waits_for_a_backend() {
     });
     assert_eq!(tenants, TRANSPORTS.map(|_| Some(ACME.to_owned())));
 }
+
+/// Two links both have the address fe80::53, and `listener` is the address to listen on.
+fn link_local_clients_are_served(listener: &str, links: &[u32]) {
+    let records = json!({ "records": ["a.test A 192.0.2.1"] });
+    let policy = json!({ "name": "local", "module": "builtin:records", "settings": records });
+    let tenant = json!({ "addresses": ["fe80::53", "fd00:53::53"], "clients": ["fd00::/16", "fe80::/64"], "policies": [policy] });
+    let settings = format!(
+        "listen = [{{ address = '[{listener}]:53' }}, \
+         {{ address = '[{listener}]:853', protocols = ['doq'] }}]"
+    );
+    let mut proxy = Proxy::prepare(&settings, &json!({ "tenants": { "acme": tenant } }));
+    let node = Namespace::new(&proxy.path(""), "ip addr add fd00:53::53 dev lo");
+    let workloads = [7, 8].map(|n| {
+        let workload = node.child("");
+        node.run(&format!(
+            "ip link add link{n} index {n} up type veth peer name eth0 index 20 netns {}
+             ip addr add fe80::53/64 dev link{n} nodad
+             ip addr add fd00:{n}::1/64 dev link{n} nodad",
+            workload.id()
+        ));
+        workload.run(&format!(
+            "ip link set eth0 addrgenmode none; ip link set eth0 up
+             ip addr add fe80::2/64 dev eth0 nodad
+             ip addr add fd00:{n}::2/64 dev eth0 nodad
+             ip -6 route add default via fe80::53 dev eth0"
+        ));
+        (n, workload)
+    });
+    proxy.launch(&mut node.command("exec namegate run"));
+    eventually("it has probed its listeners", || proxy.is_ok("/servingz"));
+
+    let mut failed = Vec::new();
+    for (n, workload) in workloads.iter().filter(|(n, _)| links.contains(n)) {
+        let global = format!("fd00:{n}::2");
+        let mut pairs = vec![
+            ("fe80::2%eth0", "fe80::53%eth0"),
+            (&global, "fe80::53%eth0"),
+        ];
+        if listener == "::" {
+            pairs.push(("fe80::2%eth0", "fd00:53::53"));
+        }
+        for (source, server) in pairs {
+            for transport in ["+tcp", "+notcp", "+quic"] {
+                let query =
+                    format!("kdig +retry=0 +timeout=4 {transport} -b {source} @{server} a.test");
+                if !workload
+                    .run(&format!("{query} 2>&1 || true"))
+                    .contains("192.0.2.1")
+                {
+                    failed.push(format!("link{n}: {query}"));
+                }
+            }
+        }
+    }
+    assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[test]
+fn a_wildcard_listener_serves_link_local_addresses_and_clients() {
+    link_local_clients_are_served("::", &[7, 8]);
+}
+
+#[test]
+fn a_link_local_listener_serves_its_link() {
+    link_local_clients_are_served("fe80::53%8", &[8]);
+}
+
+#[test]
+fn a_link_local_listener_must_name_its_interface() {
+    let rules = json!({ "tenants": {} });
+    let proxy = Proxy::prepare("listen = [{ address = '[fe80::53]:53' }]", &rules);
+    let network = Namespace::new(&proxy.path(""), "");
+    let said = network.run("! namegate run 2>&1");
+    assert_has(&said, &["needs its interface's index"]);
+}

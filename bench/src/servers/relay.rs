@@ -54,7 +54,7 @@ pub fn serve(port: u16, backend: SocketAddr, mut replies: Datagrams) -> anyhow::
                     replies.push(
                         &[&id.to_be_bytes(), &reply[2..]],
                         Some(peer),
-                        Some(connection.tenant),
+                        Some(connection.tenant.into()),
                     );
                     true
                 });
@@ -63,7 +63,7 @@ pub fn serve(port: u16, backend: SocketAddr, mut replies: Datagrams) -> anyhow::
             while receiver.receive(&socket).is_ok() {
                 for (query, tenant) in receiver
                     .datagrams()
-                    .filter_map(|it| it.destination.map(|to| (it, to)))
+                    .filter_map(|it| it.destination.map(|to| (it, to.ip)))
                 {
                     let index = *connection_of.entry(tenant).or_insert(connections.len());
                     if index == connections.len() {

@@ -1,9 +1,9 @@
 //! Datagrams that wait to leave together.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 
-use super::{Outgoing, Sender, supports_gso};
+use super::{LocalAddress, Outgoing, Sender, supports_gso};
 
 /// Linux takes 64 datagrams in a GSO batch, and under 64 KiB.
 const MAX_SEGMENTS: usize = 48;
@@ -34,7 +34,12 @@ impl Datagrams {
 
     /// `peer` is `None` on a connected socket. `source` is the address to send from, on a
     /// wildcard socket.
-    pub fn push(&mut self, parts: &[&[u8]], peer: Option<SocketAddr>, source: Option<IpAddr>) {
+    pub fn push(
+        &mut self,
+        parts: &[&[u8]],
+        peer: Option<SocketAddr>,
+        source: Option<LocalAddress>,
+    ) {
         let start = self.bytes.len();
         for part in parts {
             self.bytes.extend_from_slice(part);

@@ -3,7 +3,7 @@
 
 use std::io;
 use std::mem::{size_of, zeroed};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use libc::{c_int, cmsghdr, in_pktinfo, in6_pktinfo, iovec, mmsghdr, sockaddr_in, sockaddr_in6};
 use socket2::{Domain, SockRef, Socket};
 
-use super::{BATCH, Incoming, Outgoing, SLOT};
+use super::{BATCH, Incoming, LocalAddress, Outgoing, SLOT};
 
 const SOCKET_BUFFER: c_int = 4 << 20;
 
@@ -279,24 +279,33 @@ impl Address {
 }
 
 impl PacketInfoControl {
-    fn destination(&self) -> Option<IpAddr> {
+    fn destination(&self) -> Option<LocalAddress> {
         match (self.header.cmsg_level, self.header.cmsg_type) {
             (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
                 // SAFETY: it is plain integers, and every byte was zeroed or written since.
                 let info = unsafe { self.info.v4 };
-                Some(Ipv4Addr::from(info.ipi_addr.s_addr.to_ne_bytes()).into())
+                Some(IpAddr::from(info.ipi_addr.s_addr.to_ne_bytes()).into())
             }
             (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
                 // SAFETY: as above.
                 let info = unsafe { self.info.v6 };
-                Some(Ipv6Addr::from(info.ipi6_addr.s6_addr).into())
+                let ip = Ipv6Addr::from(info.ipi6_addr.s6_addr);
+                let interface = if ip.is_unicast_link_local() {
+                    info.ipi6_ifindex
+                } else {
+                    0
+                };
+                Some(LocalAddress {
+                    ip: ip.into(),
+                    interface,
+                })
             }
             _ => None,
         }
     }
 
-    fn set_source(&mut self, source: IpAddr) -> usize {
-        let (level, kind, size) = match source {
+    fn set_source(&mut self, source: LocalAddress) -> usize {
+        let (level, kind, size) = match source.ip {
             IpAddr::V4(v4) => {
                 let s_addr = v4.to_bits().to_be();
                 self.info.v4 = in_pktinfo {
@@ -311,7 +320,7 @@ impl PacketInfoControl {
                     ipi6_addr: libc::in6_addr {
                         s6_addr: v6.octets(),
                     },
-                    ipi6_ifindex: 0,
+                    ipi6_ifindex: source.interface,
                 };
                 (
                     libc::IPPROTO_IPV6,
@@ -363,6 +372,15 @@ pub fn report_destinations(socket: &Socket, domain: Domain) -> io::Result<()> {
     // Without this, IPv6 refuses a source that is local only by an AnyIP route.
     socket.set_freebind_v6(true)?;
     set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)
+}
+
+/// The index of an interface that has this address.
+pub fn interface_with(address: Ipv6Addr) -> Option<u32> {
+    let table = std::fs::read_to_string("/proc/self/net/if_inet6").ok()?;
+    // Each line starts with an address and an index, both in hexadecimal.
+    let address = format!("{:032x}", address.to_bits());
+    let rest = table.lines().find_map(|line| line.strip_prefix(&address))?;
+    u32::from_str_radix(rest.split_whitespace().next()?, 16).ok()
 }
 
 /// Best effort: large buffers, and no fragments or path MTU discovery (RFC 9715 §3.1).

@@ -33,7 +33,22 @@ pub struct Incoming<'a> {
     pub bytes: &'a [u8],
     pub peer: SocketAddr,
     /// Known only on a socket that went through [`report_destinations`].
-    pub destination: Option<IpAddr>,
+    pub destination: Option<LocalAddress>,
+}
+
+/// An address of this host that a datagram came to, or leaves from.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct LocalAddress {
+    pub ip: IpAddr,
+    /// The interface of an IPv6 link-local address, without which Linux will not send from it.
+    /// For any other address it is 0, which leaves the choice to the routing table.
+    pub interface: u32,
+}
+
+impl From<IpAddr> for LocalAddress {
+    fn from(ip: IpAddr) -> Self {
+        Self { ip, interface: 0 }
+    }
 }
 
 /// One datagram, or a GSO batch of them.
@@ -44,7 +59,7 @@ struct Outgoing {
     /// Of each datagram but the last.
     size: usize,
     peer: Option<SocketAddr>,
-    source: Option<IpAddr>,
+    source: Option<LocalAddress>,
 }
 
 impl Outgoing {

@@ -1,7 +1,7 @@
 //! One datagram for each system call, and no wildcard listeners.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
@@ -66,6 +66,10 @@ pub fn report_destinations(_: &Socket, _: Domain) -> io::Result<()> {
     Err(io::Error::other(
         "a wildcard listener needs Linux; list each address",
     ))
+}
+
+pub fn interface_with(_: Ipv6Addr) -> Option<u32> {
+    None
 }
 
 pub fn tune_listener(socket: &Socket, _: Domain) {

@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
@@ -19,7 +19,7 @@ use super::io::ReplyTarget;
 use super::listener::ListenerConfig;
 use super::waker::TaskWaker;
 use super::{ListenerStats, RejectReason, Worker};
-use crate::sys::{self, BATCH, Datagrams, Incoming, Receiver};
+use crate::sys::{self, BATCH, Datagrams, Incoming, LocalAddress, Receiver};
 
 /// Full batches read before other tasks get a turn. Replies must not wait behind a flood.
 const BATCHES_PER_TURN: usize = 2;
@@ -50,7 +50,7 @@ pub(super) struct ReplyAddress {
     queue: QueueIndex,
     peer: SocketAddr,
     /// The address that the query was sent to, on a wildcard socket.
-    source: Option<IpAddr>,
+    source: Option<LocalAddress>,
 }
 
 #[derive(Clone, Copy)]
@@ -123,7 +123,7 @@ impl Reader {
 
     fn identify<'a>(&self, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
         let destination = match datagram.destination {
-            Some(ip) => SocketAddr::new(ip, self.config.address.port()),
+            Some(local) => SocketAddr::new(local.ip, self.config.address.port()),
             None => self.config.address,
         };
         let peer = Client::new(Transport::Udp, datagram.peer, destination);

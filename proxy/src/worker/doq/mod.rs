@@ -2,9 +2,10 @@
 //! workers: with a socket for each worker, a client whose port changed would reach the wrong one.
 
 mod connection;
+mod wildcard;
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -16,6 +17,7 @@ use quinn::{Endpoint, ServerConfig, TransportConfig, VarInt};
 use tokio::time::timeout;
 
 pub(super) use self::connection::Responder;
+use self::wildcard::WildcardSocket;
 use super::listener::ListenerConfig;
 use super::permits::Permit;
 use super::{Command, RejectReason, Worker};
@@ -50,7 +52,12 @@ pub(super) fn start(
         .transport_config(Arc::new(transport_config(worker.limits())))
         .max_incoming(MAX_INCOMING);
     let runtime = Arc::new(quinn::TokioRuntime);
-    let endpoint = Endpoint::new(Default::default(), Some(server), socket, runtime)?;
+    let endpoint = if config.address.ip() == Ipv6Addr::UNSPECIFIED {
+        let socket = Arc::new(WildcardSocket::new(socket)?);
+        Endpoint::new_with_abstract_socket(Default::default(), Some(server), socket, runtime)?
+    } else {
+        Endpoint::new(Default::default(), Some(server), socket, runtime)?
+    };
     let accepting = accept(worker.clone(), endpoint, config.address);
     worker.tasks.spawn_local(accepting);
     Ok(())
