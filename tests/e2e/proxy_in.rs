@@ -1,7 +1,7 @@
 //! PROXY v2 from a load balancer in front.
 
 use namegate::client::Target;
-use namegate_core::wire::proxy::{header, local_header};
+use namegate_core::wire::proxy::{FIXED_SIZE, header, local_header};
 use namegate_core::wire::set_u16;
 use namegate_tests::*;
 
@@ -26,6 +26,14 @@ fn speaking_for(client: &str) -> Vec<u8> {
         format!("{client}:999").parse().unwrap(),
         format!("{GLOBEX}:53").parse().unwrap(),
     )
+}
+
+/// `header` with these bytes after its addresses.
+fn with_tlvs(header: &[u8], tlvs: &[u8]) -> Vec<u8> {
+    let mut header = [header, tlvs].concat();
+    let length = header.len() - FIXED_SIZE;
+    set_u16(&mut header, 14, length as u16);
+    header
 }
 
 fn ask(proxy: &Proxy, transport: Transport, from: &str, header: &[u8]) -> Option<String> {
@@ -133,4 +141,23 @@ fn on_any_other_listener_a_header_is_a_malformed_query() {
         None
     );
     assert!(backend.seen("a.test").is_empty());
+}
+
+#[test]
+fn a_datagram_that_does_not_fit_gets_formerr_even_if_its_start_is_a_query() {
+    const LARGEST_DATAGRAM: usize = 4672;
+    let (_backend, proxy) = start(BEHIND_BALANCER);
+    let query = Query::from("a.test").bytes();
+    let addresses = speaking_for("10.1.2.3");
+    let length = LARGEST_DATAGRAM - addresses.len() - 3 - query.len();
+    let no_op = [&[4][..], &(length as u16).to_be_bytes(), &vec![0; length]].concat();
+    let mut client = Client::connect(&Target {
+        source: "127.0.5.1".parse().ok(),
+        header: with_tlvs(&addresses, &no_op),
+        ..proxy.target(Transport::Udp, ACME)
+    });
+    for (excess, expected) in [(0, NOERROR), (1, FORMERR), (30_000, FORMERR)] {
+        let datagram = [query.clone(), vec![0; excess]].concat();
+        assert_eq!(client.send(&datagram, PATIENCE).unwrap().rcode(), expected);
+    }
 }

@@ -1,6 +1,6 @@
 //! Every transport goes through one pipeline, so one table holds them all to the same behaviour.
 
-use namegate_core::wire::flag;
+use namegate_core::wire::{flag, rtype};
 use namegate_tests::*;
 
 #[test]
@@ -319,4 +319,26 @@ fn a_link_local_listener_must_name_its_interface() {
     let network = Namespace::new(&proxy.path(""), "");
     let said = network.run("! namegate run 2>&1");
     assert_has(&said, &["needs its interface's index"]);
+}
+
+#[test]
+fn a_backend_datagram_that_does_not_fit_is_retried_over_tcp() {
+    let backend = Backend::start("main");
+    backend.behave(|seen| {
+        let count = seen.name.split('.').next().unwrap().parse().unwrap_or(0);
+        let records = vec![Seen::record(rtype::TXT, 300, &[87; 88]); count];
+        Act::Reply(seen.reply(NOERROR, [&records, &[]], &[]))
+    });
+    let over_udp =
+        json!({ "pools": { "main": { "identity": "none", "transport": "udp", "cache": true } } });
+    let proxy = Proxy::start(&patched(&two_tenants(&backend), over_udp));
+    // Each record has 100 bytes.
+    for (count, retries) in [(46, 0), (48, 1), (600, 2)] {
+        let name = format!("{count}.test");
+        let reply = proxy.ask(ACME, &name);
+        assert_eq!((reply.rcode(), reply.has(flag::TC)), (NOERROR, true));
+        assert_eq!(proxy.metric("backend_retries_total", "truncated"), retries);
+        let whole = proxy.client(Transport::Tcp, ACME).ask(&name);
+        assert_eq!(whole.message.answers.len(), count);
+    }
 }

@@ -175,6 +175,7 @@ impl Receiver {
             };
             Incoming {
                 bytes: &self.buffer[index * SLOT..][..header.msg_len as usize],
+                is_partial: header.msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
                 peer: storage.address.get(),
                 destination,
             }

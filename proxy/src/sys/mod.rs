@@ -31,6 +31,8 @@ const SLOT: usize = 4096 + 576;
 
 pub struct Incoming<'a> {
     pub bytes: &'a [u8],
+    /// The datagram did not fit, and `bytes` is only its start.
+    pub is_partial: bool,
     pub peer: SocketAddr,
     /// Known only on a socket that went through [`report_destinations`].
     pub destination: Option<LocalAddress>,

@@ -29,6 +29,7 @@ impl Receiver {
     pub fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
         self.peer.into_iter().map(|peer| Incoming {
             bytes: &self.buffer,
+            is_partial: self.buffer.len() == SLOT,
             peer,
             destination: None,
         })

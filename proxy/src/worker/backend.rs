@@ -23,6 +23,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Worker;
+use super::partial::truncated_reply;
 use super::waker::TaskWaker;
 use crate::client::unbound_address;
 use crate::sys::{self, Datagrams, Receiver};
@@ -258,7 +259,11 @@ impl BackendConnection {
     fn take_replies(&self, receiver: &Receiver) {
         self.worker.feed(|engine, now| {
             for reply in receiver.datagrams() {
-                engine.on_reply(self.id, reply.bytes, now);
+                if reply.is_partial {
+                    engine.on_reply(self.id, &truncated_reply(reply.bytes), now);
+                } else {
+                    engine.on_reply(self.id, reply.bytes, now);
+                }
             }
         });
     }

@@ -11,6 +11,7 @@ mod doq;
 mod handle;
 mod io;
 mod listener;
+mod partial;
 mod permits;
 mod proxy_header;
 mod stats;

@@ -17,6 +17,7 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::io::ReplyTarget;
 use super::listener::ListenerConfig;
+use super::partial::malformed_query;
 use super::waker::TaskWaker;
 use super::{ListenerStats, RejectReason, Worker};
 use crate::sys::{self, BATCH, Datagrams, Incoming, LocalAddress, Receiver};
@@ -116,7 +117,12 @@ impl Reader {
                     peer: datagram.peer,
                     source: datagram.destination,
                 };
-                engine.on_query(query, &client, ReplyTarget::Udp(address), now);
+                let target = ReplyTarget::Udp(address);
+                if datagram.is_partial {
+                    engine.on_query(&malformed_query(query), &client, target, now);
+                } else {
+                    engine.on_query(query, &client, target, now);
+                }
             }
         });
     }

@@ -1,5 +1,6 @@
 //! One DoQ connection. Each stream carries one query and its reply.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
@@ -16,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use crate::clock;
 use crate::worker::activity::Activity;
 use crate::worker::io::ReplyTarget;
+use crate::worker::partial::malformed_query;
 use crate::worker::{RejectReason, Worker};
 
 // RFC 9250 §4.3.
@@ -146,7 +148,7 @@ impl Responder {
         let client = Client::new(Transport::Doq, source, session.destination);
         session.worker.feed(|engine, now| {
             session.activity.record_progress(clock::instant(now));
-            engine.on_query(query, &client, ReplyTarget::Quic(self), now);
+            engine.on_query(&query, &client, ReplyTarget::Quic(self), now);
         });
     }
 
@@ -193,7 +195,7 @@ async fn read_to_end(receive: &mut RecvStream, frame: &mut Vec<u8>) -> Result<()
 }
 
 /// The query that a stream held, or the rule of RFC 9250 §4.3.3 that it broke.
-fn query_in(frame: &[u8]) -> Result<&[u8], &'static str> {
+fn query_in(frame: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
     const NOT_ONE_MESSAGE: &str = "not exactly one message on a stream";
     let (length, query) = frame.split_first_chunk().ok_or(NOT_ONE_MESSAGE)?;
     let length = usize::from(u16::from_be_bytes(*length));
@@ -213,5 +215,8 @@ fn query_in(frame: &[u8]) -> Result<&[u8], &'static str> {
     {
         return Err("the keepalive option");
     }
-    Ok(query)
+    if is_oversized {
+        return Ok(malformed_query(query).into());
+    }
+    Ok(query.into())
 }
