@@ -129,6 +129,24 @@ fn haproxy_in_front_and_dnstap_behind() {
 }
 
 #[test]
+fn haproxy_may_add_a_checksum() {
+    let (mut proxy, network) = prepare("", "");
+    let config = read(repository("config/haproxy.cfg"));
+    let with_checksum = "send-proxy-v2 proxy-v2-options crc32c source";
+    let config = config.replace("send-proxy-v2 source", with_checksum);
+    assert_has(&config, &[with_checksum]);
+    proxy.write("haproxy.cfg", config);
+    let _unbound = network.spawn("unbound", "unbound -d -c unbound.conf");
+    let _haproxy = network.spawn("haproxy", "haproxy -n 100 -f haproxy.cfg");
+    start(&mut proxy, &network);
+    eventually("HAProxy listens", || {
+        network.run("ss -ltn").contains(":5300")
+    });
+    let answer = network.run(&format!("dig +short +tcp -p 5300 @{ACME} db.internal"));
+    assert_eq!(answer, "10.1.0.5\n");
+}
+
+#[test]
 fn workloads_resolve_three_classes_of_name_and_only_as_their_own_tenant() {
     let setup = "ip -6 route add local fd53::/64 dev lo
                  sed -i 's|127.0.1.\\([12]\\)/32|fd53::\\1/128|; s|^server:|&\\n    access-control: fd53::/64 allow|' unbound.conf";

@@ -161,3 +161,38 @@ fn a_datagram_that_does_not_fit_gets_formerr_even_if_its_start_is_a_query() {
         assert_eq!(client.send(&datagram, PATIENCE).unwrap().rcode(), expected);
     }
 }
+
+#[test]
+fn a_header_is_checked_as_the_specification_says() {
+    let (_backend, proxy) = start(BEHIND_BALANCER);
+    let good = speaking_for("10.1.2.3");
+    let changed =
+        |header: &[u8], at: usize, byte| [&header[..at], &[byte], &header[at + 1..]].concat();
+    let summed = with_tlvs(&good, b"\x04\0\x01x\x03\0\x04\xa4\xdf\x46\x20\xe0\0\0");
+    let client = Some("main 10.1.2.3 127.0.1.2");
+    let peer = Some("main 127.0.5.1 127.0.1.1");
+    let table = [
+        ("STREAM", good.clone(), client),
+        ("DGRAM", changed(&good, 13, 0x12), client),
+        ("a checksum", summed.clone(), client),
+        ("a changed address", changed(&summed, 19, 4), None),
+        ("a short checksum", with_tlvs(&good, b"\x03\0\x01x"), None),
+        ("a TLV past the end", with_tlvs(&good, b"\xe0\0\x09x"), None),
+        ("half a TLV", with_tlvs(&good, b"\xe0\0"), None),
+        ("too few addresses", changed(&good, 13, 0x21), None),
+        ("LOCAL with addresses", changed(&good, 12, 0x20), peer),
+        ("LOCAL over IPv4", changed(&local_header(), 13, 0x11), peer),
+        ("LOCAL over UNIX", changed(&local_header(), 13, 0x31), peer),
+        ("LOCAL with junk", with_tlvs(&local_header(), b"x"), peer),
+    ];
+    let mut wrong = Vec::new();
+    for transport in [Transport::Udp, Transport::Tcp] {
+        for (what, header, expected) in &table {
+            let got = ask(&proxy, transport, "127.0.5.1", header);
+            if got.as_deref() != *expected {
+                wrong.push(format!("{what} over {transport}: {got:?}"));
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}

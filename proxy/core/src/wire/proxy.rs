@@ -2,14 +2,18 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ppp::v2::{Addresses, Builder, Command, Header, Protocol, Version};
+use ppp::v2::{Addresses, Builder, Command, Header, Protocol, Type, Version};
 
 /// The signature, command, family and length.
 pub const FIXED_SIZE: usize = 16;
+const COMMAND_AT: usize = 12;
+/// A type and a length.
+const TLV_HEAD_SIZE: usize = 3;
 
 /// A header that says a stream from `source` reached `destination`.
 pub fn header(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
-    // A header has one family. A mixed pair is written as IPv6, since UNSPEC would hide who is asking.
+    // A header has one family. A mixed pair is written as IPv6, since UNSPEC would hide who is
+    // asking.
     let one_family = |address: SocketAddr| match address.ip() {
         IpAddr::V4(v4) if source.is_ipv6() || destination.is_ipv6() => {
             (v4.to_ipv6_mapped(), address.port()).into()
@@ -48,17 +52,27 @@ pub fn header_size(bytes: &[u8]) -> Option<usize> {
     is_header.then(|| FIXED_SIZE + usize::from(super::get_u16(bytes, 14)))
 }
 
-/// Reads a whole header. TLVs are skipped.
+/// Reads a whole header. Its TLVs are checked, and then skipped.
+///
+/// STREAM and DGRAM are both taken on any transport, since they describe the client's side of the
+/// sender. UNSPEC is refused: it names no client and no tenant.
 pub fn parse(bytes: &[u8]) -> Option<Origin> {
+    let bytes = bytes.get(..header_size(bytes)?)?;
+    // LOCAL is good whatever follows it, its family included.
+    if bytes[COMMAND_AT] == Version::Two | Command::Local {
+        return Some(Origin::Local);
+    }
     let header = Header::try_from(bytes).ok()?;
-    let (source, destination) = match (header.command, header.protocol, header.addresses) {
-        (Command::Local, ..) => return Some(Origin::Local),
-        (_, Protocol::Unspecified, _) => return None,
-        (.., Addresses::IPv4(v4)) => (
+    if !has_sound_tlvs(&header) {
+        return None;
+    }
+    let (source, destination) = match (header.protocol, header.addresses) {
+        (Protocol::Unspecified, _) => return None,
+        (_, Addresses::IPv4(v4)) => (
             (v4.source_address, v4.source_port).into(),
             (v4.destination_address, v4.destination_port).into(),
         ),
-        (.., Addresses::IPv6(v6)) => (
+        (_, Addresses::IPv6(v6)) => (
             (v6.source_address, v6.source_port).into(),
             (v6.destination_address, v6.destination_port).into(),
         ),
@@ -68,4 +82,33 @@ pub fn parse(bytes: &[u8]) -> Option<Origin> {
         source,
         destination,
     })
+}
+
+/// Whether the TLVs fill the header exactly, and the checksum among them, if any, is right.
+fn has_sound_tlvs(header: &Header<'_>) -> bool {
+    let bytes = header.as_bytes();
+    let mut tlv_at = bytes.len() - header.tlv_bytes().len();
+    let mut is_verified = false;
+    for tlv in header.tlvs() {
+        let Ok(tlv) = tlv else {
+            return false;
+        };
+        let value_at = tlv_at + TLV_HEAD_SIZE;
+        if tlv.kind == u8::from(Type::CRC32C) && !is_verified {
+            if tlv.value.len() != 4 || super::get_u32(bytes, value_at) != checksum(bytes, value_at)
+            {
+                return false;
+            }
+            is_verified = true;
+        }
+        tlv_at = value_at + tlv.value.len();
+    }
+    true
+}
+
+/// The CRC32C of `header`, with zeroes in place of the checksum at `field`.
+fn checksum(header: &[u8], field: usize) -> u32 {
+    let before = crc32c::crc32c(&header[..field]);
+    let with_field = crc32c::crc32c_append(before, &[0; 4]);
+    crc32c::crc32c_append(with_field, &header[field + 4..])
 }
