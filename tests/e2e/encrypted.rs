@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use namegate::client::{Connection, Target};
 use namegate::tls;
-use namegate_core::wire::{edns, rtype};
+use namegate_core::wire::{edns, flag, rtype, set_u16};
 use namegate_tests::*;
 use quinn::{ConnectionError, ReadError, ReadToEndError};
 use rustix::process::Signal;
@@ -125,9 +125,9 @@ fn doq_cancels_one_stream_at_a_time_and_outlasts_a_flood_of_resets() {
 }
 
 #[test]
-fn a_query_that_is_too_large_gets_formerr_on_every_stream() {
+fn a_query_that_is_too_large_gets_formerr_on_every_transport() {
     let (_backend, proxy) = start("");
-    for transport in [Transport::Tcp, Transport::Dot, Transport::Doq] {
+    for transport in TRANSPORTS {
         assert_eq!(
             proxy
                 .client(transport, ACME)
@@ -362,6 +362,102 @@ fn doh_follows_rfc_8484_for_curl() {
         assert_has(&curl("/dns-query", &[flag, "-X", "DELETE"]), &[" 405 "]);
         assert_has(&curl("/other", &[flag]), &[" 404 "]);
     }
+}
+
+/// The status line and headers of curl's response, in lower case.
+fn http_head(proxy: &Proxy, target: &str, arguments: &[&str]) -> String {
+    let url = format!("https://{ACME}:{}{target}", proxy.port(Transport::Doh));
+    let mut curl = Command::new("curl");
+    curl.current_dir(proxy.path(""))
+        .args(["-sk", "--noproxy", "*", "-o", "body", "-D", "-", &url])
+        .args(arguments);
+    // Over HTTP/2 curl may call an early response an error, after it has shown it.
+    String::from_utf8_lossy(&curl.output().unwrap().stdout).to_lowercase()
+}
+
+const POST_QUERY: [&str; 4] = [
+    "-H",
+    "Content-Type: application/dns-message",
+    "--data-binary",
+    "@query",
+];
+const GET_QUERY: &str = "/dns-query?dns=AAABAAABAAAAAAAAAWEEdGVzdAAAEAAB";
+
+#[test]
+fn doh_answers_head_as_it_would_get() {
+    let (_backend, proxy) = start("");
+    for version in ["--http2", "--http1.1"] {
+        let head = http_head(&proxy, GET_QUERY, &[version, "--head"]);
+        let get = http_head(&proxy, GET_QUERY, &[version]);
+        let length = std::fs::read(proxy.path("body")).unwrap().len();
+        let length = format!("content-length: {length}\r");
+        for response in [head, get] {
+            assert_has(&response, &[" 200", &length, "max-age=300", "\ndate: "]);
+        }
+        let refused = http_head(&proxy, GET_QUERY, &[version, "-X", "PUT"]);
+        assert_has(&refused, &[" 405", "allow: get, head, post", "\ndate: "]);
+    }
+}
+
+#[test]
+fn doh_says_which_bodies_it_takes() {
+    let (_backend, proxy) = start("");
+    for version in ["--http2", "--http1.1"] {
+        let post = |body: &[u8], header: &str| {
+            proxy.write("query", body);
+            let arguments = [&POST_QUERY[..], &[version, "-H", header]].concat();
+            http_head(&proxy, "/dns-query", &arguments)
+        };
+        let query = Query::from("a.test").bytes();
+        assert_has(
+            &post(&query, "Content-Encoding: gzip"),
+            &[" 415", "accept-encoding: identity"],
+        );
+        assert_has(&post(&query, "Content-Encoding: Identity"), &[" 200"]);
+        // A client must take this media type, whatever it asked for (RFC 8484 §4.1).
+        assert_has(&post(&query, "Accept: text/html"), &[" 200"]);
+        let other_type = http_head(&proxy, "/dns-query", &[version, "--data-binary", "@query"]);
+        assert_has(&other_type, &[" 415", "accept: application/dns-message"]);
+
+        let mut largest = query.clone();
+        largest.resize(65_535, 0);
+        assert_has(&post(&largest, "Expect:"), &[" 200"]);
+        let reply = Reply::new(std::fs::read(proxy.path("body")).unwrap());
+        assert_eq!(reply.rcode(), FORMERR);
+        largest.push(0);
+        assert_has(&post(&largest, "Expect:"), &[" 413"]);
+    }
+}
+
+#[test]
+fn doh_lets_only_whole_answers_be_cached_and_not_for_ever() {
+    let (backend, proxy) = start("");
+    backend.behave(|seen| match seen.name.as_str() {
+        "cut.test" => {
+            let mut reply = seen.answer();
+            set_u16(&mut reply, 2, flag::QR | flag::TC);
+            Act::Reply(reply)
+        }
+        "no-soa.test" => {
+            let alias = Seen::record(5, 300, b"\x04gone\0");
+            Act::Reply(seen.reply(NXDOMAIN, [&[alias], &[]], &[]))
+        }
+        "empty.test" => seen.code(NOERROR),
+        _ => seen.as_named(),
+    });
+    let names = [
+        "ttl-2147483648.test",
+        "cut.test",
+        "no-soa.test",
+        "empty.test",
+    ];
+    let ages = names.map(|name| {
+        proxy.write("query", Query::from(name).bytes());
+        let head = http_head(&proxy, "/dns-query", &POST_QUERY);
+        let (_, rest) = head.split_once("max-age=").unwrap();
+        rest.lines().next().unwrap().to_owned()
+    });
+    assert_eq!(ages, ["604800", "0", "0", "0"]);
 }
 
 #[test]

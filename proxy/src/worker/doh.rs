@@ -9,15 +9,18 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
-use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderMap, HeaderValue};
+use hyper::header::{
+    ACCEPT, ACCEPT_ENCODING, ALLOW, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE,
+    HeaderMap, HeaderValue,
+};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use namegate_core::client::Client;
-use namegate_core::wire::{MAX_QUERY, MessageRef, Section, is_query, rcode};
+use namegate_core::wire::{MAX_MESSAGE, MAX_QUERY, MessageRef, Section, flag, is_query, rcode};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
@@ -25,6 +28,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::activity::Activity;
 use super::io::ReplyTarget;
+use super::partial::malformed_query;
 use super::{RejectReason, Worker};
 use crate::client::{DNS_MESSAGE, DOH_PATH};
 
@@ -33,6 +37,8 @@ const CONNECTION_WINDOW: u32 = 256 << 10;
 const STREAM_WINDOW: u32 = 16 << 10;
 /// How long requests in flight get once the connection is to close.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+/// Seven days. A TTL with its top bit set is large, and is capped like any other (RFC 8767 §4).
+const LONGEST_MAX_AGE: u32 = 7 * 86_400;
 
 pub(super) async fn serve(
     worker: &Rc<Worker>,
@@ -52,14 +58,12 @@ pub(super) async fn serve(
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_stream_window_size(STREAM_WINDOW)
-            .auto_date_header(false)
             .serve_connection(TokioIo::new(tls), service);
         let connection = pin!(connection);
         session.run(connection, |it| it.graceful_shutdown()).await
     } else {
         let connection = http1::Builder::new()
             .max_buf_size(MAX_HEAD_BYTES)
-            .auto_date_header(false)
             .serve_connection(TokioIo::new(tls), service);
         let connection = pin!(connection);
         session.run(connection, |it| it.graceful_shutdown()).await
@@ -74,6 +78,20 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
     fn execute(&self, task: F) {
         tokio::task::spawn_local(task);
     }
+}
+
+/// Why a request gets no DNS reply.
+#[derive(Clone, Copy)]
+enum Refusal {
+    Path,
+    Method,
+    MediaType,
+    ContentCoding,
+    NotAQuery,
+    TooLarge,
+    Timeout,
+    /// A policy dropped the query, and HTTP has no way to stay silent.
+    Dropped,
 }
 
 /// What the requests of one connection share.
@@ -108,13 +126,19 @@ impl Session {
         self: Rc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
-        Ok(match self.exchange(request).await {
+        let is_head = request.method() == Method::HEAD;
+        let mut response = match self.exchange(request).await {
             Ok(reply) => dns_response(reply),
-            Err(status) => error_response(status),
-        })
+            Err(refusal) => error_response(refusal),
+        };
+        if is_head {
+            let length = std::mem::take(response.body_mut()).size_hint().lower();
+            response.headers_mut().insert(CONTENT_LENGTH, length.into());
+        }
+        Ok(response)
     }
 
-    async fn exchange(&self, request: Request<Incoming>) -> Result<Vec<u8>, StatusCode> {
+    async fn exchange(&self, request: Request<Incoming>) -> Result<Vec<u8>, Refusal> {
         let query = self.read_query(request).await?;
         let (sender, reply) = oneshot::channel();
         let target = ReplyTarget::Channel(sender);
@@ -122,41 +146,56 @@ impl Session {
         self.worker
             .feed(|engine, now| engine.on_query(&query, &self.client, target, now));
         if !is_query(&query) {
-            return Err(StatusCode::BAD_REQUEST);
+            return Err(Refusal::NotAQuery);
         }
         self.activity.record_progress(Instant::now());
         let _unanswered = self.activity.guard_query();
-        // HTTP has no way to stay silent, so a query that a policy drops is forbidden.
-        reply.await.ok().flatten().ok_or(StatusCode::FORBIDDEN)
+        reply.await.ok().flatten().ok_or(Refusal::Dropped)
     }
 
-    async fn read_query(&self, request: Request<Incoming>) -> Result<Bytes, StatusCode> {
+    async fn read_query(&self, request: Request<Incoming>) -> Result<Vec<u8>, Refusal> {
         let (head, body) = request.into_parts();
         // It is read even if it will be refused, since some clients take an early answer for a
         // broken stream.
-        let body = self.read_body(body).await?;
+        let body = if body.is_end_stream() {
+            Vec::new()
+        } else {
+            let reading = timeout(self.worker.handshake_timeout(), read_body(body));
+            reading.await.map_err(|_| Refusal::Timeout)??
+        };
         if head.uri.path() != DOH_PATH {
-            return Err(StatusCode::NOT_FOUND);
+            return Err(Refusal::Path);
         }
         match head.method {
-            Method::GET => query_in_uri(&head.uri),
-            Method::POST if is_dns_message(&head.headers) => Ok(body),
-            Method::POST => Err(StatusCode::UNSUPPORTED_MEDIA_TYPE),
-            _ => Err(StatusCode::METHOD_NOT_ALLOWED),
+            Method::GET | Method::HEAD => query_in_uri(&head.uri),
+            Method::POST if !is_dns_message(&head.headers) => Err(Refusal::MediaType),
+            Method::POST if is_encoded(&head.headers) => Err(Refusal::ContentCoding),
+            Method::POST => Ok(body),
+            _ => Err(Refusal::Method),
         }
     }
+}
 
-    async fn read_body(&self, body: Incoming) -> Result<Bytes, StatusCode> {
-        if body.is_end_stream() {
-            return Ok(Bytes::new());
+/// Reads as much as a DNS message may have, but keeps only as much as a query may.
+async fn read_body(mut body: Incoming) -> Result<Vec<u8>, Refusal> {
+    let mut kept = Vec::new();
+    let mut length = 0;
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|_| Refusal::NotAQuery)?;
+        let Some(data) = frame.data_ref() else {
+            continue;
+        };
+        length += data.len();
+        if length > MAX_MESSAGE {
+            return Err(Refusal::TooLarge);
         }
-        let reading = Limited::new(body, MAX_QUERY).collect();
-        match timeout(self.worker.handshake_timeout(), reading).await {
-            Ok(Ok(body)) => Ok(body.to_bytes()),
-            Ok(Err(_)) => Err(StatusCode::PAYLOAD_TOO_LARGE),
-            Err(_) => Err(StatusCode::REQUEST_TIMEOUT),
-        }
+        let room = MAX_QUERY - kept.len();
+        kept.extend_from_slice(&data[..data.len().min(room)]);
     }
+    if length > kept.len() {
+        return Ok(malformed_query(&kept));
+    }
+    Ok(kept)
 }
 
 /// A client that just goes away broke no rule.
@@ -164,14 +203,18 @@ fn is_disconnect(error: &hyper::Error) -> bool {
     error.is_incomplete_message() || error.source().is_some_and(|it| it.is::<std::io::Error>())
 }
 
-fn query_in_uri(uri: &Uri) -> Result<Bytes, StatusCode> {
+fn query_in_uri(uri: &Uri) -> Result<Vec<u8>, Refusal> {
     let (_, text) = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
         .find(|(key, _)| key == "dns")
-        .ok_or(StatusCode::BAD_REQUEST)?;
-    match URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')) {
-        Ok(query) => Ok(query.into()),
-        Err(_) => Err(StatusCode::BAD_REQUEST),
-    }
+        .ok_or(Refusal::NotAQuery)?;
+    URL_SAFE_NO_PAD
+        .decode(text.trim_end_matches('='))
+        .map_err(|_| Refusal::NotAQuery)
+}
+
+fn is_encoded(headers: &HeaderMap) -> bool {
+    let mut codings = headers.get_all(CONTENT_ENCODING).iter();
+    codings.any(|coding| !coding.is_empty() && !coding.as_bytes().eq_ignore_ascii_case(b"identity"))
 }
 
 fn is_dns_message(headers: &HeaderMap) -> bool {
@@ -192,30 +235,52 @@ fn dns_response(reply: Vec<u8>) -> Response<Full<Bytes>> {
     response
 }
 
-fn error_response(status: StatusCode) -> Response<Full<Bytes>> {
-    let mut response = Response::default();
-    *response.status_mut() = status;
-    if status == StatusCode::METHOD_NOT_ALLOWED {
-        let methods = HeaderValue::from_static("GET, POST");
-        response.headers_mut().insert(ALLOW, methods);
-    }
+fn error_response(refusal: Refusal) -> Response<Full<Bytes>> {
+    let response = Response::builder();
+    let response = match refusal {
+        Refusal::Path => response.status(StatusCode::NOT_FOUND),
+        Refusal::Method => response
+            .status(StatusCode::METHOD_NOT_ALLOWED)
+            .header(ALLOW, "GET, HEAD, POST"),
+        // The header tells the two apart (RFC 9110 §15.5.16).
+        Refusal::MediaType => response
+            .status(StatusCode::UNSUPPORTED_MEDIA_TYPE)
+            .header(ACCEPT, DNS_MESSAGE),
+        Refusal::ContentCoding => response
+            .status(StatusCode::UNSUPPORTED_MEDIA_TYPE)
+            .header(ACCEPT_ENCODING, "identity"),
+        Refusal::NotAQuery => response.status(StatusCode::BAD_REQUEST),
+        Refusal::TooLarge => response.status(StatusCode::PAYLOAD_TOO_LARGE),
+        Refusal::Timeout => response.status(StatusCode::REQUEST_TIMEOUT),
+        Refusal::Dropped => response.status(StatusCode::FORBIDDEN),
+    };
     response
+        .body(Full::default())
+        .expect("the headers are constants")
 }
 
 /// RFC 8484 §5.1: no longer than any record lives, nor than the SOA allows an empty answer to.
+/// Cache hits carry TTLs that are aged already, so there is no `Age` header.
 fn max_age(reply: &[u8]) -> u32 {
     let Ok(reply) = MessageRef::parse(reply) else {
         return 0;
     };
-    if !rcode::is_answer(reply.rcode()) {
+    if !rcode::is_answer(reply.rcode()) || reply.flags() & flag::TC != 0 {
         return 0;
     }
-    let ttls = reply
-        .records_by_section()
-        .filter_map(|(section, record)| match section {
-            Section::Answer => Some(reply.ttl(&record)),
-            Section::Authority => reply.negative_ttl(&record),
-            Section::Additional => None,
-        });
-    ttls.min().unwrap_or(0)
+    let mut shortest = LONGEST_MAX_AGE;
+    let mut has_soa = false;
+    for (section, record) in reply.records_by_section() {
+        if section == Section::Answer {
+            shortest = shortest.min(reply.ttl(&record));
+        } else if section == Section::Authority
+            && let Some(ttl) = reply.negative_ttl(&record)
+        {
+            shortest = shortest.min(ttl);
+            has_soa = true;
+        }
+    }
+    // RFC 2308 §5.
+    let is_negative = reply.rcode() == rcode::NXDOMAIN || reply.counts()[0] == 0;
+    if is_negative && !has_soa { 0 } else { shortest }
 }
