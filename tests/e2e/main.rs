@@ -15,6 +15,7 @@ mod peers;
 mod policies;
 mod policy_kit;
 mod proxy_in;
+mod resolvers;
 mod retained;
 mod soak;
 mod streams;
