@@ -245,7 +245,10 @@ fn bind(address: SocketAddr, kind: Type, mode: Ipv6Mode, port: PortUse) -> io::R
 }
 
 fn explain(what: &str, address: SocketAddr, error: io::Error) -> anyhow::Error {
-    let lacks_interface = matches!(address, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0);
+    let lacks_interface = match address {
+        SocketAddr::V6(v6) => v6.ip().is_unicast_link_local() && v6.scope_id() == 0,
+        SocketAddr::V4(_) => false,
+    };
     let fix = match error.kind() {
         io::ErrorKind::AddrInUse => {
             "stop what uses it, choose another port, or replace a running namegate with \

@@ -58,13 +58,11 @@ fn doq_closes_the_connection_on_each_protocol_error() {
     ] {
         let connection = quic(&proxy);
         let closed = block_on(async {
-            let (mut send, _receive) = match is_bidirectional {
-                true => connection
-                    .open_bi()
-                    .await
-                    .map(|(send, receive)| (send, Some(receive)))
-                    .unwrap(),
-                false => (connection.open_uni().await.unwrap(), None),
+            let (mut send, _receive) = if is_bidirectional {
+                let (send, receive) = connection.open_bi().await.unwrap();
+                (send, Some(receive))
+            } else {
+                (connection.open_uni().await.unwrap(), None)
             };
             send.write_all(&bytes).await.unwrap();
             if ends {
@@ -72,32 +70,30 @@ fn doq_closes_the_connection_on_each_protocol_error() {
             }
             connection.closed().await
         });
-        assert!(
-            matches!(&closed, ConnectionError::ApplicationClosed(it) if it.error_code == 2u32.into()),
-            "{what}: {closed}"
-        );
+        let ConnectionError::ApplicationClosed(close) = &closed else {
+            panic!("{what}: {closed}");
+        };
+        assert_eq!(close.error_code, 2u32.into(), "{what}");
     }
 }
 
 #[test]
 fn doq_cancels_one_stream_at_a_time_and_outlasts_a_flood_of_resets() {
     let backend = Backend::start("main");
-    let policy = json!({ "name": "p", "module": "builtin:router", "settings": { "rules": [{ "suffix": "drop.test", "action": "drop" }] } });
+    let settings = json!({ "rules": [{ "suffix": "drop.test", "action": "drop" }] });
+    let policy = json!({ "name": "p", "module": "builtin:router", "settings": settings });
     let proxy = Proxy::start_with(
         "limits = { streams = 16 }",
         &patched(&two_tenants(&backend), json!({ "policies": [policy] })),
     );
-    let (connection, load) = (
-        quic(&proxy),
-        Load::start([proxy.target(Transport::Doq, GLOBEX)], "a.test"),
-    );
+    let connection = quic(&proxy);
+    let load = Load::start([proxy.target(Transport::Doq, GLOBEX)], "a.test");
     block_on(async {
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
         send.write_all(&Query::from("drop.test").frame())
             .await
-            .and(Ok(send.finish()))
-            .unwrap()
             .unwrap();
+        send.finish().unwrap();
         assert_eq!(
             receive.read_to_end(999).await,
             Err(ReadToEndError::Read(ReadError::Reset(1u32.into())))
@@ -108,9 +104,10 @@ fn doq_cancels_one_stream_at_a_time_and_outlasts_a_flood_of_resets() {
                 .await
                 .unwrap();
             if round % 2 == 0 {
-                send.reset(3u32.into()).unwrap()
+                send.reset(3u32.into()).unwrap();
             } else {
-                send.finish().and(receive.stop(99u32.into())).unwrap()
+                send.finish().unwrap();
+                receive.stop(99u32.into()).unwrap();
             }
         }
     });
@@ -181,9 +178,9 @@ fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
             "{transport}"
         );
         assert_eq!(backend.last("a.test").option(edns::PADDING), None);
-        let unasked = proxy.client(transport, ACME).ask("a.test");
+        let unpadded_query = proxy.client(transport, ACME).ask("a.test");
         assert_eq!(
-            unasked.option(edns::PADDING).is_some(),
+            unpadded_query.option(edns::PADDING).is_some(),
             transport == Transport::Doq
         );
     }
@@ -230,7 +227,7 @@ fn aioquic_gets_replies_that_come_after_many_bare_acknowledgements() {
 }
 
 #[test]
-fn dot_never_speaks_clear_text_and_says_goodbye() {
+fn dot_never_speaks_clear_text_and_sends_close_notify() {
     let (backend, proxy) = start("limits = { idle_timeout_ms = 300 }");
     let target = proxy.target(Transport::Dot, ACME);
     assert!(
@@ -271,7 +268,8 @@ fn a_handshake_takes_one_round_trip_and_its_session_resumes_on_any_worker() {
 #[test]
 fn certificates_are_chosen_by_name_and_reloaded_without_dropping_anyone() {
     let backend = Backend::start("main");
-    let settings = "tls = { certificate = 'cert.pem', key = 'key.pem', more = [{ certificate = 'b.pem', key = 'b.key' }] }";
+    let settings = "tls = { certificate = 'cert.pem', key = 'key.pem', \
+                    more = [{ certificate = 'b.pem', key = 'b.key' }] }";
     let proxy = Proxy::prepare(settings, &two_tenants(&backend));
     let issue = |proxy: &Proxy| {
         let (certificate, key) = tls::self_signed(&["*.b.test"]).unwrap();
@@ -302,8 +300,9 @@ fn certificates_are_chosen_by_name_and_reloaded_without_dropping_anyone() {
     eventually("the new one serves", || {
         verifying(&proxy, Transport::Doq, "dns.b.test", &second).is_some()
     });
-    open.iter_mut()
-        .for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
+    for client in &mut open {
+        assert_eq!(client.ask("a.test").tenant(), ACME);
+    }
 
     proxy.write("b.key", "half a file");
     proxy.process().signal(Signal::HUP);
@@ -463,7 +462,8 @@ fn doh_lets_only_whole_answers_be_cached_and_not_for_ever() {
 #[test]
 fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
     let (backend, proxy) = start(
-        "limits = { handshake_timeout_ms = 1500, idle_timeout_ms = 1500, connections_per_client = 20, streams = 16 }",
+        "limits = { handshake_timeout_ms = 1500, idle_timeout_ms = 1500, \
+         connections_per_client = 20, streams = 16 }",
     );
     let load = Load::start(
         TRANSPORTS.map(|transport| proxy.target(transport, GLOBEX)),
@@ -476,10 +476,12 @@ fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
         .into_iter()
         .map(stall)
         .collect();
-    stalled
-        .iter_mut()
-        .for_each(|stream| _ = stream.write(&[0x16, 3, 1, 2, 0, 1]));
-    stalled.iter_mut().for_each(|stream| _ = stream.ends());
+    for stream in &mut stalled {
+        stream.write(&[0x16, 3, 1, 2, 0, 1]);
+    }
+    for stream in &mut stalled {
+        stream.ends();
+    }
     eventually("all are counted", || {
         proxy.metric("clients_shed_total", "") == 40
     });
@@ -495,7 +497,8 @@ fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
         tls: Some((tls::unverified().into(), "localhost".into())),
         ..proxy.target(Transport::Doh, ACME)
     };
-    let post = "POST /dns-query HTTP/1.1\r\ncontent-type: application/dns-message\r\ncontent-length: 40\r\n\r\nhalf";
+    let post = "POST /dns-query HTTP/1.1\r\ncontent-type: application/dns-message\r\n\
+                content-length: 40\r\n\r\nhalf";
     for half in ["GET /dns-qu", post] {
         let said = block_on(async {
             let (mut stream, mut said) = (http1.stream().await.unwrap(), String::new());

@@ -1,11 +1,16 @@
-//! Real servers and clients, with the files in config/ as they stand. Each test has a network of its own.
+//! Real servers and clients, with the files in config/ as they stand. Each test has a network of
+//! its own.
 
 use std::process::Command;
 
 use namegate_tests::*;
 
-const LISTENERS: &str = "listen = [{ address = '[::]:53' }, { address = '[::]:853', protocols = ['doq', 'dot'] }, \
-                         { address = '[::]:443', protocols = ['doh'] }, { address = '127.0.0.1:5353', proxy_from = ['127.0.0.1'] }]";
+const LISTENERS: &str = "listen = [
+    { address = '[::]:53' },
+    { address = '[::]:853', protocols = ['doq', 'dot'] },
+    { address = '[::]:443', protocols = ['doh'] },
+    { address = '127.0.0.1:5353', proxy_from = ['127.0.0.1'] },
+]";
 
 /// The proxy, not yet started, among copies of config/backends.
 fn prepare(settings: &str, setup: &str) -> (Proxy, Namespace) {
@@ -149,7 +154,8 @@ fn haproxy_may_add_a_checksum() {
 #[test]
 fn workloads_resolve_three_classes_of_name_and_only_as_their_own_tenant() {
     let setup = "ip -6 route add local fd53::/64 dev lo
-                 sed -i 's|127.0.1.\\([12]\\)/32|fd53::\\1/128|; s|^server:|&\\n    access-control: fd53::/64 allow|' unbound.conf";
+                 sed -i 's|127.0.1.\\([12]\\)/32|fd53::\\1/128|' unbound.conf
+        sed -i 's|^server:|&\\n    access-control: fd53::/64 allow|' unbound.conf";
     let (mut proxy, node) = prepare("", setup);
     proxy.write("rules.toml", read(repository("config/network/rules.toml")));
     let stand_in = |name: &str, port, zone, record| {
@@ -176,14 +182,26 @@ fn workloads_resolve_three_classes_of_name_and_only_as_their_own_tenant() {
     start(&mut proxy, &node);
 
     let [acme, globex] = [1, 2].map(|n| {
-        let files = format!("echo 'nameserver fd53::{n}\noptions timeout:1 attempts:1' >resolv{n}; echo 'hosts: dns' >nsswitch");
-        let workload = node.child(&format!("{files}; mount --bind resolv{n} /etc/resolv.conf; mount --bind nsswitch /etc/nsswitch.conf"));
+        let files = format!(
+            "echo 'nameserver fd53::{n}\noptions timeout:1 attempts:1' >resolv{n}
+             echo 'hosts: dns' >nsswitch"
+        );
+        let workload = node.child(&format!(
+            "{files}; mount --bind resolv{n} /etc/resolv.conf
+             mount --bind nsswitch /etc/nsswitch.conf"
+        ));
         node.run(&format!(
-            "ip link add tenant{n} up type veth peer name eth0 netns {}; ip addr add fd00:{n}::1/64 dev tenant{n} nodad",
+            "ip link add tenant{n} up type veth peer name eth0 netns {}
+             ip addr add fd00:{n}::1/64 dev tenant{n} nodad",
             workload.id()
         ));
-        workload.run(&format!("ip link set eth0 up; ip addr add fd00:{n}::2/64 dev eth0 nodad; ip -6 route add default via fd00:{n}::1"));
-        eventually("the link is up", || run(&mut workload.command("getent hosts www.example")).code == 0);
+        workload.run(&format!(
+            "ip link set eth0 up; ip addr add fd00:{n}::2/64 dev eth0 nodad
+             ip -6 route add default via fd00:{n}::1"
+        ));
+        eventually("the link is up", || {
+            run(&mut workload.command("getent hosts www.example")).code == 0
+        });
         workload
     });
     let names = "getent hosts db.internal api.platform.test www.example";

@@ -132,7 +132,8 @@ fn connections_are_capped_by_client_and_by_tenant() {
 fn running_out_of_descriptors_sheds_load_and_recovers() {
     let (_backend, mut proxy, _) = start("workers = 1");
     assert_eq!(proxy.ask(ACME, "a.test").tenant(), ACME);
-    let (pid, limit) = (proxy.process().id(), proxy.process().descriptors() + 10);
+    let pid = proxy.process().id();
+    let limit = proxy.process().descriptors() + 10;
     run(Command::new("prlimit").args([format!("--pid={pid}"), format!("--nofile={limit}")])).ok();
 
     let flood: Vec<Stream> = (0..60)

@@ -5,7 +5,8 @@ use namegate_tests::*;
 
 #[test]
 fn every_transport_gives_the_same_tenant_acl_gate_limit_and_policy() {
-    let (main, other) = (Backend::start("main"), Backend::start("other"));
+    let main = Backend::start("main");
+    let other = Backend::start("other");
     let steer = json!({ "rules": [
         { "suffix": "steered.test", "pool": "other" },
         { "suffix": "blocked.test", "action": "nxdomain" },
@@ -21,9 +22,11 @@ fn every_transport_gives_the_same_tenant_acl_gate_limit_and_policy() {
                 "acme": { "pools": ["other"], "routes": { "gone.test": { "action": "nxdomain" } } },
                 "six": { "addresses": ["::1"], "routes": { ".": "main" } },
                 "range": { "addresses": ["127.0.2.0/24"], "routes": { "only.test": "main" } },
-                "fenced": { "addresses": ["127.0.1.3"], "clients": ["127.0.9.0/24"], "routes": { ".": "main" } },
+                "fenced": { "addresses": ["127.0.1.3"], "clients": ["127.0.9.0/24"],
+                            "routes": { ".": "main" } },
                 "gated": { "addresses": ["127.0.1.4"], "routes": { ".": "main" } },
-                "limited": { "addresses": ["127.0.1.5"], "limits": { "qps": 1 }, "routes": { ".": "main" } },
+                "limited": { "addresses": ["127.0.1.5"], "limits": { "qps": 1 },
+                             "routes": { ".": "main" } },
             },
         }),
     );
@@ -98,9 +101,9 @@ fn a_withdrawal_holds_on_connections_that_were_open() {
     let rules = two_tenants(&backend);
     let proxy = Proxy::start(&rules);
     let mut clients = TRANSPORTS.map(|transport| proxy.client(transport, ACME));
-    clients
-        .iter_mut()
-        .for_each(|client| assert_eq!(client.ask("a.test").tenant(), ACME));
+    for client in &mut clients {
+        assert_eq!(client.ask("a.test").tenant(), ACME);
+    }
 
     proxy.apply(
         &patched(
@@ -109,9 +112,9 @@ fn a_withdrawal_holds_on_connections_that_were_open() {
         ),
         "applied",
     );
-    clients
-        .iter_mut()
-        .for_each(|client| assert_eq!(client.ask("a.test").why(), (REFUSED, Some(18))));
+    for client in &mut clients {
+        assert_eq!(client.ask("a.test").why(), (REFUSED, Some(18)));
+    }
 }
 
 #[test]
@@ -157,7 +160,9 @@ fn the_readiness_name_is_answered_to_this_host_and_not_counted() {
 #[test]
 fn replies_that_leave_together_arrive_apart_and_from_their_own_addresses() {
     let backend = Backend::start("main");
-    let cached = json!({ "pools": { "main": { "cache": true, "identity": "edns", "transport": "udp", "edns": { "code": 65431, "key": "k" } } } });
+    let cached = json!({ "pools": { "main": {
+        "cache": true, "identity": "edns", "transport": "udp", "edns": { "code": 65431, "key": "k" }
+    } } });
     let proxy = Proxy::prepare(
         "keys = { k = 'edns.key' }",
         &patched(&two_tenants(&backend), cached),
@@ -250,7 +255,11 @@ fn a_connection_is_not_idle_while_its_query_waits_for_a_backend() {
 fn link_local_clients_are_served(listener: &str, links: &[u32]) {
     let records = json!({ "records": ["a.test A 192.0.2.1"] });
     let policy = json!({ "name": "local", "module": "builtin:records", "settings": records });
-    let tenant = json!({ "addresses": ["fe80::53", "fd00:53::53"], "clients": ["fd00::/16", "fe80::/64"], "policies": [policy] });
+    let tenant = json!({
+        "addresses": ["fe80::53", "fd00:53::53"],
+        "clients": ["fd00::/16", "fe80::/64"],
+        "policies": [policy],
+    });
     let settings = format!(
         "listen = [{{ address = '[{listener}]:53' }}, \
          {{ address = '[{listener}]:853', protocols = ['doq'] }}]"

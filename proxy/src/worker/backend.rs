@@ -181,7 +181,7 @@ impl BackendConnection {
             };
             let written = match result {
                 Poll::Ready(Ok(written @ 1..)) => written,
-                // Replies may still be waiting to be read. Reading will find the failure after them.
+                // Replies may still wait to be read. Reading will find the failure after them.
                 Poll::Ready(_) => unwritten,
                 Poll::Pending => return,
             };
@@ -228,7 +228,11 @@ impl BackendConnection {
             Err(io::ErrorKind::ConnectionRefused.into())
         };
         self.unless_closed(async {
-            tokio::select! { biased; result = exchange => result, result = unreachable => result }
+            tokio::select! {
+                biased;
+                result = exchange => result,
+                result = unreachable => result,
+            }
         })
         .await
     }
