@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::wire::{MessageRef, ResponseBuilder, edns, flag, set_u16};
+use namegate_core::wire::{MessageRef, ResponseBuilder, flag, set_u16};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{spawn_local, yield_now};
@@ -228,10 +228,6 @@ fn truncated(reply: &[u8]) -> Option<Vec<u8>> {
     let mut shorter = Vec::new();
     builder.start(&mut shorter, 0);
     set_u16(&mut shorter, 2, reply.flags() | flag::TC);
-    let mut options = Vec::new();
-    if let Some(cookie) = edns::find(reply.options(), edns::COOKIE) {
-        edns::write_option(&mut options, edns::COOKIE, &[cookie]);
-    }
-    builder.finish(&mut shorter, reply.rcode(), &options, None);
+    builder.finish(&mut shorter, reply.rcode(), &[], None);
     Some(shorter)
 }
