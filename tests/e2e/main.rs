@@ -17,6 +17,7 @@ mod policy_kit;
 mod proxy_in;
 mod resolvers;
 mod retained;
+mod reverse_zones;
 mod soak;
 mod streams;
 mod transports;

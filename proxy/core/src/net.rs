@@ -9,11 +9,20 @@ use ipnet::IpNet;
 
 use crate::diagnostic::ParseError;
 
-/// An address or a prefix, with no host bits and never IPv4-mapped.
+/// An address or a prefix, with no host bits. One that is read from text is never IPv4-mapped.
 #[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Prefix(IpNet);
 
 impl Prefix {
+    /// The first `length` bits of `address`, which must have that many.
+    pub(crate) fn containing(address: IpAddr, length: u8) -> Self {
+        Self(IpNet::new_assert(address, length).trunc())
+    }
+
+    pub fn length(&self) -> u8 {
+        self.0.prefix_len()
+    }
+
     pub fn contains(&self, address: IpAddr) -> bool {
         self.0.contains(&address)
     }

@@ -60,7 +60,7 @@ impl Offline {
         Ok(Checked {
             snapshot: snapshot.into(),
             version: parsed.version,
-            warnings: prepared.warnings,
+            warnings: [parsed.warnings, prepared.warnings].concat(),
         })
     }
 }

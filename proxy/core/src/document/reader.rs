@@ -14,6 +14,7 @@ pub struct Reader<'d, C = ()> {
     pub document: &'d Document<'d>,
     pub context: C,
     diagnostics: Vec<Diagnostic>,
+    warnings: Vec<Diagnostic>,
     mistakes: usize,
     /// Whether a mistake that was left undescribed is not transient.
     omitted_lasting: bool,
@@ -53,6 +54,7 @@ impl<'d, C> Reader<'d, C> {
             document,
             context,
             diagnostics: Vec::new(),
+            warnings: Vec::new(),
             mistakes: 0,
             omitted_lasting: false,
         }
@@ -98,6 +100,20 @@ impl<'d, C> Reader<'d, C> {
 
     pub fn problem(&mut self, node: &Node<'_>, cause: impl AsRef<str>, fix: impl AsRef<str>) {
         self.problem_at(self.line(node), cause, fix);
+    }
+
+    /// Notes something that is accepted, but cannot be what was meant.
+    pub fn warn(&mut self, node: &Node<'_>, cause: impl AsRef<str>, fix: impl AsRef<str>) {
+        if self.warnings.len() < MAX_DIAGNOSTICS {
+            let line = self.line(node);
+            self.warnings
+                .push(Diagnostic::new(self.document.file, line, cause, fix));
+        }
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<Diagnostic> {
+        self.warnings.sort_by_key(|warning| warning.line);
+        std::mem::take(&mut self.warnings)
     }
 
     /// A fix that names the nearest of `known`. It is empty once mistakes are only counted.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::ids::{PoolSlot, Slot};
 use crate::name::Name;
-use crate::rules::ConfigName;
+use crate::rules::{ConfigName, probe_zone};
 use crate::snapshot::{CompiledPool, CompiledTenant, Snapshot};
 use crate::wire::{build_query, class, flag, rtype, type_text};
 
@@ -97,7 +97,7 @@ fn add_questions(questions: &mut Vec<ProbeQuestion>, pool: &CompiledPool, tenant
             break;
         }
         if route.pool() == Some(&pool.name) {
-            questions.push(question(zone, rtype::SOA));
+            questions.push(question(&probe_zone(zone), rtype::SOA));
         }
     }
 }

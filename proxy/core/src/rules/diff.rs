@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::reverse::Scope;
 use super::{ConfigName, ParsedRules, Policy, Route, RuleSet, Tenant, Unparsed, UnparsedFields};
 use crate::name::Name;
 use crate::net::Prefix;
@@ -118,10 +119,16 @@ fn lost_routes(before: &Tenant, after: &Tenant, unsure: &UnparsedFields) -> BTre
     // in `removed`.
     let mut removed: BTreeSet<&ConfigName> = before.pools.iter().collect();
     let mut kept: BTreeSet<&ConfigName> = after.granted_pools().collect();
-    for (zone, route) in &before.routes {
+    let unsure_scopes: BTreeSet<Scope<'_>> = unsure.zones.iter().map(Scope::of).collect();
+    for (index, (zone, route)) in before.routes.iter().enumerate() {
         let now = after.route(zone);
-        if unsure.zones.contains(zone) || (unsure.routes && now.is_none()) {
+        if unsure_scopes.contains(&Scope::of(zone)) || (unsure.routes && now.is_none()) {
             kept.extend(route.pools());
+            continue;
+        }
+        if before.route_index(zone) != Some(index) {
+            // Another key overrides this route, so all that it gave was its pools.
+            removed.extend(route.pools());
             continue;
         }
         if let Some(pool) = route.pool()
@@ -217,17 +224,23 @@ pub fn changes(old: &RuleSet, parsed: &ParsedRules, withdrawals: &[Withdrawal]) 
 fn changed_tenant(before: &Tenant, after: &Tenant) -> Vec<String> {
     let mut lines = changed_fields(before, after, &["routes", "policies"]);
     for (zone, route) in &after.routes {
-        match before.route(zone) {
+        match before
+            .index_of_key(zone)
+            .map(|index| &before.routes[index].1)
+        {
             Some(old) if old == route => {}
             Some(old) => lines.push(format!("route {zone}: {old} -> {route}")),
             None => lines.push(format!("route {zone} added: {route}")),
         }
     }
-    let dropped_actions = before
-        .routes
-        .iter()
-        .filter(|(zone, route)| route.pool().is_none() && after.route(zone).is_none());
-    lines.extend(dropped_actions.map(|(zone, route)| format!("route {zone} removed: {route}")));
+    for (zone, route) in &before.routes {
+        // A withdrawal has a line of its own.
+        let is_withdrawn =
+            route.pool().is_some() && after.route(zone).and_then(Route::pool).is_none();
+        if after.index_of_key(zone).is_none() && !is_withdrawn {
+            lines.push(format!("route {zone} removed: {route}"));
+        }
+    }
     lines.extend(changed_policies(&before.policies, &after.policies));
     lines
 }

@@ -8,6 +8,7 @@ mod endpoint;
 mod policy;
 mod pool;
 mod read;
+pub(crate) mod reverse;
 mod route;
 mod router;
 mod set;
@@ -25,6 +26,7 @@ pub use pool::{
 pub use read::{
     FileError, Files, MAX_RULES_BYTES, MAX_VERSION, NoFiles, ParsedRules, Unparsed, UnparsedFields,
 };
+pub use reverse::probe_zone;
 pub use route::{Action, Route};
 pub use set::{ConfigName, Labels, Line, RuleSet, is_default};
 pub use tenant::{FollowCnames, Limits, Tenant, default_clients};

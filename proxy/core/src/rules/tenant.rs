@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::read::{self, RulesContext};
+use super::reverse::Scope;
 use super::set::as_map;
 use super::{ConfigName, Labels, Line, Policy, Route, is_default};
 use crate::document::{Bounded, Number};
@@ -38,7 +39,7 @@ crate::table! {
         pub metrics: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         pub follow_cnames: FollowCnames,
-        /// The longest zone that holds a name decides.
+        /// The longest zone that holds a name decides. A prefix stands for its reverse zones.
         #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
         #[schemars(with = "BTreeMap<String, Route>")]
         pub routes: Vec<(Name, Route)> => read::routes,
@@ -49,6 +50,10 @@ crate::table! {
     derived {
         #[serde(skip)]
         pub line: Line,
+        /// For each range of reverse names that has a route, the place in `routes` of the one that
+        /// decides. Sorted.
+        #[serde(skip)]
+        pub reverse_routes: Box<[(Prefix, u32)]>,
     }
 }
 
@@ -60,11 +65,27 @@ crate::keywords! {
 }
 
 impl Tenant {
-    pub fn route(&self, zone: &Name) -> Option<&Route> {
+    /// The route that decides the names that `key` stands for, however its own key is spelt.
+    pub fn route(&self, key: &Name) -> Option<&Route> {
+        Some(&self.routes[self.route_index(key)?].1)
+    }
+
+    /// The place in `routes` of [`Tenant::route`].
+    pub(super) fn route_index(&self, key: &Name) -> Option<usize> {
+        match Scope::of(key) {
+            Scope::Zone(zone) => self.index_of_key(zone),
+            Scope::Reverse(prefix) => {
+                let found = self.reverse_routes.binary_search_by_key(&prefix, |it| it.0);
+                Some(self.reverse_routes[found.ok()?].1 as usize)
+            }
+        }
+    }
+
+    /// The place in `routes` of exactly this key.
+    pub(super) fn index_of_key(&self, key: &Name) -> Option<usize> {
         self.routes
-            .binary_search_by(|(known, _)| known.cmp(zone))
+            .binary_search_by(|(known, _)| known.cmp(key))
             .ok()
-            .map(|at| &self.routes[at].1)
     }
 
     /// Every pool that its queries may reach; some may repeat.

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 
 use super::{
-    Backend, BackendKey, CompiledBackend, CompiledPolicy, CompiledPool, CompiledRoute,
-    CompiledTenant, Resources, RouteTarget, Slots, Snapshot, WeightedBackend,
+    Backend, BackendKey, CompiledBackend, CompiledPolicy, CompiledPool, CompiledTenant, Resources,
+    RouteTable, Slots, Snapshot, WeightedBackend,
 };
 use crate::digest::Digest;
 use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
 use crate::rules::{
-    BackendTransport, ConfigName, Endpoint, MAX_BACKENDS, Policy, Pool, Route, RuleSet, Tenant,
+    BackendTransport, ConfigName, Endpoint, MAX_BACKENDS, Policy, Pool, RuleSet, Tenant,
 };
 
 type Pools = Slots<PoolSlot, CompiledPool>;
@@ -232,26 +232,6 @@ impl Builder<'_> {
         let mut grants: Vec<PoolSlot> = config.granted_pools().map(slot_of).collect();
         grants.sort_unstable();
         grants.dedup();
-        let mut routes = HashMap::with_capacity(config.routes.len());
-        let mut zone_lengths = 0;
-        for (index, (zone, route)) in (0..).zip(&config.routes) {
-            let target = match route {
-                Route::Pool(pool) | Route::WithFallback { pool, .. } => {
-                    RouteTarget::Pool(slot_of(pool))
-                }
-                Route::Action { action } => RouteTarget::Action(*action),
-            };
-            let fallback = route.fallback().map(slot_of);
-            routes.insert(
-                zone.clone(),
-                CompiledRoute {
-                    index,
-                    target,
-                    fallback,
-                },
-            );
-            zone_lengths |= 1 << (zone.wire().len() % 64);
-        }
         Arc::new(CompiledTenant {
             name: name.clone(),
             slot,
@@ -260,8 +240,7 @@ impl Builder<'_> {
             has_response_hook: chain.iter().any(|policy| policy.interests().is_some()),
             chain,
             grants: grants.into(),
-            routes,
-            zone_lengths,
+            routes: RouteTable::new(config, slot_of),
             config: config.clone(),
         })
     }

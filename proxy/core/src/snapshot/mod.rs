@@ -10,6 +10,7 @@
 
 mod backend;
 mod build;
+mod routes;
 mod slots;
 
 use std::any::Any;
@@ -20,6 +21,8 @@ use std::time::Duration;
 
 pub use backend::{Backend, BackendKey, CompiledBackend, Liveness};
 use hashbrown::HashMap;
+use routes::RouteTable;
+pub use routes::{CompiledRoute, RouteTarget};
 pub use slots::Slots;
 
 use crate::cache::Cache;
@@ -28,11 +31,12 @@ use crate::digest::Digest;
 use crate::ids::{CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
 use crate::keyword::Keyword;
 use crate::limits::{Counters, RateLimiter};
-use crate::name::{self, Name};
+use crate::name::Name;
 use crate::net::{AddressMap, aggregate_contains};
 use crate::outcome::Outcome;
 use crate::outliers::Outliers;
-use crate::rules::{Access, Action, ConfigName, Policy, Pool, RuleSet, Tenant};
+use crate::rules::reverse::Scope;
+use crate::rules::{Access, ConfigName, Policy, Pool, RuleSet, Tenant};
 use crate::stats::PolicyStats;
 use crate::verdict::Interests;
 
@@ -127,10 +131,18 @@ impl Gated {
         self.by_hand
     }
 
-    pub fn stops_zone(&self, zone: &Name) -> bool {
-        self.withdrawn
-            .binary_search(&Access::Zone(zone.clone()))
-            .is_ok()
+    /// Whether the gates stop the route that has this key, in whatever spelling they hold it.
+    pub fn stops_zone(&self, key: &Name) -> bool {
+        match Scope::of(key) {
+            Scope::Zone(_) => self
+                .withdrawn
+                .binary_search(&Access::Zone(key.clone()))
+                .is_ok(),
+            scope => self
+                .withdrawn
+                .iter()
+                .any(|access| matches!(access, Access::Zone(gated) if Scope::of(gated) == scope)),
+        }
     }
 
     pub fn stops_pool(&self, pool: &ConfigName) -> bool {
@@ -151,24 +163,7 @@ pub struct CompiledTenant {
     /// The pools that it was granted. Sorted.
     pub grants: Box<[PoolSlot]>,
     pub state: Arc<TenantState>,
-    routes: HashMap<Name, CompiledRoute>,
-    /// Bit `n % 64` is set if some zone is `n` bytes long, which spares most look-ups.
-    zone_lengths: u64,
-}
-
-#[derive(Clone, Copy)]
-pub struct CompiledRoute {
-    /// Its place in the tenant's `routes`.
-    pub index: u32,
-    pub target: RouteTarget,
-    /// The pool to ask when the target pool says that the name does not exist.
-    pub fallback: Option<PoolSlot>,
-}
-
-#[derive(Clone, Copy)]
-pub enum RouteTarget {
-    Pool(PoolSlot),
-    Action(Action),
+    routes: RouteTable,
 }
 
 impl CompiledTenant {
@@ -179,9 +174,7 @@ impl CompiledTenant {
 
     /// The route of the longest zone that holds `name`, which is in lower-cased wire form.
     pub fn route(&self, name: &[u8]) -> Option<CompiledRoute> {
-        let mut candidates =
-            name::suffixes(name).filter(|suffix| self.zone_lengths >> (suffix.len() % 64) & 1 != 0);
-        candidates.find_map(|suffix| self.routes.get(suffix).copied())
+        self.routes.find(name)
     }
 }
 

@@ -8,6 +8,7 @@ mod files;
 mod names;
 mod policy;
 mod pool;
+mod route_key;
 mod routes;
 mod tenant;
 
@@ -41,6 +42,8 @@ pub struct ParsedRules {
     pub rules: RuleSet,
     pub unparsed: Unparsed,
     pub diagnostics: Vec<Diagnostic>,
+    /// What was accepted but cannot have been meant, each as one line with its place and a fix.
+    pub warnings: Vec<String>,
 }
 
 /// The parts of a rule set that were not understood. They count as unchanged, so a misspelling
@@ -132,6 +135,17 @@ impl ParsedRules {
     fn finish(mut self, mut reader: RulesReader<'_, '_>, written: Written<'_>) -> Self {
         check_overlaps(&mut reader, &self.rules, written);
         self.file = reader.document.file.into();
+        for warning in reader.take_warnings() {
+            let Diagnostic {
+                file,
+                line,
+                cause,
+                fix,
+                ..
+            } = warning;
+            self.warnings
+                .push(format!("{file}:{line}: {cause}; fix: {fix}"));
+        }
         self.diagnostics = reader.finish();
         self
     }

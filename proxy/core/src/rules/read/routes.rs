@@ -2,10 +2,13 @@
 
 use super::RulesReader;
 use super::names::pool_name;
+use super::route_key::why_not_a_zone;
 use crate::diagnostic::ParseError;
 use crate::document::{Fields, Key, Node, Value};
 use crate::name::Name;
+use crate::net::Prefix;
 use crate::rules::Route;
+use crate::rules::reverse::{Scope, key_as_prefix};
 
 /// Sorted by zone, with each zone once.
 pub fn routes<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Vec<(Name, Route)>> {
@@ -25,6 +28,8 @@ pub fn routes<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Vec<
     }
     written.sort_by(|a, b| a.zone.cmp(&b.zone));
 
+    warn_of_overridden(reader, &written);
+
     let mut routes = Vec::with_capacity(written.len());
     for same_zone in written.chunk_by(|a, b| a.zone == b.zone) {
         let first = &same_zone[0];
@@ -39,6 +44,47 @@ pub fn routes<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Vec<
         routes.push((first.zone.clone(), first.route.clone()));
     }
     Some(routes)
+}
+
+/// The value of [`Tenant::reverse_routes`](crate::rules::Tenant::reverse_routes).
+pub fn index_reverse_routes(routes: &[(Name, Route)]) -> Box<[(Prefix, u32)]> {
+    let mut ranked = rank_reverse_keys(routes.iter().map(|(key, _)| key));
+    ranked.dedup_by_key(|(prefix, _)| *prefix);
+    ranked.into()
+}
+
+/// The places of the `keys` that stand for reverse names, sorted by the range of those. Of keys for
+/// one range, the one that decides comes first: a zone before a prefix, then the earlier key.
+fn rank_reverse_keys<'a>(keys: impl Iterator<Item = &'a Name>) -> Vec<(Prefix, u32)> {
+    let mut ranked = Vec::new();
+    for (index, key) in (0..).zip(keys) {
+        if let Scope::Reverse(prefix) = Scope::of(key) {
+            ranked.push((prefix, key_as_prefix(key).is_some(), index));
+        }
+    }
+    ranked.sort_unstable();
+    ranked
+        .into_iter()
+        .map(|(prefix, _, index)| (prefix, index))
+        .collect()
+}
+
+/// Two keys for one range are no error, since rule sets that are in service may have them.
+fn warn_of_overridden(reader: &mut RulesReader<'_, '_>, written: &[WrittenRoute<'_>]) {
+    let ranked = rank_reverse_keys(written.iter().map(|it| &it.zone));
+    for same_range in ranked.chunk_by(|a, b| a.0 == b.0) {
+        let winner = &written[same_range[0].1 as usize];
+        for (_, index) in &same_range[1..] {
+            let other = &written[*index as usize];
+            if other.zone != winner.zone && other.route != winner.route {
+                let cause = format!(
+                    "route {:?} has no effect: {:?} stands for the same names, and decides them",
+                    other.node.key, winner.node.key
+                );
+                reader.warn(other.node, cause, "keep one of them");
+            }
+        }
+    }
 }
 
 struct WrittenRoute<'d> {
@@ -64,6 +110,13 @@ fn written_route<'d>(
         reader.context.unparsed.routes = true;
         return None;
     };
+    if let Some(ParseError { cause, fix }) = why_not_a_zone(&zone) {
+        let cause = format!(
+            "route {:?} {cause}, so only that very name takes it",
+            node.key
+        );
+        reader.warn(node, cause, fix);
+    }
     let Some(route) = route else {
         reader.context.unparsed.zones.insert(zone);
         return None;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::names::{config_name, pool_name};
+use super::routes::index_reverse_routes;
 use super::{ParsedRules, RulesReader, UnparsedFields};
 use crate::diagnostic::ParseError;
 use crate::document::{Key, Node};
@@ -28,6 +29,7 @@ pub fn add_tenant<'d>(
         return;
     };
     tenant.line = Line(reader.line(fields.place_of("addresses")));
+    tenant.reverse_routes = index_reverse_routes(&tenant.routes);
     if unparsed != UnparsedFields::default() {
         parsed.unparsed.tenants.insert(name.clone(), unparsed);
     }

@@ -55,10 +55,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         changes.truncate(MAX_LISTED_CHANGES);
 
         let on_failure = self.on_failure(&parsed, &withdrawals, options);
-        let mut warnings = Vec::new();
+        let mut warnings = parsed.warnings.clone();
         let committed = match self.prepare(&parsed, &on_failure, files, options) {
             Ok(prepared) => {
-                warnings = prepared.warnings;
+                warnings.extend(prepared.warnings);
                 let commit = Commit {
                     parsed,
                     json: json.expect("rules without errors were written out"),
