@@ -3,6 +3,8 @@
 //! They are looked up directly, not through the C library, because /etc/resolv.conf may point at
 //! this very proxy.
 
+pub mod interfaces;
+
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;

@@ -303,11 +303,13 @@ async fn run_maintenance(
     resolver: Arc<Resolver>,
     control: ControlHandle,
 ) {
+    let mut interfaces = resolver::interfaces::Watcher::default();
     loop {
         tokio::time::sleep(resolver::REFRESH_INTERVAL).await;
         uploads.expire();
         let names = resolver::names_in(&rules.load().rules);
-        if resolver.look_up(names).await {
+        let interfaces_changed = interfaces.has_changed(&rules.load().rules);
+        if resolver.look_up(names).await || interfaces_changed {
             control.refresh().await;
         }
     }

@@ -9,6 +9,7 @@ mod encrypted;
 mod failover;
 mod hostile_policies;
 mod lifecycle;
+mod link_local;
 mod manual;
 mod monitoring;
 mod peers;

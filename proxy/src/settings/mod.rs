@@ -214,10 +214,20 @@ impl Settings {
     /// Whether a query sent to `address` would come back to this proxy.
     pub fn listens_on(&self, address: SocketAddr) -> bool {
         // Only a local address can be bound, an AnyIP one included.
-        let is_local = || std::net::UdpSocket::bind((address.ip(), 0)).is_ok();
+        let mut any_port = address;
+        any_port.set_port(0);
+        let is_local = || std::net::UdpSocket::bind(any_port).is_ok();
         self.listen.iter().map(|listen| listen.address).any(|own| {
             let covers_family = own.is_ipv6() || address.is_ipv4();
+            // A link-local address is another one on each interface.
+            let is_other_link = match (own, address) {
+                (SocketAddr::V6(own), SocketAddr::V6(other)) => {
+                    own.ip().is_unicast_link_local() && own.scope_id() != other.scope_id()
+                }
+                _ => false,
+            };
             own.port() == address.port()
+                && !is_other_link
                 && (own.ip() == address.ip()
                     || (own.ip().is_unspecified() && covers_family && is_local()))
         })

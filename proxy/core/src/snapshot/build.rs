@@ -1,7 +1,7 @@
 //! Builds the next snapshot from the last one, keeping all that did not change.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
@@ -142,6 +142,16 @@ impl Builder<'_> {
         for config in &pool.backends {
             let (host, addresses) = match config.endpoint() {
                 Endpoint::Address(address) => (address.ip().to_string(), vec![*address]),
+                Endpoint::LinkLocal {
+                    ip,
+                    interface,
+                    port,
+                } => {
+                    let index = self.resources.interfaces.get(interface);
+                    let address =
+                        index.map(|index| SocketAddrV6::new(*ip, *port, 0, *index).into());
+                    (ip.to_string(), Vec::from_iter(address))
+                }
                 Endpoint::Host(host, port) => {
                     let found = self.resources.hosts.get(host).into_iter().flatten();
                     (

@@ -50,6 +50,8 @@ pub struct Resources {
     pub programs: HashMap<Digest, Program>,
     pub keys: HashMap<ConfigName, Arc<[u8]>>,
     pub hosts: HashMap<String, Vec<IpAddr>>,
+    /// The index of each network interface that a backend names.
+    pub interfaces: HashMap<String, u32>,
     /// TLS client settings, by the roots that they trust; `None` is the system's.
     pub trust: HashMap<Option<Digest>, Opaque>,
 }

@@ -1,6 +1,6 @@
 //! Loads what pools need: keys, TLS roots and backends' addresses.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -116,6 +116,28 @@ impl PoolLoader {
     ) -> Result<(), ResourceError> {
         let addresses = match (endpoint, &self.resolver) {
             (Endpoint::Address(address), _) => vec![*address],
+            (Endpoint::LinkLocal { interface, .. }, None) => {
+                // Offline, the interface may be on another host.
+                resources.interfaces.insert(interface.clone(), 0);
+                return Ok(());
+            }
+            (
+                Endpoint::LinkLocal {
+                    ip,
+                    interface,
+                    port,
+                },
+                Some(_),
+            ) => {
+                let Some(index) = crate::resolver::interfaces::index_of(interface) else {
+                    return Err(ResourceError::transient(
+                        format!("there is no interface {interface:?}"),
+                        "create it, or use a name that `ip link` shows",
+                    ));
+                };
+                resources.interfaces.insert(interface.clone(), index);
+                vec![SocketAddrV6::new(*ip, *port, 0, index).into()]
+            }
             (Endpoint::Host(name, _), None) => {
                 resources.hosts.insert(name.clone(), vec![OFFLINE_ADDRESS]);
                 return Ok(());
