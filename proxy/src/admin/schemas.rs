@@ -44,6 +44,7 @@ impl JsonSchema for WrittenRuleSet {
         schema["properties"]["version"] = json!({
             "type": "integer",
             "minimum": 0,
+            "maximum": namegate_core::rules::MAX_VERSION,
             "description": "Without it, each change counts up from the active version.",
         });
         schema["properties"]["end"] = json!({
