@@ -2,8 +2,8 @@
 
 use namegate_policy::host::{self, List, Listing};
 use namegate_policy::{
-    Action, Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict, Zones,
-    export_policy, rtype,
+    Action, Interests, Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict,
+    Verdict, Zones, export_policy, rtype,
 };
 use serde::Deserialize;
 
@@ -25,10 +25,9 @@ struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (names, except) = Default::default();
         Self {
-            names,
-            except,
+            names: Zones::default(),
+            except: Zones::default(),
             allow: Vec::new(),
             action: Action::Nxdomain,
             cnames: true,
@@ -65,6 +64,16 @@ impl Blocklist {
                 .any(|list| list.lookup(name) == Listing::Excepted)
     }
 
+    fn leads_to_blocked(&self, record: &ResourceRecord) -> bool {
+        if let Some(address) = record.address() {
+            return self.settings.addresses
+                && self.blocking.iter().any(|list| list.has_address(address));
+        }
+        self.settings.cnames
+            && record.rtype == rtype::CNAME
+            && record.target().is_some_and(|name| self.is_blocked(&name))
+    }
+
     fn block(&self) -> Verdict {
         host::metric_add("blocked", 1);
         self.settings.action.verdict("on a blocklist")
@@ -85,9 +94,9 @@ impl Policy for Blocklist {
             .filter(|list| !settings.allow.contains(&list.name))
             .collect();
         if blocking.is_empty() && settings.names.is_empty() {
-            return Err(
-                "it has nothing to block; give it `names`, or add lists = { ads = \"FILE\" } to the policy".into()
-            );
+            return Err("it has nothing to block; give it `names`, or add \
+                 lists = { ads = \"FILE\" } to the policy"
+                .into());
         }
         if settings.action == Action::Truncate {
             return Err("truncate blocks nothing; use nxdomain, refuse, servfail or drop".into());
@@ -110,38 +119,22 @@ impl Policy for Blocklist {
 
 impl ResponsePolicy for Blocklist {
     fn interests(&self) -> Interests {
-        let Settings {
-            cnames, addresses, ..
-        } = self.settings;
-        let wanted = [
-            (rtype::CNAME, cnames),
-            (rtype::A, addresses),
-            (rtype::AAAA, addresses),
-        ];
+        let mut rtypes = Vec::new();
+        if self.settings.cnames {
+            rtypes.push(rtype::CNAME);
+        }
+        if self.settings.addresses {
+            rtypes.extend([rtype::A, rtype::AAAA]);
+        }
         Interests {
             always: false,
-            rtypes: wanted.iter().filter(|it| it.1).map(|it| it.0).collect(),
+            rtypes,
             rcodes: Vec::new(),
         }
     }
 
     fn on_response(&mut self, query: &Query, response: Response) -> ResponseVerdict {
-        let Settings {
-            cnames, addresses, ..
-        } = self.settings;
-        let leads_to_blocked = response
-            .records
-            .iter()
-            .any(|record| match record.address() {
-                Some(address) => {
-                    addresses && self.blocking.iter().any(|list| list.has_address(address))
-                }
-                None => {
-                    cnames
-                        && record.rtype == rtype::CNAME
-                        && record.target().is_some_and(|name| self.is_blocked(&name))
-                }
-            });
+        let leads_to_blocked = response.records.iter().any(|it| self.leads_to_blocked(it));
         if !leads_to_blocked || self.is_excepted(&query.name) {
             return ResponseVerdict::Keep;
         }

@@ -1,4 +1,5 @@
-//! A policy for the tests and the benchmark. The first label of a query's name says what it does, mostly wrong.
+//! A policy for the tests and the benchmark. The first label of a query's name says what it does,
+//! mostly wrong.
 
 use std::hint::black_box;
 
@@ -19,11 +20,13 @@ struct Misbehaving {
     #[serde(skip)]
     calls: u64,
     #[serde(skip)]
-    hoard: Vec<Vec<u8>>,
+    allocations: Vec<Vec<u8>>,
 }
 
 fn spin(rounds: u64) {
-    (0..rounds).for_each(|round| _ = black_box(round));
+    for round in 0..rounds {
+        black_box(round);
+    }
 }
 
 fn recurse(depth: u64) -> u64 {
@@ -36,6 +39,21 @@ fn recurse(depth: u64) -> u64 {
 
 fn text(query: &Query, text: &str) -> ResourceRecord {
     host::parse_record(&format!("{} 0 TXT \"{text}\"", query.name)).expect("a short text")
+}
+
+/// All that the host says about the query, as one line.
+fn describe_context(query: &Query) -> String {
+    let options = host::query_edns().map_or(Vec::new(), |edns| edns.options);
+    let codes: Vec<u16> = options.iter().map(|option| option.code).collect();
+    format!(
+        "{} {} {} {} {} {} {codes:?}",
+        host::tenant(),
+        host::label("tier").unwrap_or_default(),
+        host::client(),
+        host::asked(),
+        host::default_pool().unwrap_or_default(),
+        query.transport
+    )
 }
 
 impl Policy for Misbehaving {
@@ -58,11 +76,26 @@ impl Policy for Misbehaving {
         match labels.next().unwrap_or_default() {
             "loop" => spin(u64::MAX),
             "burn" => spin(11_000),
-            "recurse" => _ = recurse(0),
-            "eat" => (0..64).for_each(|_| self.hoard.push(black_box(Vec::with_capacity(1 << 20)))),
+            "recurse" => {
+                recurse(0);
+            }
+            "eat" => {
+                for _ in 0..64 {
+                    self.allocations
+                        .push(black_box(Vec::with_capacity(1 << 20)));
+                }
+            }
             "panic" => panic!("asked to, for {}", query.name),
-            "log" => (0..20).for_each(|_| host::log("flood \x1b[31m\nforged line")),
-            "metrics" => (0..40).for_each(|index| host::metric_add(&format!("m{index}"), 1)),
+            "log" => {
+                for _ in 0..20 {
+                    host::log("flood \x1b[31m\nforged line");
+                }
+            }
+            "metrics" => {
+                for index in 0..40 {
+                    host::metric_add(&format!("m{index}"), 1);
+                }
+            }
             "huge" => return Verdict::Pool("x".repeat(150_000)),
             "reason" => return Verdict::refuse(rcode::REFUSED, &"x".repeat(200)),
             "rcode" => return Verdict::refuse(4000, ""),
@@ -86,23 +119,7 @@ impl Policy for Misbehaving {
                     &host::counter_add("k", 1, 600_000).to_string(),
                 )]);
             }
-            "context" => {
-                let codes: Vec<u16> = host::query_edns()
-                    .iter()
-                    .flat_map(|edns| &edns.options)
-                    .map(|it| it.code)
-                    .collect();
-                let (tier, pool) = (
-                    host::label("tier").unwrap_or_default(),
-                    host::default_pool().unwrap_or_default(),
-                );
-                let (tenant, client, asked) = (host::tenant(), host::client(), host::asked());
-                let seen = format!(
-                    "{tenant} {tier} {client} {asked} {pool} {} {codes:?}",
-                    query.transport
-                );
-                return Verdict::answer(vec![text(query, &seen)]);
-            }
+            "context" => return Verdict::answer(vec![text(query, &describe_context(query))]),
             _ => {}
         }
         Verdict::Pass
@@ -120,10 +137,9 @@ impl ResponsePolicy for Misbehaving {
 
     fn on_response(&mut self, query: &Query, mut response: Response) -> ResponseVerdict {
         assert!(!query.name.starts_with("late."), "asked to");
-        response
-            .records
-            .iter_mut()
-            .for_each(|record| record.ttl = record.ttl.min(self.max_ttl.unwrap_or(u32::MAX)));
+        for record in &mut response.records {
+            record.ttl = record.ttl.min(self.max_ttl.unwrap_or(u32::MAX));
+        }
         ResponseVerdict::Replace(response)
     }
 }

@@ -1,4 +1,5 @@
-//! `builtin:rate-limit`: limits by zone, type or client prefix, and by how many names turn out not to exist.
+//! `builtin:rate-limit`: limits by zone, type or client prefix, and by how many names turn out not
+//! to exist.
 //!
 //! Its counters live in the host, so a limit holds across workers and each tenant has its own.
 
@@ -57,15 +58,12 @@ impl Rule {
     fn add(&self, index: usize, amount: u64) -> u64 {
         let key = if self.per_client {
             let client = host::client();
-            let prefix = Prefix::around(
-                client,
-                if client.is_ipv4() {
-                    self.ipv4_prefix
-                } else {
-                    self.ipv6_prefix
-                },
-            );
-            format!("{index} {}", prefix.first())
+            let length = if client.is_ipv4() {
+                self.ipv4_prefix
+            } else {
+                self.ipv6_prefix
+            };
+            format!("{index} {}", Prefix::around(client, length).first())
         } else {
             index.to_string()
         };
@@ -101,36 +99,39 @@ impl Policy for RateLimit {
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
-        let is_over = |(index, rule): &(usize, &Rule)| {
-            rule.queries.is_some_and(|most| rule.add(*index, 1) > most)
-                || rule
-                    .nxdomains
-                    .is_some_and(|most| rule.add(*index, 0) >= most)
-        };
-        let Some((_, rule)) = self.matching(query).find(is_over) else {
-            return Verdict::Pass;
-        };
-        host::metric_add("limited", 1);
-        rule.action.verdict("over a rate limit")
+        for (index, rule) in self.matching(query) {
+            let is_over = match (rule.queries, rule.nxdomains) {
+                (Some(most), _) => rule.add(index, 1) > most,
+                (_, Some(most)) => rule.add(index, 0) >= most,
+                (None, None) => false,
+            };
+            if is_over {
+                host::metric_add("limited", 1);
+                return rule.action.verdict("over a rate limit");
+            }
+        }
+        Verdict::Pass
     }
 }
 
 impl ResponsePolicy for RateLimit {
     fn interests(&self) -> Interests {
-        let counts_nxdomains = self.rules.iter().any(|rule| rule.nxdomains.is_some());
+        let mut rcodes = Vec::new();
+        if self.rules.iter().any(|rule| rule.nxdomains.is_some()) {
+            rcodes.push(rcode::NXDOMAIN);
+        }
         Interests {
             always: false,
             rtypes: Vec::new(),
-            rcodes: Vec::from_iter(counts_nxdomains.then_some(rcode::NXDOMAIN)),
+            rcodes,
         }
     }
 
     fn on_response(&mut self, query: &Query, _: Response) -> ResponseVerdict {
-        for (index, rule) in self
-            .matching(query)
-            .filter(|(_, rule)| rule.nxdomains.is_some())
-        {
-            rule.add(index, 1);
+        for (index, rule) in self.matching(query) {
+            if rule.nxdomains.is_some() {
+                rule.add(index, 1);
+            }
         }
         ResponseVerdict::Keep
     }

@@ -1,4 +1,5 @@
-//! `builtin:rebind-guard`: keeps private addresses out of the replies of public pools, which stops DNS rebinding.
+//! `builtin:rebind-guard`: keeps private addresses out of the replies of public pools, which stops
+//! DNS rebinding.
 
 use std::net::IpAddr;
 
@@ -7,6 +8,10 @@ use namegate_policy::{
     Verdict, Zones, export_policy, host, rcode, rtype,
 };
 use serde::Deserialize;
+
+/// Keys of service parameters (RFC 9460).
+const IPV4_HINT: u16 = 4;
+const IPV6_HINT: u16 = 6;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -47,41 +52,34 @@ impl RebindGuard {
     }
 }
 
-/// The addresses that a client may connect to because of this record: its own, or the hints of a service binding.
+/// The addresses that a client may connect to because of this record: its own, or the hints of a
+/// service binding.
 fn addresses(record: &ResourceRecord) -> Vec<IpAddr> {
     let mut found = Vec::from_iter(record.address());
-    let mut rest = if matches!(record.rtype, rtype::SVCB | rtype::HTTPS) {
-        record.data.get(2..)
-    } else {
-        None
-    };
-    while let Some([length @ 1..=255, after @ ..]) = rest {
-        rest = after.get(usize::from(*length)..);
-    }
-    rest = rest.and_then(|root| root.get(1..));
-    while let Some([key_high, key_low, length_high, length_low, after @ ..]) = rest {
+    let mut rest = service_parameters(record).unwrap_or_default();
+    while let [key_high, key_low, length_high, length_low, after @ ..] = rest {
         let length = usize::from(u16::from_be_bytes([*length_high, *length_low]));
         let value = after.get(..length).unwrap_or(after);
-        match (key_high, key_low) {
-            (0, 4) => found.extend(
-                value
-                    .as_chunks::<4>()
-                    .0
-                    .iter()
-                    .map(|octets| IpAddr::from(*octets)),
-            ),
-            (0, 6) => found.extend(
-                value
-                    .as_chunks::<16>()
-                    .0
-                    .iter()
-                    .map(|octets| IpAddr::from(*octets)),
-            ),
+        match u16::from_be_bytes([*key_high, *key_low]) {
+            IPV4_HINT => found.extend(value.as_chunks::<4>().0.iter().copied().map(IpAddr::from)),
+            IPV6_HINT => found.extend(value.as_chunks::<16>().0.iter().copied().map(IpAddr::from)),
             _ => {}
         }
-        rest = after.get(length..);
+        rest = &after[value.len()..];
     }
     found
+}
+
+/// What follows the priority and the target in an SVCB or HTTPS record.
+fn service_parameters(record: &ResourceRecord) -> Option<&[u8]> {
+    if !matches!(record.rtype, rtype::SVCB | rtype::HTTPS) {
+        return None;
+    }
+    let mut rest = record.data.get(2..)?;
+    while let [length @ 1..=255, after @ ..] = rest {
+        rest = after.get(usize::from(*length)..)?;
+    }
+    rest.get(1..)
 }
 
 impl Policy for RebindGuard {

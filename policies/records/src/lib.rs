@@ -54,43 +54,48 @@ impl Policy for Records {
                 .or_default()
                 .push(record);
         }
-        match by_owner
-            .iter()
-            .find(|(_, set)| set.len() > 1 && set.iter().any(|record| record.rtype == rtype::CNAME))
-        {
-            Some((name, _)) => Err(format!(
-                "{name} has a CNAME beside other records; keep one or the other"
-            )),
-            None => Ok(Self { by_owner, zones }),
+        for (name, set) in &by_owner {
+            if set.len() > 1 && set.iter().any(|record| record.rtype == rtype::CNAME) {
+                return Err(format!(
+                    "{name} has a CNAME beside other records; keep one or the other"
+                ));
+            }
         }
+        Ok(Self { by_owner, zones })
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
         if query.qclass != CLASS_IN {
             return Verdict::Pass;
         }
-        let (mut name, mut records) = (query.name.clone(), Vec::new());
+        let follows_aliases = ![rtype::CNAME, rtype::ANY].contains(&query.qtype);
+        let mut name = query.name.clone();
+        let mut records = Vec::new();
         for _ in 0..MAX_ALIASES {
             let Some(set) = self.at(&name) else {
-                return match () {
-                    _ if self.zones.cover(&name) => Verdict::Answer(Response {
+                return if self.zones.cover(&name) {
+                    Verdict::Answer(Response {
                         rcode: rcode::NXDOMAIN,
                         records,
-                    }),
-                    _ if records.is_empty() => Verdict::Pass,
-                    _ => Verdict::answer(records),
+                    })
+                } else if records.is_empty() {
+                    Verdict::Pass
+                } else {
+                    Verdict::answer(records)
                 };
             };
-            let wanted = set.iter().filter(|it| {
-                query.qtype == rtype::ANY || [query.qtype, rtype::CNAME].contains(&it.rtype)
-            });
-            records.extend(wanted.map(|record| ResourceRecord {
-                name: name.clone(),
-                ..record.clone()
-            }));
-            let alias = set.first().filter(|it| {
-                it.rtype == rtype::CNAME && ![rtype::CNAME, rtype::ANY].contains(&query.qtype)
-            });
+            for record in set {
+                if query.qtype == rtype::ANY || [query.qtype, rtype::CNAME].contains(&record.rtype)
+                {
+                    records.push(ResourceRecord {
+                        name: name.clone(),
+                        ..record.clone()
+                    });
+                }
+            }
+            let alias = set
+                .first()
+                .filter(|record| follows_aliases && record.rtype == rtype::CNAME);
             match alias.and_then(ResourceRecord::target) {
                 Some(target) => name = target,
                 None => return Verdict::answer(records),

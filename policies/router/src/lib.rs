@@ -34,10 +34,12 @@ impl Rule {
                     .iter()
                     .any(|transport| query.came_over(*transport)))
             && (self.suffix.is_empty() || self.suffix.cover(&query.name))
-            && (self.clients.is_empty() || {
-                let client = host::client();
-                self.clients.iter().any(|prefix| prefix.contains(client))
-            })
+            && (self.clients.is_empty() || self.matches_client())
+    }
+
+    fn matches_client(&self) -> bool {
+        let client = host::client();
+        self.clients.iter().any(|prefix| prefix.contains(client))
     }
 }
 
@@ -45,17 +47,14 @@ impl Policy for Router {
     type Settings = Self;
 
     fn new(router: Self) -> Result<Self, String> {
-        match router
-            .rules
-            .iter()
-            .position(|rule| rule.pool.is_some() == rule.action.is_some())
-        {
-            Some(index) => Err(format!(
-                "rule {} needs either `pool` or `action`, and not both",
-                index + 1
-            )),
-            None => Ok(router),
+        for (rule, number) in router.rules.iter().zip(1..) {
+            if rule.pool.is_some() == rule.action.is_some() {
+                return Err(format!(
+                    "rule {number} needs either `pool` or `action`, and not both"
+                ));
+            }
         }
+        Ok(router)
     }
 
     fn pools(&self) -> Vec<String> {

@@ -90,9 +90,11 @@ impl ResourceRecord {
             .then_some(&self.data[..])?;
         let mut name = String::with_capacity(rest.len());
         while let [length @ 1..=255, after @ ..] = rest {
-            let label;
-            (label, rest) = after.split_at_checked(usize::from(*length))?;
-            name.extend((!name.is_empty()).then_some('.'));
+            let (label, next) = after.split_at_checked(usize::from(*length))?;
+            rest = next;
+            if !name.is_empty() {
+                name.push('.');
+            }
             for &byte in label {
                 if byte.is_ascii_graphic() && byte != b'.' && byte != b'\\' {
                     name.push(char::from(byte.to_ascii_lowercase()));

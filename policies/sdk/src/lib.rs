@@ -20,7 +20,7 @@ pub trait Policy: Sized + 'static {
     /// The policy's `settings` table. A key that this type does not know rejects the apply.
     type Settings: serde::de::DeserializeOwned;
 
-    /// An error rejects the apply, and the operator reads it: say what is wrong and how to fix it.
+    /// An error rejects the apply, and the operator reads it. Write it as "CAUSE; FIX".
     fn new(settings: Self::Settings) -> Result<Self, String>;
 
     /// The pools that the settings name. The proxy checks that they exist.

@@ -1,4 +1,5 @@
-//! Types for a policy's settings. Each accepts every usual spelling, and refuses a typo when the rules are applied.
+//! Types for a policy's settings. Each accepts every usual spelling, and refuses a typo when the
+//! rules are applied.
 
 use std::net::IpAddr;
 
@@ -15,16 +16,15 @@ pub struct Zone(String);
 
 impl Zone {
     pub fn covers(&self, name: &str) -> bool {
-        let (zone, name) = (self.0.as_bytes(), name.as_bytes());
-        match name
-            .len()
-            .checked_sub(zone.len())
-            .map(|at| name.split_at(at))
-        {
-            _ if matches!(zone, [b'.']) => true,
-            Some(([] | [.., b'.'], tail)) => is_same(tail, zone),
-            _ => false,
+        let zone = self.0.as_bytes();
+        if matches!(zone, [b'.']) {
+            return true;
         }
+        let Some(at) = name.len().checked_sub(zone.len()) else {
+            return false;
+        };
+        let (below, tail) = name.as_bytes().split_at(at);
+        matches!(below, [] | [.., b'.']) && is_same(tail, zone)
     }
 }
 
@@ -76,23 +76,18 @@ impl TryFrom<Value> for Zones {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let items = if let Value::Array(items) = value {
-            items
-        } else {
-            vec![value]
+        let items = match value {
+            Value::Array(items) => items,
+            single => vec![single],
         };
-        let zone = |item| {
-            if let Value::String(text) = item {
-                text.try_into()
-            } else {
-                Err("a zone must be a string".into())
-            }
-        };
-        items
-            .into_iter()
-            .map(zone)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let mut zones = Vec::new();
+        for item in items {
+            let Value::String(text) = item else {
+                return Err("a zone must be a string".into());
+            };
+            zones.push(text.try_into()?);
+        }
+        Ok(Self(zones))
     }
 }
 

@@ -1,6 +1,7 @@
 //! `builtin:split`: shares queries among pools by weight, as for a canary.
 //!
-//! It moves only queries that were bound for one of its pools, so a private name never strays to a public canary.
+//! It moves only queries that were bound for one of its pools, so a private name never strays to a
+//! public canary.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -33,7 +34,9 @@ impl Policy for Split {
 
     fn new(split: Self) -> Result<Self, String> {
         if split.weights.len() < 2 || split.weights.values().all(|weight| *weight == 0) {
-            return Err("it needs two pools and a weight above 0, like weights = { stable = 95, canary = 5 }".into());
+            return Err("it needs two pools and a weight above 0, like \
+                 weights = { stable = 95, canary = 5 }"
+                .into());
         }
         Ok(split)
     }
