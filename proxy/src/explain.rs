@@ -1,21 +1,20 @@
-//! Runs one query through the real pipeline, with its policies, and sends nothing.
+//! Takes one query through the real pipeline, with its policies and follow-ups, and sends nothing.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use namegate_core::client::{Client, Transport};
 use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
+use namegate_core::follow_up::{self, Cause, Env, Next, Reply, Request};
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::pipeline::{
-    self, Decision, HookResult, Invalid, LocalResponse, MatchResult, Pipeline, RateLimits, Start,
-};
+use namegate_core::pipeline::{self, MatchResult};
 use namegate_core::policy::Policies;
-use namegate_core::rules::{ConfigName, Identity};
-use namegate_core::snapshot::Snapshot;
+use namegate_core::rules::{ConfigName, Identity, Route};
+use namegate_core::snapshot::{CompiledPool, Snapshot};
 use namegate_core::upstream::header_addresses;
-use namegate_core::wire::{self, Answer, Response, ResponseBuilder, build_query, class, flag};
+use namegate_core::wire::{self, Answer, Response, build_query, class, flag};
 use namegate_sandbox::{Effects, Step, Tracer};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -29,7 +28,7 @@ pub struct Question {
 }
 
 impl Question {
-    /// Without `from`, the client is the first that the tenant admits.
+    /// Without `from`, the client is one that the tenant admits.
     pub fn new(
         snapshot: &Snapshot,
         name: Name,
@@ -38,33 +37,32 @@ impl Question {
         from: Option<IpAddr>,
         transport: Transport,
     ) -> Self {
-        let admitted = snapshot
-            .tenant_at(to.to_canonical())
-            .map_or(&[][..], |tenant| &tenant.config.clients);
-        let loopback: IpAddr = if to.is_ipv4() {
-            [127, 0, 0, 1].into()
-        } else {
-            std::net::Ipv6Addr::LOCALHOST.into()
-        };
-        let first_admitted = admitted
-            .first()
-            .filter(|_| !admitted.iter().any(|prefix| prefix.contains(loopback)));
-        let from = from
-            .or(first_admitted.map(|prefix| prefix.first()))
-            .unwrap_or(loopback);
+        let from = from.unwrap_or_else(|| admitted_client(snapshot, to));
+        let source = SocketAddr::new(from, 49_152);
         Self {
             name,
             qtype,
-            client: Client::new(
-                transport,
-                SocketAddr::new(from, 49_152),
-                SocketAddr::new(to, 53),
-            ),
+            client: Client::new(transport, source, SocketAddr::new(to, 53)),
         }
     }
 
     pub fn to_wire(&self) -> Vec<u8> {
         build_query(0, flag::RD, self.name.wire(), self.qtype, class::IN)
+    }
+}
+
+/// Loopback, or else the first address of the tenant's first prefix.
+fn admitted_client(snapshot: &Snapshot, to: IpAddr) -> IpAddr {
+    let loopback = match to {
+        IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    };
+    let admitted = snapshot
+        .tenant_at(to.to_canonical())
+        .map_or(&[][..], |tenant| &tenant.config.clients);
+    match admitted.first() {
+        Some(first) if !admitted.iter().any(|prefix| prefix.contains(loopback)) => first.first(),
+        _ => loopback,
     }
 }
 
@@ -83,13 +81,34 @@ pub struct Explanation {
     pub tenant: Option<ConfigName>,
     pub route: Option<RouteTaken>,
     pub policies: Vec<Step>,
+    /// The further queries that it causes, up to the first that needs a backend.
+    #[serde(default)]
+    pub follow_ups: Vec<FollowUp>,
     /// Absent if the proxy ends the query itself.
     pub pool: Option<ConfigName>,
+    /// The pool that is asked next if `pool` says NXDOMAIN.
+    pub fallback: Option<ConfigName>,
     pub identity: Option<Identity>,
     pub backends: Vec<SocketAddr>,
     pub proxy_header: Option<ProxyHeader>,
     /// How the proxy ends the query, if it does.
     pub outcome: Option<Outcome>,
+    pub reason: Option<Reason>,
+    pub rcode: Option<String>,
+}
+
+/// A query that the proxy makes on the client's behalf.
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+#[schemars(rename = "ExplainedFollowUp")]
+pub struct FollowUp {
+    pub name: Name,
+    pub qtype: String,
+    /// `alias`, `fallback`, or like `policy rename`.
+    pub cause: String,
+    pub route: Option<RouteTaken>,
+    /// Absent if it goes to no backend.
+    pub pool: Option<ConfigName>,
+    /// How it ends, if that is known without a backend.
     pub reason: Option<Reason>,
     pub rcode: Option<String>,
 }
@@ -123,88 +142,149 @@ impl Explainer {
         &self.snapshot
     }
 
-    /// `reply` is what the backend would say, for the response hooks to see.
-    pub fn explain(
+    /// Stops at the first step that needs a backend.
+    pub fn explain(&mut self, question: &Question) -> Result<Explanation, String> {
+        self.explain_with(question, |_, _| None)
+    }
+
+    /// `backend` says what a pool would reply to a step. This stops at the first that it does not.
+    pub fn explain_with<'r>(
         &mut self,
         question: &Question,
-        reply: Option<&Answer>,
+        mut backend: impl FnMut(&follow_up::Step, &CompiledPool) -> Option<&'r Answer>,
     ) -> Result<Explanation, String> {
-        let snapshot = &*self.snapshot;
-        let client = &question.client;
         let bytes = question.to_wire();
-        let mut matched = MatchResult::default();
-        let query =
-            pipeline::validate(&bytes).map_err(|_: Invalid<'_>| "the query is not valid")?;
-        let pipeline = Pipeline::new(snapshot, query, client, clock::now());
-        let decision = pipeline.decide(&mut self.tracer, RateLimits::Skip, &mut matched);
-        let (pool, mut local) = match decision {
-            Decision::Forward(slot) => (Some(&snapshot.pools[slot]), None),
-            Decision::Respond(local) => (None, Some(local)),
-            Decision::Ask(_) => (None, None),
+        let query = pipeline::validate(&bytes).map_err(|_| "the query is not valid")?;
+        let mut env = Env {
+            snapshot: &self.snapshot,
+            client: &question.client,
+            policies: &mut self.tracer,
+            now: clock::now(),
         };
-        if let Some((pool, reply)) = pool.zip(reply) {
-            let message = reply.encode(&ResponseBuilder {
-                query,
-                transport: client.transport,
-            })?;
-            let mut response = Response {
-                message,
-                rcode: reply.rcode,
-                ..Response::default()
+        let mut request = Request::new(query, MatchResult::default(), None);
+        let mut next = request.start(&mut env);
+        while let Next::Forward(pool) = next
+            && let Some(answer) = backend(request.step(), &self.snapshot.pools[pool])
+        {
+            let response = Response {
+                message: answer.encode_as_relayed(&request.query())?,
+                options: Vec::new(),
+                rcode: answer.rcode,
+                signed: None,
             };
-            let start = Start {
-                pool: Some(pool.slot),
-                first_policy: 0,
-            };
-            local = match pipeline.run_response_hooks(
-                &mut self.tracer,
-                start,
-                &mut response,
-                &mut matched,
-            ) {
-                HookResult::Keep | HookResult::Ask(_) => None,
-                HookResult::Replaced => Some(LocalResponse {
-                    rcode: response.rcode,
-                    ..Reason::PolicyAnswer.into()
-                }),
-                HookResult::Respond(local) => Some(local),
-            };
+            next = request.on_reply(&mut env, Reply::Relayed(response, Reason::Backend));
         }
-        let tenant = matched.tenant.map(|slot| &snapshot.tenants[slot]);
-        let route = tenant
-            .zip(matched.route)
-            .map(|(tenant, index)| &tenant.config.routes[index as usize]);
-        let header = pool.and_then(|pool| header_addresses(pool.config.identity, client));
-        Ok(Explanation {
+        Ok(self.describe(question, &request, &next))
+    }
+
+    fn describe(&mut self, question: &Question, request: &Request, end: &Next) -> Explanation {
+        let snapshot = &*self.snapshot;
+        let (first, follow_ups) = request
+            .steps()
+            .split_first()
+            .expect("the client's is a step");
+        let mut explanation = Explanation {
             digest: snapshot.digest,
             name: question.name.clone(),
             qtype: wire::type_text(question.qtype),
-            client: client.source.ip(),
-            tenant: tenant.map(|tenant| tenant.name.clone()),
-            route: route.map(|(zone, route)| RouteTaken {
-                zone: zone.clone(),
-                target: route.to_string(),
-            }),
+            client: question.client.source.ip(),
+            tenant: first
+                .matched
+                .tenant
+                .map(|slot| snapshot.tenants[slot].name.clone()),
+            route: route_taken(snapshot, first),
             policies: self.tracer.take_steps(),
-            pool: pool.map(|pool| pool.name.clone()),
-            identity: pool.map(|pool| pool.config.identity),
-            backends: pool
-                .map(|pool| {
-                    pool.backends
-                        .iter()
-                        .map(|member| member.backend.key.address)
-                        .collect()
-                })
-                .unwrap_or_default(),
-            proxy_header: header.map(|(source, destination)| ProxyHeader {
-                source,
-                destination,
-            }),
-            outcome: local.as_ref().map(|local| local.reason.outcome()),
-            reason: local.as_ref().map(|local| local.reason),
-            rcode: local
-                .filter(|local| local.reason.outcome() != Outcome::Dropped)
-                .map(|local| wire::rcode_text(local.rcode)),
-        })
+            follow_ups: follow_ups
+                .iter()
+                .map(|step| FollowUp::new(snapshot, step))
+                .collect(),
+            pool: None,
+            fallback: None,
+            identity: None,
+            backends: Vec::new(),
+            proxy_header: None,
+            outcome: None,
+            reason: None,
+            rcode: None,
+        };
+        match end {
+            Next::Forward(slot) => {
+                explanation.set_pool(&snapshot.pools[*slot], &question.client);
+                explanation.fallback = fallback(snapshot, request.step());
+            }
+            Next::Respond(reply) => {
+                explanation.outcome = Some(reply.reason().outcome());
+                explanation.reason = Some(reply.reason());
+                explanation.rcode = rcode_sent(reply.reason(), reply.rcode());
+            }
+        }
+        explanation
     }
+}
+
+impl Explanation {
+    fn set_pool(&mut self, pool: &CompiledPool, client: &Client) {
+        self.pool = Some(pool.name.clone());
+        self.identity = Some(pool.config.identity);
+        self.backends = pool
+            .backends
+            .iter()
+            .map(|it| it.backend.key.address)
+            .collect();
+        self.proxy_header =
+            header_addresses(pool.config.identity, client).map(|(source, destination)| {
+                ProxyHeader {
+                    source,
+                    destination,
+                }
+            });
+    }
+}
+
+impl FollowUp {
+    fn new(snapshot: &Snapshot, step: &follow_up::Step) -> Self {
+        let cause = match (step.cause, step.matched.tenant) {
+            (Cause::Policy(position), Some(tenant)) => {
+                let policy = &snapshot.tenants[tenant].chain[usize::from(position)];
+                format!("policy {}", policy.config.name)
+            }
+            (Cause::Fallback, _) => "fallback".into(),
+            _ => "alias".into(),
+        };
+        Self {
+            name: step.name.clone(),
+            qtype: wire::type_text(step.qtype),
+            cause,
+            route: route_taken(snapshot, step),
+            pool: step.pool.map(|slot| snapshot.pools[slot].name.clone()),
+            reason: step.result.map(|(reason, _)| reason),
+            rcode: step
+                .result
+                .and_then(|(reason, rcode)| rcode_sent(reason, rcode)),
+        }
+    }
+}
+
+fn route_of<'a>(snapshot: &'a Snapshot, step: &follow_up::Step) -> Option<&'a (Name, Route)> {
+    let tenant = &snapshot.tenants[step.matched.tenant?];
+    Some(&tenant.config.routes[step.matched.route? as usize])
+}
+
+fn route_taken(snapshot: &Snapshot, step: &follow_up::Step) -> Option<RouteTaken> {
+    let (zone, route) = route_of(snapshot, step)?;
+    Some(RouteTaken {
+        zone: zone.clone(),
+        target: route.to_string(),
+    })
+}
+
+/// A route's fallback applies only to the NXDOMAIN of that route's own pool.
+fn fallback(snapshot: &Snapshot, step: &follow_up::Step) -> Option<ConfigName> {
+    let (_, route) = route_of(snapshot, step)?;
+    let is_own_pool = *route.pool()? == snapshot.pools[step.pool?].name;
+    route.fallback().filter(|_| is_own_pool).cloned()
+}
+
+fn rcode_sent(reason: Reason, rcode: u16) -> Option<String> {
+    (reason.outcome() != Outcome::Dropped).then(|| wire::rcode_text(rcode))
 }

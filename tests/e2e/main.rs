@@ -14,6 +14,7 @@ mod manual;
 mod monitoring;
 mod peers;
 mod policies;
+mod policy_follow_ups;
 mod policy_kit;
 mod proxy_in;
 mod resolvers;

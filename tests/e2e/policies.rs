@@ -4,7 +4,7 @@ use std::process::Command;
 
 use namegate_tests::*;
 
-fn builtin(module: &str, settings: Value) -> Value {
+pub fn builtin(module: &str, settings: Value) -> Value {
     json!({ "name": module, "module": format!("builtin:{module}"), "settings": settings })
 }
 
@@ -15,9 +15,19 @@ fn the_chain_runs_in_order_for_the_tenants_that_it_selects() {
         "router",
         json!({ "rules": [{ "suffix": "refused.test", "action": "refuse" }, { "pool": "other" }] }),
     );
-    let tenant = |tier| json!({ "labels": { "tier": tier }, "pools": ["other"], "policies": [misbehaving("own")] });
+    let tenant = |tier| {
+        json!({
+            "labels": { "tier": tier },
+            "pools": ["other"],
+            "policies": [misbehaving("own")],
+        })
+    };
     let change = json!({
-        "pools": { "other": { "backends": [other.address], "identity": "edns", "edns": { "code": 65431, "key": "backends" } } },
+        "pools": { "other": {
+            "backends": [other.address],
+            "identity": "edns",
+            "edns": { "code": 65431, "key": "backends" },
+        } },
         "policies": [patched(&steer, json!({ "select": { "tier": "free" } }))],
         "tenants": { "acme": tenant("free"), "globex": tenant("paid") },
     });
@@ -102,7 +112,10 @@ fn a_typo_in_settings_or_a_wrong_pin_rejects_the_apply() {
 fn cached_and_stale_answers_pass_through_the_response_hook() {
     let backend = Backend::start("main");
     let capped = patched(&misbehaving("cap"), json!({ "settings": { "max_ttl": 7 } }));
-    let change = json!({ "pools": { "main": { "cache": true } }, "tenants": { "acme": { "policies": [capped] } } });
+    let change = json!({
+        "pools": { "main": { "cache": true } },
+        "tenants": { "acme": { "policies": [capped] } },
+    });
     let proxy = Proxy::start(&patched(&two_tenants(&backend), change));
     assert_eq!(
         [ACME, ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").ttl()),
@@ -199,6 +212,8 @@ fn the_bundled_components_are_built_from_these_sources_and_pass_their_cases() {
         "rate-limit",
         "split",
         "rebind-guard",
+        "rewrite",
+        "dns64",
     ] {
         assert_has(
             &namegate(&repository("policies"), &["policy", "test", policy]).ok(),
@@ -240,4 +255,17 @@ fn components_of_contract_1_0_0_still_run() {
         ],
     )
     .ok();
+}
+
+/// These fixtures, and their cases, are never to be built or changed again either.
+#[test]
+fn components_of_contract_1_1_0_still_run() {
+    let fixtures = repository("tests/fixtures/contract-1.1.0");
+    for policy in ["rewrite", "dns64", "rebind-guard"] {
+        let cases = format!("{policy}.toml");
+        assert_has(
+            &namegate(&fixtures, &["policy", "test", &cases]).ok(),
+            &[" passed, 0 failed"],
+        );
+    }
 }

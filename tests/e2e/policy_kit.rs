@@ -135,7 +135,8 @@ fn a_panic_shows_its_line_and_a_failed_case_its_own() {
         ],
     );
 
-    let cases = "[[case]]\nquery = 'a.test'\nexpect = 'pass'\n[[case]]\nquery = 'a.test'\nexpect = 'drop'\n";
+    let cases = "[[case]]\nquery = 'a.test'\nexpect = 'pass'\n\
+        [[case]]\nquery = 'a.test'\nexpect = 'drop'\n";
     std::fs::write(directory.path().join("cases.toml"), cases).unwrap();
     assert_has(
         &kit(&["test"]).exits(1).stdout,
@@ -143,5 +144,62 @@ fn a_panic_shows_its_line_and_a_failed_case_its_own() {
             "cases.toml:5: a.test: expected drop, got pass",
             "1 passed, 1 failed",
         ],
+    );
+}
+
+#[test]
+fn the_kit_shows_a_policy_s_questions_and_takes_their_replies() {
+    let directory = tempfile::tempdir().unwrap();
+    let cases = "module = 'builtin:rewrite'\nsettings.rules = [{ from = 'old', to = 'new' }]\n\
+        [[case]]\nquery = 'a.old'\nexpect = 'ask a.new AAAA'\n\
+        [[case]]\nquery = 'a.old'\nexpect = 'ask'\nfollow_ups = [{ query = 'b.new' }]\n";
+    std::fs::write(directory.path().join("cases.toml"), cases).unwrap();
+    let kit = |arguments: &[&str]| namegate(directory.path(), &[&["policy"], arguments].concat());
+    assert_has(
+        &kit(&["run", "a.old"]).ok(),
+        &["ask a.new A", "--follow-up 'a.new A = RECORD'"],
+    );
+    let replied = |reply| kit(&["run", "a.old", "--follow-up", reply]);
+    assert_has(
+        &replied("a.new A = a.new 30 A 192.0.2.1").ok(),
+        &["answer NOERROR", "a.old 30 A 192.0.2.1"],
+    );
+    assert_has(
+        &replied("a.new A pool default = NXDOMAIN").ok(),
+        &["answer NXDOMAIN"],
+    );
+    assert_has(
+        &replied("a.new A pool other = NXDOMAIN").ok(),
+        &["a.new A pool other was not sent"],
+    );
+    assert_has(&replied("a.new A").exits(2).stderr, &["NAME TYPE = RECORD"]);
+    assert_has(
+        &kit(&["test"]).exits(1).stdout,
+        &[
+            "expected ask a.new AAAA, got ask a.new A",
+            "the follow-up b.new A, which was not sent",
+        ],
+    );
+    assert_has(
+        &kit(&["inspect", "builtin:rewrite"]).ok(),
+        &["1.1.0", "may ask"],
+    );
+    assert_has(
+        &kit(&["inspect", "builtin:rebind-guard"]).ok(),
+        &["alias", "never asks"],
+    );
+}
+
+#[test]
+fn a_missing_module_or_pool_is_explained_in_the_kit_s_terms() {
+    let directory = tempfile::tempdir().unwrap();
+    let run = |arguments: &[&str]| {
+        let command = [&["policy", "run", "a.test"], arguments].concat();
+        namegate(directory.path(), &command).exits(2).stderr
+    };
+    assert_has(&run(&[]), &["cannot be read", "namegate policy build"]);
+    assert_has(
+        &run(&["-m", "builtin:router", "-s", "{ rules = [{ pool = 'b' }] }"]),
+        &["builtin:router: it names pool \"b\"", "--pool"],
     );
 }

@@ -112,6 +112,30 @@ impl Policy for Misbehaving {
                 }]);
             }
             "pool" => return Verdict::Pool(labels.next().unwrap_or_default().into()),
+            "ask-pool" if !host::is_follow_up() => {
+                let pool = labels.next().unwrap_or_default();
+                return host::ask_pool(&query.name, query.qtype, pool)
+                    .map_or(Verdict::Drop, Verdict::Answer);
+            }
+            "ask-itself" => {
+                host::ask(&query.name, query.qtype);
+            }
+            "ask-nonsense" => {
+                host::ask("no..name", query.qtype);
+            }
+            "ask-origin" if host::is_follow_up() => {
+                let host::Question { name, qtype } = host::client_question();
+                return Verdict::answer(vec![text(query, &format!("{name} {qtype}"))]);
+            }
+            "ask-origin" => {
+                let reply = host::ask("ask-origin.elsewhere", rtype::TXT);
+                let records = reply.map_or(Vec::new(), |reply| reply.records);
+                let own = |record| ResourceRecord {
+                    name: query.name.clone(),
+                    ..record
+                };
+                return Verdict::answer(records.into_iter().map(own).collect());
+            }
             "calls" => return Verdict::answer(vec![text(query, &self.calls.to_string())]),
             "counter" => {
                 return Verdict::answer(vec![text(

@@ -1,11 +1,11 @@
 //! `builtin:rebind-guard`: keeps private addresses out of the replies of public pools, which stops
 //! DNS rebinding.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use namegate_policy::{
-    Interests, Policy, Prefix, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict,
-    Verdict, Zones, export_policy, host, rcode, rtype,
+    AliasPolicy, Interests, Policy, Prefix, Query, ResourceRecord, Response, ResponsePolicy,
+    ResponseVerdict, Verdict, Zones, export_policy, host, rcode, rtype,
 };
 use serde::Deserialize;
 
@@ -30,6 +30,20 @@ struct RebindGuard {
 }
 
 impl RebindGuard {
+    fn excepts_client_name(&self) -> bool {
+        !self.except.is_empty() && self.except.cover(&host::client_question().name)
+    }
+
+    /// `response` has lost its private addresses.
+    fn guard(&self, response: Response) -> ResponseVerdict {
+        host::metric_add("guarded", 1);
+        if self.refuse {
+            ResponseVerdict::refuse(rcode::REFUSED, "a public name has a private address")
+        } else {
+            ResponseVerdict::Replace(response)
+        }
+    }
+
     fn is_private(&self, address: IpAddr) -> bool {
         let address = address.to_canonical();
         self.ranges.iter().any(|range| range.contains(address))
@@ -49,6 +63,25 @@ impl RebindGuard {
                         || v6.is_unspecified()
                 }
             }
+    }
+}
+
+/// Gives whether it removed any record.
+fn remove_addresses(response: &mut Response, is_removed: impl Fn(IpAddr) -> bool) -> bool {
+    let before = response.records.len();
+    response
+        .records
+        .retain(|record| !addresses(record).into_iter().any(&is_removed));
+    response.records.len() < before
+}
+
+/// The IPv4 address within one that DNS64 made with the well-known prefix, 64:ff9b::/96.
+fn behind_nat64(address: IpAddr) -> Option<IpAddr> {
+    match address {
+        IpAddr::V6(v6) if matches!(v6.segments(), [0x64, 0xff9b, 0, 0, 0, 0, ..]) => {
+            Some(Ipv4Addr::from_bits(v6.to_bits() as u32).into())
+        }
+        _ => None,
     }
 }
 
@@ -112,25 +145,37 @@ impl ResponsePolicy for RebindGuard {
     }
 
     fn on_response(&mut self, query: &Query, mut response: Response) -> ResponseVerdict {
-        let before = response.records.len();
-        response.records.retain(|record| {
-            !addresses(record)
-                .into_iter()
-                .any(|address| self.is_private(address))
-        });
-        if response.records.len() == before
-            || self.except.cover(&query.name)
+        if !remove_addresses(&mut response, |address| self.is_private(address))
             || !host::default_pool().is_some_and(|pool| self.pools.contains(&pool))
+            || self.except.cover(&query.name)
+            || self.excepts_client_name()
         {
             return ResponseVerdict::Keep;
         }
-        host::metric_add("guarded", 1);
-        if self.refuse {
-            ResponseVerdict::refuse(rcode::REFUSED, "a public name has a private address")
-        } else {
-            ResponseVerdict::Replace(response)
-        }
+        self.guard(response)
     }
 }
 
-export_policy!(RebindGuard, responses);
+/// A guarded pool's alias may lead to a private address, though each step alone is sound.
+impl AliasPolicy for RebindGuard {
+    fn on_joined(
+        &mut self,
+        _: &Query,
+        mut response: Response,
+        pools: &[String],
+    ) -> ResponseVerdict {
+        let is_private = |address| {
+            self.is_private(address)
+                || behind_nat64(address).is_some_and(|ipv4| self.is_private(ipv4))
+        };
+        if !pools.iter().any(|pool| self.pools.contains(pool))
+            || !remove_addresses(&mut response, is_private)
+            || self.excepts_client_name()
+        {
+            return ResponseVerdict::Keep;
+        }
+        self.guard(response)
+    }
+}
+
+export_policy!(RebindGuard, responses, aliases);

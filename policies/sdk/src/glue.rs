@@ -4,7 +4,10 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use crate::{Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict};
+use self::aliases::exports::namegate::policy::alias_hook::{self, JoinedVerdict};
+use crate::{
+    AliasPolicy, Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict,
+};
 
 pub mod queries {
     wit_bindgen::generate!({
@@ -21,7 +24,17 @@ pub mod responses {
         world: "responses",
         pub_export_macro: true,
         export_macro_name: "export_responses",
-        with: { "namegate:policy/types@1.0.0": crate::glue::queries::namegate::policy::types },
+        with: { "namegate:policy/types@1.1.0": crate::glue::queries::namegate::policy::types },
+    });
+}
+
+pub mod aliases {
+    wit_bindgen::generate!({
+        path: "wit",
+        world: "aliases",
+        pub_export_macro: true,
+        export_macro_name: "export_aliases",
+        with: { "namegate:policy/types@1.1.0": crate::glue::queries::namegate::policy::types },
     });
 }
 
@@ -83,5 +96,16 @@ impl<P: ResponsePolicy> responses::exports::namegate::policy::response_hook::Gue
 
     fn on_response(query: Query, response: Response) -> ResponseVerdict {
         with_policy(|policy: &mut P| policy.on_response(&query, response))
+    }
+}
+
+impl<P: AliasPolicy> alias_hook::Guest for Export<P> {
+    fn on_joined(query: Query, response: Response, pools: Vec<String>) -> JoinedVerdict {
+        match with_policy(|policy: &mut P| policy.on_joined(&query, response, &pools)) {
+            ResponseVerdict::Keep => JoinedVerdict::Keep,
+            ResponseVerdict::Replace(response) => JoinedVerdict::Replace(response),
+            ResponseVerdict::Refuse(refusal) => JoinedVerdict::Refuse(refusal),
+            ResponseVerdict::Drop => JoinedVerdict::Drop,
+        }
     }
 }

@@ -2,12 +2,34 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use crate::Response;
 use crate::glue::queries::namegate::policy::host as raw;
 pub use crate::glue::queries::namegate::policy::host::{
-    Listing, counter_add, default_pool, label, log, metric_add, now_ms, parse_name, parse_record,
-    parse_type, query_edns, random, tenant,
+    Listing, Question, client_question, counter_add, default_pool, is_follow_up, is_signed, label,
+    log, metric_add, now_ms, parse_name, parse_record, parse_type, query_edns, random, tenant,
 };
 use crate::glue::queries::namegate::policy::types::Address;
+
+/// The reply to another question, which is resolved as if the client had asked it.
+///
+/// At first this gives `None`. Return any verdict then: the proxy ignores it, gets the reply, and
+/// calls the hook again. So ask before you count or log.
+///
+/// ```ignore
+/// let Some(reply) = host::ask("status.example", rtype::TXT) else {
+///     return Verdict::Pass;
+/// };
+/// ```
+///
+/// The question passes this policy too, where [`is_follow_up`] tells it from a client's.
+pub fn ask(name: &str, qtype: u16) -> Option<Response> {
+    raw::ask(name, qtype, None)
+}
+
+/// Like [`ask`], with a pool that the tenant was granted in place of the name's route.
+pub fn ask_pool(name: &str, qtype: u16, pool: &str) -> Option<Response> {
+    raw::ask(name, qtype, Some(pool))
+}
 
 pub fn client() -> IpAddr {
     from_contract(raw::client())
@@ -18,7 +40,7 @@ pub fn asked() -> IpAddr {
     from_contract(raw::asked())
 }
 
-/// One of the files in the policy's `lists`. The proxy holds it, so its size costs the policy nothing.
+/// One of the files in the policy's `lists`. The proxy holds it, so its size costs nothing.
 pub struct List {
     pub name: String,
     index: u32,

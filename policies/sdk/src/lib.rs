@@ -6,6 +6,7 @@ mod dns;
 #[doc(hidden)]
 pub mod glue;
 pub mod host;
+pub mod name;
 mod settings;
 
 pub use dns::{Transport, rcode, rtype};
@@ -45,6 +46,14 @@ pub trait ResponsePolicy: Policy {
     fn on_response(&mut self, query: &Query, response: Response) -> ResponseVerdict;
 }
 
+/// For a policy that also sees where a chain of aliases led. Export it with
+/// `export_policy!(MyPolicy, aliases)`, or `export_policy!(MyPolicy, responses, aliases)`.
+pub trait AliasPolicy: Policy {
+    /// `response` was joined from the replies of `pools`, and answers `query`.
+    fn on_joined(&mut self, query: &Query, response: Response, pools: &[String])
+    -> ResponseVerdict;
+}
+
 /// Makes a [`Policy`] the one that this component exports.
 #[macro_export]
 macro_rules! export_policy {
@@ -55,5 +64,13 @@ macro_rules! export_policy {
     ($policy:ty, responses) => {
         $crate::export_policy!($policy);
         $crate::glue::responses::export_responses!(NamegateExport with_types_in $crate::glue::responses);
+    };
+    ($policy:ty, aliases) => {
+        $crate::export_policy!($policy);
+        $crate::glue::aliases::export_aliases!(NamegateExport with_types_in $crate::glue::aliases);
+    };
+    ($policy:ty, responses, aliases) => {
+        $crate::export_policy!($policy, responses);
+        $crate::glue::aliases::export_aliases!(NamegateExport with_types_in $crate::glue::aliases);
     };
 }

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::name::is_within;
 use crate::{Verdict, host, rcode};
 
 /// A name and all the names below it.
@@ -16,31 +17,11 @@ pub struct Zone(String);
 
 impl Zone {
     pub fn covers(&self, name: &str) -> bool {
-        let zone = self.0.as_bytes();
-        if matches!(zone, [b'.']) {
-            return true;
-        }
-        let Some(at) = name.len().checked_sub(zone.len()) else {
-            return false;
-        };
-        let (below, tail) = name.as_bytes().split_at(at);
-        matches!(below, [] | [.., b'.']) && is_same(tail, zone)
+        is_within(name, &self.0)
     }
-}
 
-/// For texts of one length. WebAssembly's `memcmp` takes a byte at a time, and each costs fuel.
-fn is_same(a: &[u8], b: &[u8]) -> bool {
-    let word = |bytes: &[u8; 8]| u64::from_ne_bytes(*bytes);
-    match (a.last_chunk(), b.last_chunk()) {
-        (Some(end_a), Some(end_b)) => {
-            word(end_a) == word(end_b)
-                && a.as_chunks()
-                    .0
-                    .iter()
-                    .zip(b.as_chunks().0)
-                    .all(|(a, b)| word(a) == word(b))
-        }
-        _ => a == b,
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
 }
 
@@ -128,6 +109,10 @@ impl Prefix {
 
     pub fn contains(&self, address: IpAddr) -> bool {
         self.0.contains(&address)
+    }
+
+    pub fn length(&self) -> u8 {
+        self.0.prefix_len()
     }
 
     pub fn first(&self) -> IpAddr {

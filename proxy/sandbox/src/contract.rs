@@ -1,13 +1,14 @@
 //! Checks that a component fits the contract, and links it to the host.
 
 use namegate_core::diagnostic::ParseError;
+use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, InstancePre};
 
 use crate::host::HostState;
-use crate::{Sandbox, query_hook, response_hook};
+use crate::{Sandbox, alias_hook, query_hook, response_hook};
 
 pub const CONTRACT: &str = include_str!("../assets/wit/policy.wit");
-pub const CONTRACT_VERSION: &str = "1.0.0";
+pub const CONTRACT_VERSION: &str = "1.1.0";
 pub const MAX_MODULE_BYTES: usize = 4 << 20;
 
 /// A component that compiled, and that fits the contract.
@@ -16,12 +17,15 @@ pub struct CompiledModule {
     pub(crate) linked: InstancePre<HostState>,
     pub(crate) query_hook: query_hook::GuestIndices,
     pub(crate) response_hook: Option<response_hook::GuestIndices>,
+    pub(crate) alias_hook: Option<alias_hook::GuestIndices>,
 }
 
 /// The full names of what a component imports and exports.
 pub struct Interfaces {
     pub imports: Vec<String>,
     pub exports: Vec<String>,
+    /// Whether it imports the host's `ask`.
+    pub can_ask: bool,
 }
 
 impl CompiledModule {
@@ -47,8 +51,13 @@ impl CompiledModule {
         if interfaces.hooks().contains(&"response") {
             response_hook = Some(response_hook::GuestIndices::new(&linked)?);
         }
+        let mut alias_hook = None;
+        if interfaces.hooks().contains(&"alias") {
+            alias_hook = Some(alias_hook::GuestIndices::new(&linked)?);
+        }
         Ok(Self {
             interfaces,
+            alias_hook,
             query_hook: query_hook::GuestIndices::new(&linked)?,
             response_hook,
             linked,
@@ -77,7 +86,12 @@ impl Interfaces {
     fn of(component: &Component) -> Self {
         let engine = component.engine();
         let outline = component.component_type();
+        let can_ask = outline.imports(engine).any(|(_, import)| match import.ty {
+            ComponentItem::ComponentInstance(it) => it.get_export(engine, "ask").is_some(),
+            _ => false,
+        });
         Self {
+            can_ask,
             imports: outline
                 .imports(engine)
                 .map(|(name, _)| name.into())

@@ -10,7 +10,7 @@ use crate::bindings::namegate::policy::host;
 use crate::bindings::namegate::policy::types::{
     Address, Refusal, ResourceRecord, Response, Section,
 };
-use crate::{query_hook, response_hook};
+use crate::{alias_hook, query_hook, response_hook};
 
 impl From<IpAddr> for Address {
     fn from(address: IpAddr) -> Self {
@@ -120,6 +120,17 @@ impl From<response_hook::ResponseVerdict> for Verdict {
             response_hook::ResponseVerdict::Replace(response) => response.into(),
             response_hook::ResponseVerdict::Refuse(refusal) => refusal.into(),
             response_hook::ResponseVerdict::Drop => Self::Drop,
+        }
+    }
+}
+
+impl From<alias_hook::JoinedVerdict> for Verdict {
+    fn from(verdict: alias_hook::JoinedVerdict) -> Self {
+        match verdict {
+            alias_hook::JoinedVerdict::Keep => Self::Pass,
+            alias_hook::JoinedVerdict::Replace(response) => response.into(),
+            alias_hook::JoinedVerdict::Refuse(refusal) => refusal.into(),
+            alias_hook::JoinedVerdict::Drop => Self::Drop,
         }
     }
 }

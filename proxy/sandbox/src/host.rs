@@ -6,18 +6,24 @@ use std::time::{Duration, SystemTime};
 
 use namegate_core::client::Client;
 use namegate_core::diagnostic::printable;
+use namegate_core::history::History;
 use namegate_core::ids::{PoolSlot, TenantSlot};
 use namegate_core::list::List;
 use namegate_core::name::{self, Name};
 use namegate_core::policy::PolicyCall;
 use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
-use namegate_core::wire::{self, Record, edns};
+use namegate_core::verdict::Question;
+use namegate_core::wire::{self, Answer, Record, edns};
 use wasmtime::{Result, StoreLimits, StoreLimitsBuilder, Trap, bail, format_err};
 
-use crate::bindings::namegate::policy::host::{Host, Listing};
-use crate::bindings::namegate::policy::types::{self, Address, Edns, EdnsOption, ResourceRecord};
-use crate::{ConfiguredPolicy, Lists, MEMORY_BYTES};
+use crate::bindings::namegate::policy::host::{self, Host, Listing};
+use crate::bindings::namegate::policy::types::{
+    self, Address, Edns, EdnsOption, ResourceRecord, Response,
+};
+use crate::{
+    ConfiguredPolicy, FUEL_PER_RECORD, FUEL_PER_REPLY_BYTE, Lists, MAX_REPLY_FUEL, MEMORY_BYTES,
+};
 
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
 const CALL_FUEL: u64 = 200;
@@ -37,10 +43,14 @@ pub(crate) type LocalSnapshot = Rc<Arc<Snapshot>>;
 pub(crate) struct HostState {
     lists: Lists,
     limits: StoreLimits,
+    /// A module that cannot ask is spared the copy of the replies.
+    can_ask: bool,
     /// `None` between calls, and during `configure`.
     context: Option<Context>,
     /// The query's OPT data.
     options: Vec<u8>,
+    /// The name that the client asked, in wire form.
+    client_name: Vec<u8>,
     /// What is left for the host's own work in this call.
     fuel: u64,
     logs: Vec<String>,
@@ -61,6 +71,13 @@ struct Context {
     dnssec_ok: bool,
     now: Time,
     effects: Effects,
+    is_signed: bool,
+    client_qtype: u16,
+    is_follow_up: bool,
+    /// To the questions that policies have asked about this query.
+    replies: Vec<(Question, Answer)>,
+    /// The first question of this call that has no reply yet.
+    unanswered: Option<Question>,
 }
 
 impl Context {
@@ -85,8 +102,10 @@ impl HostState {
         Self {
             lists: policy.lists.clone(),
             limits: limits.build(),
+            can_ask: policy.module.interfaces.can_ask,
             context: None,
             options: Vec::new(),
+            client_name: Vec::new(),
             fuel: 0,
             logs: Vec::new(),
             panic: None,
@@ -122,6 +141,18 @@ impl HostState {
         effects: Effects,
     ) {
         call.query.options().clone_into(&mut self.options);
+        let mut client_name = call.query.name();
+        let mut client_qtype = call.query.qtype();
+        let mut replies = Vec::new();
+        if let Some(history) = call.history {
+            let (name, qtype) = history.client_question();
+            client_name = name.wire();
+            client_qtype = qtype;
+            if self.can_ask {
+                replies = history.replies().to_vec();
+            }
+        }
+        client_name.clone_into(&mut self.client_name);
         self.context = Some(Context {
             snapshot: snapshot.clone(),
             tenant: call.tenant.slot,
@@ -132,7 +163,27 @@ impl HostState {
             dnssec_ok: call.query.edns_flags() & edns::DNSSEC_OK != 0,
             now: call.now,
             effects,
+            is_signed: call.query.layout.signed,
+            client_qtype,
+            is_follow_up: call.history.is_some_and(History::is_policy_follow_up),
+            replies,
+            unanswered: None,
         });
+    }
+
+    /// The fuel that this call earns for the records that `ask` can give it.
+    #[inline]
+    pub fn reply_fuel(&self) -> u64 {
+        let replies = self.context.iter().flat_map(|context| &context.replies);
+        let records = replies.flat_map(|(_, reply)| &reply.records);
+        let earned =
+            |record: &Record| FUEL_PER_RECORD + FUEL_PER_REPLY_BYTE * record.data.len() as u64;
+        records.map(earned).sum::<u64>().min(MAX_REPLY_FUEL)
+    }
+
+    #[inline]
+    pub fn take_question(&mut self) -> Option<Question> {
+        self.context.as_mut()?.unanswered.take()
     }
 
     /// Gives what the policy logged.
@@ -154,9 +205,7 @@ impl HostState {
     }
 
     fn context(&self) -> Result<&Context> {
-        self.context
-            .as_ref()
-            .ok_or_else(|| format_err!("it asked about a query while it was being configured"))
+        self.context.as_ref().ok_or_else(no_query)
     }
 
     fn list(&self, index: u32) -> Result<&List> {
@@ -165,6 +214,10 @@ impl HostState {
         };
         Ok(list)
     }
+}
+
+fn no_query() -> wasmtime::Error {
+    format_err!("it asked about a query while it was being configured")
 }
 
 /// The fuel for parsing a name. One that is not ASCII goes through IDNA, which is far slower.
@@ -222,6 +275,42 @@ impl Host for HostState {
             dnssec_ok: context.dnssec_ok,
             options,
         }))
+    }
+
+    fn is_signed(&mut self) -> Result<bool> {
+        self.spend(0)?;
+        Ok(self.context()?.is_signed)
+    }
+
+    fn client_question(&mut self) -> Result<host::Question> {
+        self.spend(self.client_name.len() * 8)?;
+        Ok(host::Question {
+            qtype: self.context()?.client_qtype,
+            name: name::to_text(&self.client_name),
+        })
+    }
+
+    fn is_follow_up(&mut self) -> Result<bool> {
+        self.spend(0)?;
+        Ok(self.context()?.is_follow_up)
+    }
+
+    fn ask(&mut self, name: String, qtype: u16, pool: Option<String>) -> Result<Option<Response>> {
+        self.spend(name_fuel(&name, 20) + pool.as_ref().map_or(0, String::len))?;
+        let name = match name.parse() {
+            Ok(name) => name,
+            Err(error) => bail!("it asked for {name:?}, which {error}"),
+        };
+        let question = Question { name, qtype, pool };
+        let context = self.context.as_mut().ok_or_else(no_query)?;
+        let Some((_, reply)) = context.replies.iter().find(|(known, _)| *known == question) else {
+            context.unanswered.get_or_insert(question);
+            return Ok(None);
+        };
+        let response = Response::from(reply);
+        let copy_fuel = |record: &ResourceRecord| 200 + record.name.len() + record.data.len();
+        self.spend(response.records.iter().map(copy_fuel).sum())?;
+        Ok(Some(response))
     }
 
     fn counter_add(&mut self, key: String, amount: u64, window_ms: u32) -> Result<u64> {

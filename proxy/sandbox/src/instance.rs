@@ -8,11 +8,11 @@ use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
 use wasmtime::{Store, Trap};
 
-use crate::bindings::namegate::policy::types::{Query, Response};
+use crate::bindings::namegate::policy::types::Query;
 use crate::host::HostState;
 use crate::{
-    ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, query_hook,
-    response_hook,
+    ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, alias_hook,
+    query_hook, response_hook,
 };
 
 /// Matching is not metered, so a hook that wants more types and codes than this sees every reply.
@@ -24,6 +24,7 @@ namegate_core::keywords! {
         #[default]
         Query = "query",
         Response = "response",
+        Alias = "alias",
     }
 }
 
@@ -32,12 +33,15 @@ namegate_core::keywords! {
 pub(crate) enum Hook<'a> {
     Query,
     Response(&'a Answer),
+    /// With the names of the pools that it came from.
+    Joined(&'a Answer, &'a [String]),
 }
 
 pub(crate) struct Instance {
     store: Store<HostState>,
     query_hook: query_hook::Guest,
     response_hook: Option<response_hook::Guest>,
+    alias_hook: Option<alias_hook::Guest>,
 }
 
 pub(crate) enum StartError {
@@ -57,6 +61,7 @@ impl Hook<'_> {
         match self {
             Self::Query => HookKind::Query,
             Self::Response(_) => HookKind::Response,
+            Self::Joined(..) => HookKind::Alias,
         }
     }
 }
@@ -79,13 +84,22 @@ impl Instance {
                 Some(hook) => Some(hook.load(&mut *store, &instance)?),
                 None => None,
             };
-            Ok((module.query_hook.load(store, &instance)?, response_hook))
+            let alias_hook = match &module.alias_hook {
+                Some(hook) => Some(hook.load(&mut *store, &instance)?),
+                None => None,
+            };
+            Ok((
+                module.query_hook.load(store, &instance)?,
+                response_hook,
+                alias_hook,
+            ))
         });
-        let (query_hook, response_hook) = hooks.map_err(StartError::Failed)?;
+        let (query_hook, response_hook, alias_hook) = hooks.map_err(StartError::Failed)?;
         let mut instance = Self {
             store,
             query_hook,
             response_hook,
+            alias_hook,
         };
         let declaration = instance.configure(policy, fuel)?;
         Ok((instance, declaration))
@@ -126,25 +140,26 @@ impl Instance {
         hook: Hook<'_>,
         fuel: &mut u64,
     ) -> Result<Verdict, PolicyFailure> {
-        match hook {
-            Hook::Query => metered(&mut self.store, QUERY_FUEL, fuel, |store| {
-                Ok(self.query_hook.call_on_query(store, query)?.into())
-            }),
-            Hook::Response(answer) => {
-                let Some(guest) = &self.response_hook else {
-                    return Ok(Verdict::Pass);
-                };
-                let response = Response::from(answer);
-                metered(&mut self.store, allowance_for(answer), fuel, |store| {
-                    Ok(guest.call_on_response(store, query, &response)?.into())
-                })
-            }
-        }
+        let shown = match hook {
+            Hook::Query => 0,
+            Hook::Response(answer) | Hook::Joined(answer, _) => answer.records.len(),
+        };
+        let allowance = QUERY_FUEL + FUEL_PER_RECORD * shown as u64 + self.host().reply_fuel();
+        let verdict = metered(&mut self.store, allowance, fuel, |store| {
+            Ok(match (hook, &self.response_hook, &self.alias_hook) {
+                (Hook::Query, ..) => self.query_hook.call_on_query(store, query)?.into(),
+                (Hook::Response(answer), Some(guest), _) => {
+                    guest.call_on_response(store, query, &answer.into())?.into()
+                }
+                (Hook::Joined(answer, pools), _, Some(guest)) => guest
+                    .call_on_joined(store, query, &answer.into(), pools)?
+                    .into(),
+                _ => Verdict::Pass,
+            })
+        })?;
+        // A hook that lacked a reply has not decided yet, whatever it returned.
+        Ok(self.host().take_question().map_or(verdict, Verdict::Ask))
     }
-}
-
-fn allowance_for(shown: &Answer) -> u64 {
-    QUERY_FUEL + FUEL_PER_RECORD * shown.records.len() as u64
 }
 
 /// `None` if the hook wants no reply.

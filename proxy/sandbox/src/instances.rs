@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use lru::LruCache;
-use namegate_core::ids::{PolicySerial, TenantSerial, TenantSlot};
+use namegate_core::ids::{PolicySerial, PoolSlot, TenantSerial, TenantSlot};
 use namegate_core::name;
 use namegate_core::policy::PolicyCall;
 use namegate_core::rules::Module;
@@ -172,6 +172,13 @@ impl Scope {
             (Module::Builtin(_), _) | (_, None) => Self::Shared,
         }
     }
+}
+
+pub(crate) fn pool_names(call: &PolicyCall<'_>, pools: &[PoolSlot]) -> Vec<String> {
+    pools
+        .iter()
+        .map(|slot| call.snapshot.pools[*slot].name.to_string())
+        .collect()
 }
 
 fn describe_query(call: &PolicyCall<'_>, query: &mut Query) {

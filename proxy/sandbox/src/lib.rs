@@ -25,7 +25,7 @@ use namegate_core::verdict::{FailureKind, PolicyFailure};
 use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Config, Engine, OperatorCost};
 
-use self::bindings::exports::namegate::policy::{query_hook, response_hook};
+use self::bindings::exports::namegate::policy::{alias_hook, query_hook, response_hook};
 pub use self::contract::{
     CONTRACT, CONTRACT_VERSION, CompiledModule, Interfaces, MAX_MODULE_BYTES,
 };
@@ -39,7 +39,7 @@ pub use self::tracer::{Step, Tracer};
 mod bindings {
     wasmtime::component::bindgen!({
         path: "assets/wit",
-        world: "policy-with-responses",
+        world: "policy-with-all-hooks",
         imports: { default: trappable },
     });
 }
@@ -47,6 +47,10 @@ mod bindings {
 /// About 50 µs.
 pub const QUERY_FUEL: u64 = 200_000;
 const FUEL_PER_RECORD: u64 = 4_000;
+/// A policy that asks usually edits the reply's records, and longer ones take more work.
+const FUEL_PER_REPLY_BYTE: u64 = 200;
+/// The most that the replies to a policy's questions add to one call: about 2 ms.
+const MAX_REPLY_FUEL: u64 = 8_000_000;
 const START_FUEL: u64 = 20_000_000;
 const MEMORY_BYTES: usize = 16 << 20;
 const STACK_BYTES: usize = 256 << 10;
@@ -81,7 +85,7 @@ impl Sandbox {
             .generate_address_map(false);
         let engine = Engine::new(&config)?;
         let mut linker = Linker::new(&engine);
-        bindings::PolicyWithResponses::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
+        bindings::PolicyWithAllHooks::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         Ok(Self { engine, linker })
     }
 }
@@ -142,5 +146,7 @@ pub fn builtin_bytes(module: Builtin) -> &'static [u8] {
         Builtin::RateLimit => include_bytes!("../assets/built/rate-limit.wasm"),
         Builtin::Split => include_bytes!("../assets/built/split.wasm"),
         Builtin::RebindGuard => include_bytes!("../assets/built/rebind-guard.wasm"),
+        Builtin::Rewrite => include_bytes!("../assets/built/rewrite.wasm"),
+        Builtin::Dns64 => include_bytes!("../assets/built/dns64.wasm"),
     }
 }

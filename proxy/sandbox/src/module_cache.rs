@@ -177,9 +177,9 @@ impl ModuleCache {
         }
         Ok(LoadedPolicy {
             program: Program {
+                has_joined_hook: policy.module.alias_hook.is_some(),
                 handle: Arc::new(policy),
                 interests: declaration.interests,
-                has_joined_hook: false,
             },
             pools: declaration.pools,
         })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use namegate_core::ids::{TenantSerial, TenantSlot};
+use namegate_core::ids::{PoolSlot, TenantSerial, TenantSlot};
 use namegate_core::name;
 use namegate_core::policy::{BudgetClass, Policies, PolicyCall, Quota, Usage};
 use namegate_core::rules::{Mode, Module};
@@ -16,7 +16,7 @@ use namegate_core::wire::{Answer, type_text};
 use crate::ConfiguredPolicy;
 use crate::host::Effects;
 use crate::instance::Hook;
-use crate::instances::Instances;
+use crate::instances::{Instances, pool_names};
 
 /// The clocks by which a call that takes longer than its fuel explains is noticed and charged.
 #[derive(Clone, Copy)]
@@ -158,6 +158,15 @@ impl Policies for Runner {
         response: &Answer,
     ) -> Result<Verdict, PolicyFailure> {
         self.run(call, Hook::Response(response))
+    }
+
+    fn on_joined(
+        &mut self,
+        call: &PolicyCall<'_>,
+        response: &Answer,
+        pools: &[PoolSlot],
+    ) -> Result<Verdict, PolicyFailure> {
+        self.run(call, Hook::Joined(response, &pool_names(call, pools)))
     }
 
     fn report(&mut self, call: &PolicyCall<'_>, result: Result<&Verdict, &PolicyFailure>) {

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 
 use namegate_core::diagnostic::printable;
+use namegate_core::history::History;
+use namegate_core::ids::PoolSlot;
 use namegate_core::policy::{Policies, PolicyCall};
 use namegate_core::rules::Mode;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::verdict::{PolicyFailure, Verdict};
-use namegate_core::wire::{Answer, rcode_text};
+use namegate_core::wire::{Answer, rcode_text, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ConfiguredPolicy;
 use crate::host::Effects;
 use crate::instance::{Hook, HookKind};
-use crate::instances::Instances;
+use crate::instances::{Instances, pool_names};
 
 pub struct Tracer {
     instances: Instances,
@@ -25,9 +27,11 @@ pub struct Tracer {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, Serialize)]
 pub struct Step {
     pub policy: String,
-    /// `query` or `response`.
+    /// `query`, `response` or `alias`.
     #[schemars(with = "String")]
     pub hook: HookKind,
+    /// The name and type of the follow-up that it was called for. Absent for the client's query.
+    pub follow_up: Option<String>,
     pub shadow: bool,
     /// Like `pass`, `pool private` or `refuse NXDOMAIN`; `failure` if it gave none that counts.
     pub verdict: String,
@@ -58,6 +62,7 @@ impl Tracer {
         let mut step = Step {
             policy: policy.config.name.to_string(),
             hook: hook.kind(),
+            follow_up: follow_up_of(call),
             shadow: policy.config.mode == Mode::Shadow,
             ..Step::default()
         };
@@ -83,6 +88,15 @@ impl Policies for Tracer {
         response: &Answer,
     ) -> Result<Verdict, PolicyFailure> {
         self.run(call, Hook::Response(response))
+    }
+
+    fn on_joined(
+        &mut self,
+        call: &PolicyCall<'_>,
+        response: &Answer,
+        pools: &[PoolSlot],
+    ) -> Result<Verdict, PolicyFailure> {
+        self.run(call, Hook::Joined(response, &pool_names(call, pools)))
     }
 
     /// The pipeline reports each call before it makes the next, so this is about the last step.
@@ -126,4 +140,15 @@ impl Step {
             _ => {}
         }
     }
+}
+
+fn follow_up_of(call: &PolicyCall<'_>) -> Option<String> {
+    let name = call.query.canonical_name();
+    let qtype = call.query.qtype();
+    let is_follow_up = |history: &History| {
+        history.is_policy_follow_up() || history.client_question() != (&name, qtype)
+    };
+    call.history
+        .is_some_and(is_follow_up)
+        .then(|| format!("{name} {}", type_text(qtype)))
 }

@@ -66,9 +66,7 @@ pub(super) async fn explain(
         parameters.from,
         parameters.transport.unwrap_or(Transport::Udp),
     );
-    match off_thread(move || Explainer::new(snapshot, Effects::DryRun).explain(&question, None))
-        .await
-    {
+    match off_thread(move || Explainer::new(snapshot, Effects::DryRun).explain(&question)).await {
         Ok(explanation) => Ok(Json(explanation)),
         Err(why) => Err(ApiError::bad_request(why, "ask something else")),
     }

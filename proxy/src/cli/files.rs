@@ -153,7 +153,7 @@ pub fn explain(Explain { query, to, rules }: Explain, config: &Config, output: O
         query.transport,
     );
     let explanation = Explainer::new(snapshot, namegate_sandbox::Effects::DryRun)
-        .explain(&question, None)
+        .explain(&question)
         .map_err(anyhow::Error::msg)?;
     output.show(&explanation, || output::explanation_lines(&explanation));
     Ok(Exit::Done)

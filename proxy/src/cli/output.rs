@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::FixableError;
-use crate::explain::Explanation;
+use crate::explain::{Explanation, FollowUp};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Exit {
@@ -171,6 +171,24 @@ pub fn step_lines(label: &str, subject: &str, step: &Step) -> Vec<String> {
     lines
 }
 
+pub fn follow_up_line(follow_up: &FollowUp) -> String {
+    let mut text = format!(
+        "{} {} ({})",
+        follow_up.name, follow_up.qtype, follow_up.cause
+    );
+    if let Some(route) = &follow_up.route {
+        text += &format!(", route {}", route.zone);
+    }
+    if let Some(pool) = &follow_up.pool {
+        text += &format!(", pool {pool}");
+    }
+    if let Some(reason) = follow_up.reason {
+        let rcode = follow_up.rcode.as_deref().unwrap_or("no reply");
+        text += &format!(": {rcode} ({reason})");
+    }
+    row("follow-up", text)
+}
+
 pub fn explanation_lines(it: &Explanation) -> Vec<String> {
     let mut lines = vec![row(
         "query",
@@ -185,11 +203,14 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
             .iter()
             .map(|route| row("route", format_args!("{} -> {}", route.zone, route.target))),
     );
-    lines.extend(
-        it.policies
-            .iter()
-            .flat_map(|step| step_lines("policy", &format!("{}: ", step.policy), step)),
-    );
+    for step in &it.policies {
+        let subject = match &step.follow_up {
+            Some(asked) => format!("{}, for {asked}: ", step.policy),
+            None => format!("{}: ", step.policy),
+        };
+        lines.extend(step_lines("policy", &subject, step));
+    }
+    lines.extend(it.follow_ups.iter().map(follow_up_line));
     if let Some((pool, identity)) = it.pool.as_ref().zip(it.identity) {
         let backends: Vec<String> = it.backends.iter().map(ToString::to_string).collect();
         lines.push(row(
@@ -209,6 +230,12 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
                 format_args!("none, under identity \"{identity}\""),
             ),
         });
+    }
+    if let Some(fallback) = &it.fallback {
+        lines.push(row(
+            "fallback",
+            format_args!("{fallback}, if that pool says NXDOMAIN"),
+        ));
     }
     lines.extend(it.reason.map(|reason| {
         row(

@@ -115,6 +115,8 @@ crate::keywords! {
         RateLimit = "rate-limit",
         Split = "split",
         RebindGuard = "rebind-guard",
+        Rewrite = "rewrite",
+        Dns64 = "dns64",
     }
 }
 

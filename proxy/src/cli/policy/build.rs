@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow};
 use namegate_core::digest::Digest;
-use namegate_sandbox::CONTRACT;
+use namegate_sandbox::{CONTRACT, CONTRACT_VERSION};
 use serde_json::{Value, json};
 use wit_component::{ComponentEncoder, StringEncoding};
 
@@ -15,6 +15,7 @@ use crate::cli::{Outcome, files};
 use crate::error::FixableError;
 
 const TARGET: &str = "wasm32-unknown-unknown";
+const EARLIER_VERSIONS: [&str; 1] = ["1.0.0"];
 
 macro_rules! asset {
     ($path:literal) => {
@@ -40,6 +41,7 @@ pub fn new_project(directory: &Path, output: Output) -> Outcome {
         ("sdk/src/dns.rs", asset!("sdk/dns.rs")),
         ("sdk/src/glue.rs", asset!("sdk/glue.rs")),
         ("sdk/src/host.rs", asset!("sdk/host.rs")),
+        ("sdk/src/name.rs", asset!("sdk/name.rs")),
         ("sdk/src/settings.rs", asset!("sdk/settings.rs")),
         ("sdk/wit/policy.wit", CONTRACT),
     ];
@@ -112,25 +114,35 @@ fn mentions(module: &[u8], name: &str) -> bool {
 fn componentise(mut module: Vec<u8>) -> anyhow::Result<Vec<u8>> {
     // A module from a toolchain that knows nothing of components does not name its world.
     if !mentions(&module, "component-type") {
-        let world = if mentions(&module, "namegate:policy/response-hook@") {
-            "policy-with-responses"
-        } else {
-            "policy"
-        };
-        let mut contract = wit_parser::Resolve::default();
-        let package = contract.push_str("policy.wit", CONTRACT)?;
-        let world = contract.select_world(&[package], Some(world))?;
-        wit_component::embed_component_metadata(
-            &mut module,
-            &contract,
-            world,
-            StringEncoding::UTF8,
-        )?;
+        embed_worlds(&mut module)?;
     }
     ComponentEncoder::default()
         .validate(true)
         .module(&module)?
         .encode()
+}
+
+/// Tells the version of the contract, and the hooks, from the names that the module exports.
+fn embed_worlds(module: &mut Vec<u8>) -> anyhow::Result<()> {
+    // The contract only grows, so under an earlier version's name it still describes that version.
+    let version = EARLIER_VERSIONS
+        .into_iter()
+        .find(|version| mentions(module, &format!("namegate:policy/query-hook@{version}#")))
+        .unwrap_or(CONTRACT_VERSION);
+    let text = CONTRACT.replace(&format!("@{CONTRACT_VERSION};"), &format!("@{version};"));
+    let mut worlds = vec!["policy"];
+    for (hook, world) in [("response-hook", "responses"), ("alias-hook", "aliases")] {
+        if mentions(module, &format!("namegate:policy/{hook}@")) {
+            worlds.push(world);
+        }
+    }
+    let mut contract = wit_parser::Resolve::default();
+    let package = contract.push_str("policy.wit", &text)?;
+    for world in worlds {
+        let world = contract.select_world(&[package], Some(world))?;
+        wit_component::embed_component_metadata(module, &contract, world, StringEncoding::UTF8)?;
+    }
+    Ok(())
 }
 
 /// Gives the path of the core module.

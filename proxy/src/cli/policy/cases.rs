@@ -8,12 +8,12 @@ use namegate_core::client::Transport;
 use namegate_core::diagnostic::ParseError;
 use namegate_core::document::{Document, Fields, Node, Number, Reader};
 use namegate_core::name::Name;
-use namegate_core::wire::{Answer, Record, parse_rcode};
+use namegate_core::wire::{Record, parse_rcode};
 
 use super::harness::Fixture;
+use super::replies::{Replies, parse_follow_up, parse_question, to_answer};
 use crate::cli::output::Failure;
 use crate::control::read_text;
-use crate::explain::parse_type;
 
 pub const DEFAULT_FILE: &str = "cases.toml";
 const FIXTURE_KEYS: &[&str] = &["settings", "lists", "labels", "pools", "tenant"];
@@ -27,9 +27,12 @@ const CASE_KEYS: &[&str] = &[
     "reply_rcode",
     "expect",
     "expect_reply",
+    "expect_joined",
+    "follow_ups",
     "records",
     "log",
 ];
+const FOLLOW_UP_KEYS: &[&str] = &["query", "reply", "reply_rcode"];
 
 pub struct Cases {
     pub fixture: Fixture,
@@ -46,9 +49,10 @@ pub struct Case {
     pub client: Option<IpAddr>,
     pub transport: Transport,
     pub repeat: u32,
-    pub reply: Option<Answer>,
+    pub replies: Replies,
     pub expect: String,
     pub expect_reply: Option<String>,
+    pub expect_joined: Option<String>,
     pub records: Option<Vec<Record>>,
     pub log: Option<String>,
 }
@@ -122,16 +126,17 @@ fn read_case<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>, shared: &Fixture) 
     let title = read_string(reader, &fields, "name");
     let expect = read_string(reader, &fields, "expect");
     let expect_reply = read_string(reader, &fields, "expect_reply");
+    let expect_joined = read_string(reader, &fields, "expect_joined");
     let log = read_string(reader, &fields, "log");
-    let reply = read_reply(reader, &fields);
+    let replies = read_replies(reader, &fields);
     let records = read_records(reader, &fields, "records");
     let client = read_with(reader, &fields, "client", |text| {
         text.parse()
             .map_err(|_| ParseError::new("is not an address", "write it like 10.0.0.1"))
     });
-    if expect_reply.is_none() {
+    if expect_reply.is_none() && expect_joined.is_none() {
         reader.required(&fields, "expect", "\"pass\"");
-    } else if reply.is_none() {
+    } else if expect_reply.is_some() && replies.to_query.is_none() {
         reader.problem(
             node,
             "this case expects something of a reply, but has none",
@@ -152,30 +157,41 @@ fn read_case<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>, shared: &Fixture) 
         client,
         transport: transport.unwrap_or(Transport::Udp),
         repeat: repeat.unwrap_or_default().0,
-        reply,
+        replies,
         expect: expect.unwrap_or_else(|| "pass".into()),
         expect_reply,
+        expect_joined,
         records,
         log,
     })
 }
 
-/// `NAME [TYPE]`.
-fn parse_question(text: &str) -> Result<(Name, u16), ParseError> {
-    let text = text.trim();
-    let (name, qtype) = text.split_once(char::is_whitespace).unwrap_or((text, "A"));
-    Ok((name.parse()?, parse_type(qtype.trim())?))
+fn read_replies<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>) -> Replies {
+    let mut replies = Replies::default();
+    let records = read_records(reader, fields, "reply");
+    let rcode = read_rcode(reader, fields);
+    if records.is_some() || rcode.is_some() {
+        replies.to_query = Some(to_answer(rcode, records.unwrap_or_default()));
+    }
+    let items = fields.get("follow_ups").and_then(|node| reader.array(node));
+    for item in items.unwrap_or_default() {
+        let Some(fields) = reader.table(item, "a follow-up", FOLLOW_UP_KEYS) else {
+            continue;
+        };
+        reader.required(&fields, "query", "\"www.example A\"");
+        let records = read_records(reader, &fields, "reply");
+        let rcode = read_rcode(reader, &fields);
+        if let Some(question) = read_with(reader, &fields, "query", parse_follow_up) {
+            replies.add_follow_up(question, rcode, records.unwrap_or_default());
+        }
+    }
+    replies
 }
 
-fn read_reply<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>) -> Option<Answer> {
-    let records = read_records(reader, fields, "reply");
-    let rcode = read_with(reader, fields, "reply_rcode", |text| {
+fn read_rcode<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>) -> Option<u16> {
+    read_with(reader, fields, "reply_rcode", |text| {
         parse_rcode(text)
             .ok_or_else(|| ParseError::new("is not a response code", "write it like NXDOMAIN"))
-    });
-    (records.is_some() || rcode.is_some()).then(|| Answer {
-        rcode: rcode.unwrap_or(0),
-        records: records.unwrap_or_default(),
     })
 }
 

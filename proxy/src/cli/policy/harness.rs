@@ -11,16 +11,16 @@ use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::rules::Builtin;
 use namegate_core::snapshot::{Resources, Snapshot};
-use namegate_core::wire::Answer;
 use namegate_sandbox::compile::Compiler;
 use namegate_sandbox::{
-    CompiledModule, Effects, LoadError, ModuleCache, Sandbox, Step, builtin_bytes,
+    CompiledModule, Effects, HookKind, LoadError, ModuleCache, Sandbox, Step, builtin_bytes,
 };
 use serde_json::{Value, json};
 
+use super::replies::Replies;
 use crate::cli::output::Failure;
 use crate::control::{LocalFiles, MAX_FILE_BYTES, Source};
-use crate::explain::{Explainer, Question};
+use crate::explain::{Explainer, Explanation, Question};
 use crate::fs::read_limited;
 
 pub const DEFAULT_MODULE: &str = "policy.wasm";
@@ -45,6 +45,13 @@ pub struct Fixture {
 
 pub struct Harness {
     explainer: Explainer,
+}
+
+/// What became of one query.
+pub struct Trace {
+    pub explanation: Explanation,
+    /// The follow-ups that were given a reply, but never reached a backend.
+    pub unused: Vec<String>,
 }
 
 impl Default for Fixture {
@@ -190,28 +197,50 @@ impl Harness {
         )
     }
 
-    /// The query hook's step, then the response hook's if it was shown the reply.
-    pub fn ask(
-        &mut self,
-        question: &Question,
-        reply: Option<&Answer>,
-    ) -> Result<Vec<Step>, Failure> {
+    /// Goes as far as `replies` allow.
+    pub fn ask(&mut self, question: &Question, replies: &Replies) -> Result<Trace, Failure> {
         let has_hook = self
             .snapshot()
             .tenants
             .iter()
-            .any(|tenant| tenant.has_response_hook);
-        if reply.is_some() && !has_hook {
+            .flat_map(|tenant| &tenant.chain)
+            .any(|policy| policy.interests().is_some() || policy.has_joined_hook());
+        if replies.to_query.is_some() && !has_hook {
             return Err(Failure::bad_input(
                 "there is a reply, but the policy has no response hook to show it to",
                 "export one with `export_policy!(MyPolicy, responses)`, and see that its \
                  `interests` ask for something",
             ));
         }
-        match self.explainer.explain(question, reply) {
-            Ok(explanation) => Ok(explanation.policies),
-            Err(why) => Err(Failure::bad_input(why, "correct the reply")),
-        }
+        let mut unused: Vec<_> = replies
+            .to_follow_ups
+            .iter()
+            .map(|(asked, _)| asked)
+            .collect();
+        let explained = self.explainer.explain_with(question, |step, pool| {
+            let (asked, reply) = replies.find(step, &pool.name)?;
+            unused.retain(|other| Some(*other) != asked);
+            Some(reply)
+        });
+        Ok(Trace {
+            explanation: explained.map_err(|why| Failure::bad_input(why, "correct the reply"))?,
+            unused: unused.iter().map(ToString::to_string).collect(),
+        })
+    }
+}
+
+impl Trace {
+    /// The calls of one hook for the client's own query. All but the last ended in a question.
+    pub fn calls(&self, hook: HookKind) -> impl Iterator<Item = &Step> {
+        self.own_calls().filter(move |step| step.hook == hook)
+    }
+
+    /// The calls of all hooks, without those for follow-ups.
+    pub fn own_calls(&self) -> impl Iterator<Item = &Step> {
+        self.explanation
+            .policies
+            .iter()
+            .filter(|step| step.follow_up.is_none())
     }
 }
 

@@ -3,6 +3,7 @@
 mod build;
 mod cases;
 mod harness;
+mod replies;
 mod test;
 mod trial;
 
@@ -10,9 +11,10 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use namegate_core::digest::Digest;
-use namegate_core::wire::{Answer, Record, parse_rcode};
+use namegate_core::wire::{Record, parse_rcode};
 use serde_json::json;
 
+use self::replies::{FollowUpPart, Replies};
 use self::trial::Trial;
 use super::Outcome;
 use super::output::{Exit, Output, row};
@@ -25,9 +27,10 @@ pub enum PolicyCommand {
         directory: PathBuf,
     },
     /// Build a project, or a core module from any language, into a component
-    #[command(
-        after_help = "Examples:\n  namegate policy build\n  namegate policy build core.wasm --output policy.wasm"
-    )]
+    #[command(after_help = "\
+Examples:
+  namegate policy build
+  namegate policy build core.wasm --output policy.wasm")]
     Build {
         /// A Cargo project, or a core .wasm module
         #[arg(default_value = ".")]
@@ -41,6 +44,7 @@ pub enum PolicyCommand {
 Examples:
   namegate policy run ads.example AAAA
   namegate policy run www.example --reply 'www.example 60 A 10.0.0.1'
+  namegate policy run a.old --follow-up 'a.new A = a.new 60 A 10.0.0.1'
   namegate policy run a.test --module builtin:router --settings '{ rules = [{ action = \"drop\" }] }'")]
     Run {
         #[command(flatten)]
@@ -51,6 +55,9 @@ Examples:
         /// The code of the backend's reply
         #[arg(long, value_name = "RCODE", value_parser = rcode)]
         reply_rcode: Option<u16>,
+        /// A record or the code of the reply to a follow-up; may be repeated
+        #[arg(long, value_name = "NAME TYPE = RECORD|RCODE")]
+        follow_up: Vec<FollowUpPart>,
     },
     /// Run the cases in a file
     Test {
@@ -81,13 +88,16 @@ pub fn run(command: PolicyCommand, output: Output) -> Outcome {
             trial,
             reply,
             reply_rcode,
+            follow_up,
         } => {
-            let has_reply = !reply.is_empty() || reply_rcode.is_some();
-            let reply = Answer {
-                rcode: reply_rcode.unwrap_or(0),
-                records: reply,
-            };
-            trial::run(trial, has_reply.then_some(reply), output)
+            let mut replies = Replies::default();
+            if !reply.is_empty() || reply_rcode.is_some() {
+                replies.to_query = Some(replies::to_answer(reply_rcode, reply));
+            }
+            for part in follow_up {
+                replies.add_part(part);
+            }
+            trial::run(trial, &replies, output)
         }
         PolicyCommand::Test { cases, module } => test::test(&cases, module, output),
         PolicyCommand::Bench(trial) => trial::bench(trial, output),
@@ -110,6 +120,7 @@ fn inspect(module: &str, output: Output) -> Outcome {
         "bytes": wasm.len(),
         "contract": contract,
         "hooks": hooks,
+        "can_ask": interfaces.can_ask,
         "imports": interfaces.imports,
         "exports": interfaces.exports,
     });
@@ -119,6 +130,14 @@ fn inspect(module: &str, output: Output) -> Outcome {
             row("size", format_args!("{} KiB", wasm.len().div_ceil(1024))),
             row("contract", contract),
             row("hooks", hooks.join(", ")),
+            row(
+                "follow-ups",
+                if interfaces.can_ask {
+                    "may ask"
+                } else {
+                    "never asks"
+                },
+            ),
             row("imports", interfaces.imports.join(", ")),
         ]
     });

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use namegate_core::diagnostic::printable;
-use namegate_sandbox::Step;
+use namegate_sandbox::{HookKind, Step};
 use serde::Serialize;
 use serde_json::json;
 
 use super::cases::{Case, Cases, DEFAULT_FILE};
-use super::harness::{self, Fixture, Harness};
+use super::harness::{self, Fixture, Harness, Trace};
 use crate::cli::Outcome;
 use crate::cli::output::{Exit, Failure, Output};
 
@@ -49,14 +49,14 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
     let mut shared = load(&fixture)?;
     let mut results = Vec::new();
     for case in &cases {
-        let steps = match &case.fixture {
+        let trace = match &case.fixture {
             Some(own) => run(case, &mut load(own)?)?,
             None => run(case, &mut shared)?,
         };
         results.push(CaseResult {
             name: &case.title,
             line: case.line,
-            failure: check(case, &steps).err(),
+            failure: check(case, &trace).err(),
         });
     }
 
@@ -86,31 +86,39 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
     })
 }
 
-/// Gives the steps of the last repeat.
-fn run(case: &Case, harness: &mut Harness) -> Result<Vec<Step>, Failure> {
+/// Gives the last repeat.
+fn run(case: &Case, harness: &mut Harness) -> Result<Trace, Failure> {
     let question = harness.question(case.name.clone(), case.qtype, case.client, case.transport);
-    let mut steps = Vec::new();
-    for _ in 0..case.repeat {
-        steps = harness.ask(&question, case.reply.as_ref())?;
+    for _ in 1..case.repeat {
+        harness.ask(&question, &case.replies)?;
     }
-    Ok(steps)
+    harness.ask(&question, &case.replies)
 }
 
 /// Fails with the first thing that is not as the case expects.
-fn check(case: &Case, steps: &[Step]) -> Result<(), String> {
-    let on_query = steps.first().map_or("pass".into(), describe);
-    if !fits(&case.expect, &on_query) {
-        return Err(format!("expected {}, got {on_query}", case.expect));
-    }
+fn check(case: &Case, trace: &Trace) -> Result<(), String> {
+    let expected = &case.expect;
+    check_hook(trace, HookKind::Query, expected, "pass")
+        .map_err(|actual| format!("expected {expected}, got {actual}"))?;
     if let Some(expected) = &case.expect_reply {
-        let on_reply = steps.get(1).map_or("keep".into(), describe);
-        if !fits(expected, &on_reply) {
-            return Err(format!("expected {expected} for the reply, got {on_reply}"));
-        }
+        check_hook(trace, HookKind::Response, expected, "keep")
+            .map_err(|actual| format!("expected {expected} for the reply, got {actual}"))?;
+    }
+    if let Some(expected) = &case.expect_joined {
+        check_hook(trace, HookKind::Alias, expected, "no call of the hook")
+            .map_err(|actual| format!("expected {expected} for the joined reply, got {actual}"))?;
+    }
+    if let Some(question) = trace.unused.first() {
+        return Err(format!(
+            "expected the follow-up {question}, which was not sent"
+        ));
     }
     if let Some(expected) = &case.records {
         let expected: Vec<String> = expected.iter().map(ToString::to_string).collect();
-        let records = steps.last().map_or(&[][..], |step| &step.records);
+        let records = trace
+            .own_calls()
+            .last()
+            .map_or(&[][..], |step| &step.records);
         if expected != records {
             return Err(format!(
                 "expected the records {expected:?}, got {records:?}"
@@ -118,12 +126,30 @@ fn check(case: &Case, steps: &[Step]) -> Result<(), String> {
         }
     }
     if let Some(wanted) = &case.log {
+        let steps = &trace.explanation.policies;
         let logs: Vec<&String> = steps.iter().flat_map(|step| &step.logs).collect();
         if !logs.iter().any(|line| line.contains(wanted)) {
             return Err(format!("expected a log with {wanted:?}, got {logs:?}"));
         }
     }
     Ok(())
+}
+
+/// A hook that asks is called again, and any of its verdicts may fit. Fails with all of them.
+fn check_hook(
+    trace: &Trace,
+    hook: HookKind,
+    expected: &str,
+    if_not_called: &str,
+) -> Result<(), String> {
+    let mut verdicts: Vec<String> = trace.calls(hook).map(describe).collect();
+    if verdicts.is_empty() {
+        verdicts.push(if_not_called.into());
+    }
+    if verdicts.iter().any(|verdict| fits(expected, verdict)) {
+        return Ok(());
+    }
+    Err(verdicts.join(", then "))
 }
 
 fn describe(step: &Step) -> String {

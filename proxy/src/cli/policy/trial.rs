@@ -8,17 +8,18 @@ use clap::Args;
 use namegate_core::document::Document;
 use namegate_core::pipeline::{MatchResult, Pipeline, RateLimits};
 use namegate_core::policy::{FREE_FUEL, FUEL_PER_SECOND, Policies};
-use namegate_core::wire::{Answer, MessageRef};
+use namegate_core::wire::MessageRef;
 use namegate_sandbox::{HookKind, QUERY_FUEL, Runner};
 use serde_json::{Value, json};
 
 use super::cases::{self, Cases};
-use super::harness::{self, Fixture, Harness};
+use super::harness::{self, Fixture, Harness, Trace};
+use super::replies::Replies;
 use crate::cli::Outcome;
 use crate::cli::arguments::QueryArguments;
 use crate::cli::output::{self, Exit, Failure, Output, counted, row};
 use crate::clock;
-use crate::explain::Question;
+use crate::explain::{FollowUp, Question};
 
 const CALLS_PER_ROUND: u32 = 1000;
 
@@ -77,31 +78,58 @@ impl Trial {
     }
 }
 
-pub fn run(trial: Trial, reply: Option<Answer>, output: Output) -> Outcome {
+pub fn run(trial: Trial, replies: &Replies, output: Output) -> Outcome {
     let (mut harness, question) = trial.set_up()?;
-    let steps = harness.ask(&question, reply.as_ref())?;
-    let result = json!({ "verdict": steps.first().map(|step| &step.verdict), "steps": steps });
-    output.show(&result, || {
-        let mut lines = Vec::new();
-        for step in &steps {
-            lines.extend(output::step_lines(&step.hook.to_string(), "", step));
-        }
-        if reply.is_some() && !steps.iter().any(|step| step.hook == HookKind::Response) {
-            lines.push(row("response", "the hook was not shown this reply"));
-        }
-        lines
+    let trace = harness.ask(&question, replies)?;
+    let steps = &trace.explanation.policies;
+    let result = json!({
+        "verdict": trace.calls(HookKind::Query).last().map(|step| &step.verdict),
+        "steps": steps,
+        "follow_ups": trace.explanation.follow_ups,
     });
+    output.show(&result, || describe(&trace, replies));
     if steps.iter().any(|step| step.has_failed) {
         return Ok(Exit::Failed);
     }
     Ok(Exit::Done)
 }
 
+fn describe(trace: &Trace, replies: &Replies) -> Vec<String> {
+    let mut lines = Vec::new();
+    for step in &trace.explanation.policies {
+        let subject = step
+            .follow_up
+            .as_ref()
+            .map(|asked| format!("for {asked}: "));
+        lines.extend(output::step_lines(
+            &step.hook.to_string(),
+            &subject.unwrap_or_default(),
+            step,
+        ));
+    }
+    if replies.to_query.is_some() && trace.calls(HookKind::Response).next().is_none() {
+        lines.push(row("response", "the hook was not shown this reply"));
+    }
+    for follow_up in &trace.explanation.follow_ups {
+        lines.push(output::follow_up_line(follow_up));
+        if follow_up.pool.is_some() && follow_up.reason.is_none() {
+            let FollowUp { name, qtype, .. } = follow_up;
+            let hint = format!("give its reply with --follow-up '{name} {qtype} = RECORD'");
+            lines.push(row("", hint));
+        }
+    }
+    for question in &trace.unused {
+        lines.push(row("follow-up", format_args!("{question} was not sent")));
+    }
+    lines
+}
+
 pub fn bench(trial: Trial, output: Output) -> Outcome {
     let (mut harness, question) = trial.set_up()?;
     // An instance's first call costs more than the rest.
-    harness.ask(&question, None)?;
-    let Some(step) = harness.ask(&question, None)?.into_iter().next() else {
+    harness.ask(&question, &Replies::default())?;
+    let trace = harness.ask(&question, &Replies::default())?;
+    let Some(step) = trace.explanation.policies.into_iter().next() else {
         return Err(anyhow!("the policy was not asked").into());
     };
     if step.has_failed {

@@ -1,0 +1,121 @@
+//! What the backends would reply, as a case or the command line gives it.
+
+use namegate_core::diagnostic::ParseError;
+use namegate_core::follow_up::{Cause, Step};
+use namegate_core::name::Name;
+use namegate_core::verdict::Question;
+use namegate_core::wire::{Answer, Record, Section, parse_rcode, rcode, rtype};
+
+use crate::explain::parse_type;
+
+#[derive(Default)]
+pub struct Replies {
+    pub to_query: Option<Answer>,
+    /// No question is there twice. One without a pool stands for every pool.
+    pub to_follow_ups: Vec<(Question, Answer)>,
+}
+
+/// One `--follow-up`: a record of the reply to a question, or its response code.
+#[derive(Clone)]
+pub struct FollowUpPart {
+    question: Question,
+    rcode: Option<u16>,
+    record: Option<Record>,
+}
+
+impl Replies {
+    pub fn add_part(&mut self, part: FollowUpPart) {
+        self.add_follow_up(part.question, part.rcode, part.record);
+    }
+
+    /// Adds to what is already known of the reply to `question`.
+    pub fn add_follow_up(
+        &mut self,
+        question: Question,
+        rcode: Option<u16>,
+        records: impl IntoIterator<Item = Record>,
+    ) {
+        let more = to_answer(rcode, records);
+        match self
+            .to_follow_ups
+            .iter_mut()
+            .find(|(known, _)| *known == question)
+        {
+            Some((_, reply)) => {
+                reply.rcode = rcode.unwrap_or(reply.rcode);
+                reply.records.extend(more.records);
+            }
+            None => self.to_follow_ups.push((question, more)),
+        }
+    }
+
+    /// The reply of `pool` to `step`, with the question under which it was given, if a follow-up's.
+    pub fn find(&self, step: &Step, pool: &str) -> Option<(Option<&Question>, &Answer)> {
+        if step.cause == Cause::Client {
+            return Some((None, self.to_query.as_ref()?));
+        }
+        let given_for = |pool: Option<&str>| {
+            self.to_follow_ups.iter().find(|(question, _)| {
+                question.name == step.name
+                    && question.qtype == step.qtype
+                    && question.pool.as_deref() == pool
+            })
+        };
+        let (question, reply) = given_for(Some(pool)).or_else(|| given_for(None))?;
+        Some((Some(question), reply))
+    }
+}
+
+impl std::str::FromStr for FollowUpPart {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let Some((question, value)) = text.split_once('=') else {
+            return Err(ParseError::new(
+                "has no \"=\"",
+                "write it as 'NAME TYPE = RECORD' or 'NAME TYPE = RCODE'",
+            ));
+        };
+        let rcode = parse_rcode(value.trim());
+        let record = match rcode {
+            Some(_) => None,
+            None => Some(value.parse()?),
+        };
+        Ok(Self {
+            question: parse_follow_up(question)?,
+            rcode,
+            record,
+        })
+    }
+}
+
+/// A zone line names no section. An SOA goes where a negative answer has it.
+pub fn to_answer(code: Option<u16>, records: impl IntoIterator<Item = Record>) -> Answer {
+    let mut records = Vec::from_iter(records);
+    for record in &mut records {
+        if record.rtype == rtype::SOA {
+            record.section = Section::Authority;
+        }
+    }
+    Answer {
+        rcode: code.unwrap_or(rcode::NOERROR),
+        records,
+    }
+}
+
+/// `NAME [TYPE]`.
+pub fn parse_question(text: &str) -> Result<(Name, u16), ParseError> {
+    let text = text.trim();
+    let (name, qtype) = text.split_once(char::is_whitespace).unwrap_or((text, "A"));
+    Ok((name.parse()?, parse_type(qtype.trim())?))
+}
+
+/// `NAME [TYPE] [pool POOL]`, as the verdict `ask` is written.
+pub fn parse_follow_up(text: &str) -> Result<Question, ParseError> {
+    let (question, pool) = match text.split_once(" pool ") {
+        Some((question, pool)) => (question, Some(pool.trim().into())),
+        None => (text, None),
+    };
+    let (name, qtype) = parse_question(question)?;
+    Ok(Question { name, qtype, pool })
+}
