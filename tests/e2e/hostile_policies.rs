@@ -120,8 +120,7 @@ fn logs_and_metrics_are_capped_and_stay_text() {
 
 #[test]
 fn one_that_hangs_while_starting_is_refused_or_fails_alone() {
-    let soon = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 + 5000;
-    let (_backend, proxy, rules) = start(json!({ "settings": { "hang_after_ms": soon } }));
+    let (_backend, proxy, rules) = start(json!({}));
     let neighbour = neighbour(&proxy);
     let hanging = patched(
         &misbehaving("own"),
@@ -136,6 +135,18 @@ fn one_that_hangs_while_starting_is_refused_or_fails_alone() {
         &["fails to start", "ran out of"],
     );
 
+    // This one starts well until a set time. If that comes before the apply is done, the apply is
+    // rejected, and the next try allows twice as long.
+    let mut allowed_ms = 250;
+    eventually("it is applied before it begins to hang", || {
+        allowed_ms *= 2;
+        let now_ms = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        let settings = json!({ "settings": { "hang_after_ms": now_ms + allowed_ms } });
+        let acme = json!({ "policies": [patched(&misbehaving("own"), settings)] });
+        let next = patched(&rules, json!({ "tenants": { "acme": acme } }));
+        proxy.write("next.json", next.to_string());
+        proxy.cli("apply next.json --json").json()["outcome"] == "applied"
+    });
     eventually("it hangs on each start", || {
         proxy.ask(ACME, "panic.test");
         proxy.metric("policy_failures_total", "start") > 0
