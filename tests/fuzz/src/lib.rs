@@ -1,5 +1,7 @@
 //! What must hold of each parser, for any input. The fuzz targets and the seeded tests both call these.
 
+use std::net::IpAddr;
+
 use hickory_proto::op::Message;
 use namegate_core::cache::Stored;
 use namegate_core::client::Transport;
@@ -12,7 +14,7 @@ use namegate_core::wire::{
 };
 
 pub fn message(bytes: &[u8]) {
-    proxy::parse(bytes);
+    proxy_header(bytes);
     if let Ok(view) = MessageRef::parse(bytes) {
         agrees_with_hickory(view);
         as_reply(view);
@@ -123,6 +125,40 @@ fn as_reply(view: MessageRef<'_>) {
         asker.finish(&mut bare, view.rcode(), view.options(), None);
         assert!(bare.len() <= asker.size_limit());
     }
+}
+
+/// Whatever is accepted is a whole version 2 header, and its addresses are the ones in its bytes.
+pub fn proxy_header(bytes: &[u8]) {
+    let Some(origin) = proxy::parse(bytes) else {
+        return;
+    };
+    assert!(bytes.starts_with(b"\r\n\r\n\0\r\nQUIT\n"));
+    let size = proxy::header_size(bytes).expect("it starts a header");
+    let body = &bytes[proxy::FIXED_SIZE..size];
+    let proxy::Origin::Client {
+        source,
+        destination,
+    } = origin
+    else {
+        return assert_eq!(bytes[12], 0x20, "the command is LOCAL");
+    };
+    assert_eq!(bytes[12], 0x21, "the command is PROXY");
+    let families = if source.is_ipv4() {
+        [0x11, 0x12]
+    } else {
+        [0x21, 0x22]
+    };
+    assert!(families.contains(&bytes[13]));
+    let mut written = Vec::new();
+    for address in [source, destination] {
+        match address.ip() {
+            IpAddr::V4(ip) => written.extend(ip.octets()),
+            IpAddr::V6(ip) => written.extend(ip.octets()),
+        }
+    }
+    written.extend(source.port().to_be_bytes());
+    written.extend(destination.port().to_be_bytes());
+    assert!(body.starts_with(&written));
 }
 
 /// The first two bytes say how the stream is cut, and how often the reader declines a message.

@@ -2,10 +2,12 @@
 //! `NAMEGATE_SEED=N tests/run quick FILTER` replays one seed.
 
 mod applies;
+mod cache;
 #[path = "../../../fuzz/src/lib.rs"]
 mod checks;
+mod limits;
 mod parsers;
 mod readiness;
+mod policy_inputs;
 mod relay;
 mod rules;
-mod world;

@@ -53,7 +53,8 @@ impl Tenant {
                 fallbacks.insert(*zone, (pool + random.usize(1..3)) % 3);
             }
         }
-        let (id, clients) = (pick(random, &[None, Some(1), Some(2)]), random.u8(8..11));
+        let id = pick(random, &[None, Some(1), Some(2)]);
+        let clients = random.u8(8..11);
         Self {
             id,
             addresses: some(random, 0..3),
@@ -89,17 +90,19 @@ impl Set {
 
     /// One thing is drawn again, and may come out the same.
     fn changed(&self, random: &mut Rng) -> Self {
-        let (mut next, other, fresh, name) = (
-            self.clone(),
-            Self::random(random),
-            Tenant::random(random),
-            random.u8(..4),
-        );
+        let mut next = self.clone();
+        let other = Self::random(random);
+        let fresh = Tenant::random(random);
+        let name = random.u8(..4);
         match (random.u8(..9), next.tenants.get_mut(&name)) {
             (0, _) => next.timeout_ms = other.timeout_ms,
             (1, _) => next.blocked_zone = other.blocked_zone,
-            (_, None) => _ = next.tenants.insert(name, fresh),
-            (2, _) => _ = next.tenants.remove(&name),
+            (_, None) => {
+                next.tenants.insert(name, fresh);
+            }
+            (2, _) => {
+                next.tenants.remove(&name);
+            }
             (3, Some(tenant)) => tenant.id = fresh.id,
             (4, Some(tenant)) => tenant.addresses = fresh.addresses,
             (5, Some(tenant)) => tenant.clients = fresh.clients,
@@ -155,22 +158,37 @@ impl Set {
                 ],
             );
             tenants[format!("t{name}")] = json!({
-                "id": tenant.id.map(|id| id.to_string()), "addresses": addresses, "clients": [clients], "pools": pools, "routes": routes,
+                "id": tenant.id.map(|id| id.to_string()),
+                "addresses": addresses,
+                "clients": [clients],
+                "pools": pools,
+                "routes": routes,
                 "limits": pick(random, &[json!(null), json!({}), json!({ "in_flight": 1024 })]),
             });
         }
+        let backends = [
+            json!(["192.0.2.1", "[::1]:53"]),
+            json!([{ "address": "0::1", "weight": 1 }, "192.0.2.1:53"]),
+        ];
         let mut pool = || {
             json!({
-                "backends": pick(random, &[json!(["192.0.2.1", "[::1]:53"]), json!([{ "address": "0::1", "weight": 1 }, "192.0.2.1:53"])]),
+                "backends": pick(random, &backends),
                 "timeout_ms": (self.timeout_ms != 2000 || random.bool()).then_some(self.timeout_ms),
                 "identity": pick(random, &[None, Some("Proxy-Tenant")]),
             })
         };
         let pools = json!({ "p0": pool(), "p1": pool(), "p2": pool() });
         let qtypes = pick(random, &[json!(["A", "any"]), json!([255, "TYPE1"])]);
-        let rule = json!({ "suffix": pick(random, ZONES[self.blocked_zone]), "qtypes": qtypes, "action": "drop" });
-        let policies = json!([{ "name": "steer", "module": "builtin:router", "settings": { "rules": [rule] } }]);
-        let all = json!({ "version": random.u8(..), "pools": pools, "policies": policies, "tenants": tenants });
+        let suffix = pick(random, ZONES[self.blocked_zone]);
+        let rule = json!({ "suffix": suffix, "qtypes": qtypes, "action": "drop" });
+        let settings = json!({ "rules": [rule] });
+        let policy = json!({ "name": "steer", "module": "builtin:router", "settings": settings });
+        let all = json!({
+            "version": random.u8(..),
+            "pools": pools,
+            "policies": [policy],
+            "tenants": tenants,
+        });
         if random.bool() {
             written(&all, ":", random)
         } else {
