@@ -104,8 +104,14 @@ impl<B: Backends> World<B> {
 
     pub fn install(&mut self, worker: usize, snapshot: Arc<Snapshot>) {
         self.workers[worker].engine.install(snapshot, self.now);
-        self.workers[worker].generation += 1;
+        self.workers[worker].install_times.push(self.now);
         self.take_output();
+    }
+
+    /// How many snapshots a worker had installed once the moment `at` had passed.
+    pub fn generation_at(&self, worker: usize, at: Time) -> usize {
+        let times = &self.workers[worker].install_times;
+        times.partition_point(|time| *time <= at)
     }
 
     /// Has every worker install all that the controller has published, at once.
@@ -143,7 +149,7 @@ impl<B: Backends> World<B> {
             bytes,
             worker,
             at: self.now,
-            generation: self.workers[worker].generation,
+            generation: self.workers[worker].install_times.len(),
             ending: None,
         });
         self.take_output();
@@ -200,7 +206,7 @@ impl<B: Backends> World<B> {
             self.workers.push(Worker {
                 engine: Engine::new(Calls::default(), policies, index, stats.clone(), seed),
                 stats,
-                generation: 0,
+                install_times: Vec::new(),
                 queries_before_start: self.queries.len(),
                 open: BTreeMap::new(),
             });
@@ -282,7 +288,7 @@ impl<B: Backends> World<B> {
                 reply,
                 decision,
             } => {
-                let generation = self.workers[worker].generation;
+                let generation = self.workers[worker].install_times.len();
                 let ending = Ending {
                     at: self.now,
                     generation,
@@ -324,7 +330,7 @@ impl<B: Backends> World<B> {
         let Worker {
             engine,
             open,
-            generation,
+            install_times,
             ..
         } = &mut self.workers[worker];
         let mut replies = Vec::new();
@@ -337,7 +343,7 @@ impl<B: Backends> World<B> {
                     connection: open.connection.clone(),
                     bytes: message.into(),
                     at: self.now,
-                    generation: *generation,
+                    generation: install_times.len(),
                 };
                 for (after, delivery) in self.backends.serve(&query) {
                     replies.push((id, after, delivery));
@@ -364,8 +370,8 @@ fn restore(
 struct Worker {
     engine: Engine<Calls, ScriptedPolicies>,
     stats: Arc<Stats>,
-    /// How many snapshots it has installed.
-    generation: usize,
+    /// When it installed each snapshot.
+    install_times: Vec<Time>,
     queries_before_start: usize,
     open: BTreeMap<ConnectionId, OpenConnection>,
 }

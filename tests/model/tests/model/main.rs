@@ -3,6 +3,7 @@
 
 mod applies;
 mod cache;
+mod chains;
 #[path = "../../../fuzz/src/lib.rs"]
 mod checks;
 mod limits;

@@ -229,11 +229,14 @@ fn check_reply(query: &ClientQuery, verdict: &Verdict) {
         }
         (Reason::PolicyAnswer, Verdict::Answer(answer)) => {
             assert_eq!(reply.rcode(), answer.rcode);
-            let records = reply.message.all_sections().count();
-            assert!(
-                records == answer.records.len() || reply.has(flag::TC),
-                "{records} records"
-            );
+            let given = answer.records.iter();
+            let answers = given.filter(|it| it.section == Section::Answer).count();
+            assert!(reply.message.answers.len() == answers || reply.has(flag::TC));
+            if query.client.transport != Transport::Udp && !reply.has(flag::TC) {
+                let records = reply.message.all_sections().map(|it| it.data.to_string());
+                let relayed = records.filter(|data| !data.starts_with("namegate.invalid."));
+                assert_eq!(relayed.count(), answer.records.len());
+            }
         }
         (reason, _) => panic!("{reason} for {verdict}"),
     }

@@ -173,9 +173,14 @@ impl Judge<'_> {
             .sends()
             .iter()
             .filter(|it| it.connection.index == connection.index);
+        // Another worker keeps its connections while its own snapshot has a higher cap.
+        let other_generations =
+            [query.at, ending(query).at].map(|at| self.world.generation_at(connection.worker, at));
+        let is_under_other_cap =
+            connection.worker != query.worker && other_generations != [ending(query).generation; 2];
         has_low_cap
             && !connection.is_udp
-            && (did_not_connect || its_sends.any(|send| self.is_faulty(send)))
+            && (did_not_connect || is_under_other_cap || its_sends.any(|send| self.is_faulty(send)))
     }
 
     /// Whether it waited for another query's fetch that met a fault, or got its remembered failure.
