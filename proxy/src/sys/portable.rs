@@ -4,6 +4,8 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket};
 
@@ -85,8 +87,10 @@ pub fn acknowledge_now(_: BorrowedFd<'_>) {}
 
 pub fn release_free_memory() {}
 
-pub fn thread_time() -> std::time::Duration {
-    crate::clock::now() - Default::default()
+/// Wall time stands in for it.
+pub fn thread_time() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
 }
 
 pub fn own_program() -> PathBuf {

@@ -6,9 +6,10 @@ mod cache;
 mod chains;
 #[path = "../../../fuzz/src/lib.rs"]
 mod checks;
+mod layers;
 mod limits;
 mod parsers;
-mod readiness;
 mod policy_inputs;
+mod readiness;
 mod relay;
 mod rules;
