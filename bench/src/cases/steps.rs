@@ -1,7 +1,7 @@
 //! The steps of a query without any socket, in instructions and in nanoseconds.
 //!
-//! Instructions are counted by single-stepping a child process, which needs no hardware counters and gives the same
-//! figure on a noisy machine.
+//! Instructions are counted by single-stepping a child process, which needs no hardware counters
+//! and gives the same figure on a noisy machine.
 
 use std::hint::black_box;
 use std::net::SocketAddr;
@@ -70,14 +70,18 @@ pub fn run(
             .transpose()?;
         let mut row = results.row("Steps of a query", &format!("step-{id}"), title.into());
         row.add("ns", rounds[rounds.len() / 2]);
-        instructions.map(|count| row.add("instructions", count));
+        if let Some(count) = instructions {
+            row.add("instructions", count);
+        }
     }
     Ok(())
 }
 
 fn time(ask: &mut dyn FnMut(), queries: usize) -> f64 {
     let started = Instant::now();
-    (0..queries).for_each(|_| ask());
+    for _ in 0..queries {
+        ask();
+    }
     started.elapsed().as_nanos() as f64 / queries as f64
 }
 
@@ -87,7 +91,9 @@ pub fn run_traced(step: Step, namegate: &Path) -> anyhow::Result<()> {
     time(&mut ask, 2000);
     sys::be_traced()?;
     kill_process(getpid(), Signal::STOP)?;
-    (0..TRACED_QUERIES).for_each(|_| ask());
+    for _ in 0..TRACED_QUERIES {
+        ask();
+    }
     Ok(kill_process(getpid(), Signal::STOP)?)
 }
 
@@ -96,7 +102,8 @@ fn count_instructions(step: &str, namegate: &Path) -> anyhow::Result<f64> {
         .args(["helper", "steps", step])
         .arg(namegate)
         .spawn()?;
-    let (pid, mut count) = (Pid::from_child(&child), 0);
+    let pid = Pid::from_child(&child);
+    let mut count = 0;
     let stopped_by = |signal: Signal| {
         let status = waitpid(Some(pid), WaitOptions::empty())?;
         anyhow::Ok(status.and_then(|(_, status)| status.stopping_signal()) == Some(signal.as_raw()))
@@ -105,7 +112,8 @@ fn count_instructions(step: &str, namegate: &Path) -> anyhow::Result<f64> {
     while sys::step(child.id()).is_ok() && stopped_by(Signal::TRAP)? {
         count += 1;
     }
-    child.kill().and(child.wait())?;
+    child.kill()?;
+    child.wait()?;
     Ok(f64::from(count) / TRACED_QUERIES as f64)
 }
 
@@ -141,10 +149,8 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         .snapshot;
 
     let asked = SocketAddr::from((harness::tenant_address(0), 53));
-    let (client, now) = (
-        Client::new(Transport::Udp, asked, asked),
-        namegate::clock::now(),
-    );
+    let client = Client::new(Transport::Udp, asked, asked);
+    let now = namegate::clock::now();
     let mut engine = Engine::new(
         Sink::default(),
         Runner::new(1, namegate::clock::FOR_POLICIES),
@@ -160,20 +166,23 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     for query in &queries {
         engine.on_query(query, &client, (), now);
         engine.process_pending(now);
-        let link = engine
+        let connection = engine
             .io()
-            .link
+            .connection
             .ok_or_else(|| anyhow!("the query went to no backend"))?;
-        let sent = engine.output(link).to_vec();
-        engine.consume_output(link, sent.len());
+        let sent = engine.output(connection).to_vec();
+        engine.consume_output(connection, sent.len());
         let mut reply = Vec::new();
-        frames(&sent).for_each(|query| _ = answer(query, harness::tenant_address(0), &mut reply));
-        engine.on_reply(link, &reply, now);
+        for query in frames(&sent) {
+            answer(query, harness::tenant_address(0), &mut reply);
+        }
+        engine.on_reply(connection, &reply, now);
     }
     ensure!(engine.in_flight() == 0, "the cache was not filled");
 
-    let (mut runner, mut next) = (Runner::new(1, namegate::clock::FOR_POLICIES), 0);
+    let mut runner = Runner::new(1, namegate::clock::FOR_POLICIES);
     runner.install(&snapshot);
+    let mut next = 0;
     Ok(Box::new(move || {
         next = (next + 1) % queries.len();
         let bytes = black_box(&queries[next]);
@@ -185,20 +194,18 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
             unreachable!("these queries are sound")
         };
         let pipeline = Pipeline::new(&snapshot, query, &client, now);
-        assert!(
-            step == Step::Parse
-                || matches!(
-                    pipeline.decide(&mut runner, RateLimits::Apply, &mut MatchResult::default()),
-                    Decision::Forward(_)
-                )
-        );
+        if step != Step::Parse {
+            let decision =
+                pipeline.decide(&mut runner, RateLimits::Apply, &mut MatchResult::default());
+            assert!(matches!(decision, Decision::Forward(_)));
+        }
     }))
 }
 
 /// Sockets that take everything.
 #[derive(Default)]
 struct Sink {
-    link: Option<ConnectionId>,
+    connection: Option<ConnectionId>,
 }
 
 impl Io for Sink {
@@ -208,8 +215,8 @@ impl Io for Sink {
         black_box(message).is_some()
     }
 
-    fn wake(&mut self, link: ConnectionId) {
-        self.link = Some(link);
+    fn wake(&mut self, connection: ConnectionId) {
+        self.connection = Some(connection);
     }
 
     fn open(&mut self, _: ConnectionId, _: ConnectParams) {}

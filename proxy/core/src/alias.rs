@@ -91,7 +91,8 @@ impl Chain {
             && matches!(self.end, End::Nothing | End::Referred)
     }
 
-    /// Whether it is NXDOMAIN or NODATA, without the SOA that lets a client cache that (RFC 2308 §5).
+    /// Whether it is NXDOMAIN or NODATA, without the SOA that lets a client cache that (RFC 2308
+    /// §5).
     pub fn is_negative_without_soa(&self) -> bool {
         match self.rcode {
             rcode::NXDOMAIN => matches!(self.end, End::Nothing | End::Referred),

@@ -1,4 +1,5 @@
-//! One tenant's cache, shared by all workers. Its size is its own, so no tenant can push another's entries out.
+//! One tenant's cache, shared by all workers. Its size is its own, so no tenant can push another's
+//! entries out.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -25,7 +26,7 @@ pub type Key = smallvec::SmallVec<[u8; 96]>;
 #[derive(Default)]
 pub struct Cache(Mutex<Option<Box<Entries>>>);
 
-/// What the asker knows that the cache does not.
+/// What the caller knows that the cache does not.
 pub struct Request {
     pub now: Time,
     /// The tenant's share of the cache, in bytes.
@@ -133,7 +134,8 @@ impl Cache {
         Some(answer.write(out, request.now))
     }
 
-    /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is not kept.
+    /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is
+    /// not kept.
     pub fn complete_fetch(
         &self,
         key: &[u8],
@@ -309,7 +311,8 @@ pub struct Stored {
     ttl_offsets: Box<[u16]>,
     /// Where each address of the answer starts, if it has several.
     addresses: Box<[u16]>,
-    /// How often it has been written. The addresses are rotated by that, since many clients use only the first.
+    /// How often it has been written. The addresses are rotated by that, since many clients use
+    /// only the first.
     hits: Cell<u16>,
     subnet_scope: u8,
     stored_at: Time,

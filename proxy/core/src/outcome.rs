@@ -1,4 +1,5 @@
-//! How a query ended. Each yields exactly one [`Reason`]; its reply, metrics and logs all derive from it.
+//! How a query ended. Each yields exactly one [`Reason`]; its reply, metrics and logs all derive
+//! from it.
 
 use crate::wire::rcode::{BADVERS, FORMERR, NOERROR, NOTIMP, REFUSED, SERVFAIL};
 
@@ -73,8 +74,8 @@ impl Reason {
         }
     }
 
-    /// The Extended DNS Error of that reply. An unknown address and a denied client read alike, so that nobody can
-    /// map which addresses are in use.
+    /// The Extended DNS Error of that reply. An unknown address and a denied client read alike, so
+    /// that nobody can map which addresses are in use.
     pub fn extended_error(self) -> Option<(u16, &'static str)> {
         Some(match self {
             Self::Transfer => (21, "transfers, NOTIFY and UPDATE are not relayed"),

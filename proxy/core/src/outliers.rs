@@ -1,4 +1,5 @@
-//! Sets aside a backend that fails or lags far more than the others of its pool. All workers share this.
+//! Sets aside a backend that fails or lags far more than the others of its pool. All workers share
+//! this.
 //!
 //! A backend is blamed only when another did better with the same query, or is much faster at the
 //! same moment. So a name that fails everywhere counts against none. Each tenant has scores of its

@@ -61,7 +61,14 @@ crate::keywords! {
 }
 
 crate::keywords! {
-    pub enum CacheEvent { Hit = "hit", Miss = "miss", Stale = "stale", Joined = "joined", Refresh = "refresh", Bypass = "bypass" }
+    pub enum CacheEvent {
+        Hit = "hit",
+        Miss = "miss",
+        Stale = "stale",
+        Joined = "joined",
+        Refresh = "refresh",
+        Bypass = "bypass",
+    }
 }
 
 #[derive(Debug, Default)]
@@ -97,9 +104,10 @@ impl Stats {
 
     pub fn count_query(&self, transport: Transport, reason: Reason, took: Duration) {
         self.queries[transport as usize][reason as usize].add(1);
-        let (latency, nanos) = (&self.latency[transport as usize], took.as_nanos() as u64);
-        latency.buckets[LATENCY_BUCKETS_MICROS.partition_point(|bound| bound * 1000 < nanos)]
-            .add(1);
+        let nanos = took.as_nanos() as u64;
+        let bucket = LATENCY_BUCKETS_MICROS.partition_point(|bound| bound * 1000 < nanos);
+        let latency = &self.latency[transport as usize];
+        latency.buckets[bucket].add(1);
         latency.nanos.add(nanos);
     }
 }
@@ -123,7 +131,8 @@ impl PolicyStats {
         self.failures[kind as usize].fetch_add(1, Relaxed);
     }
 
-    /// Adds to a metric of the policy's own. One too many, or a name that is not a plain word, is ignored.
+    /// Adds to a metric of the policy's own. One too many, or a name that is not a plain word, is
+    /// ignored.
     pub fn add_own(&self, name: &str, amount: u64) {
         let mut own = self.own.lock();
         if let Some((_, value)) = own.iter_mut().find(|(known, _)| known == name) {

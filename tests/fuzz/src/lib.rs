@@ -1,4 +1,5 @@
-//! What must hold of each parser, for any input. The fuzz targets and the seeded tests both call these.
+//! What must hold of each parser, for any input. The fuzz targets and the seeded tests both call
+//! these.
 
 use std::net::IpAddr;
 
@@ -24,15 +25,13 @@ pub fn message(bytes: &[u8]) {
         Err(Invalid::Refused(query, _)) => (query, false),
         Err(Invalid::NotAQuery) => return,
     };
-    let (asker, mut reply) = (
-        ResponseBuilder {
-            query,
-            transport: Transport::Udp,
-        },
-        Vec::new(),
-    );
-    asker.start(&mut reply, 0);
-    asker.finish(
+    let builder = ResponseBuilder {
+        query,
+        transport: Transport::Udp,
+    };
+    let mut reply = Vec::new();
+    builder.start(&mut reply, 0);
+    builder.finish(
         &mut reply,
         2,
         &[],
@@ -115,15 +114,15 @@ fn agrees_with_hickory(view: MessageRef<'_>) {
 
 fn as_reply(view: MessageRef<'_>) {
     Answer::read(&view);
-    let mut bare = Vec::new();
-    if view.write_without_opt(&mut bare).is_some() {
-        Stored::new(&bare, 0, Time(0));
-        let asker = ResponseBuilder {
+    let mut without_opt = Vec::new();
+    if view.write_without_opt(&mut without_opt).is_some() {
+        Stored::new(&without_opt, 0, Time(0));
+        let builder = ResponseBuilder {
             query: view,
             transport: Transport::Udp,
         };
-        asker.finish(&mut bare, view.rcode(), view.options(), None);
-        assert!(bare.len() <= asker.size_limit());
+        builder.finish(&mut without_opt, view.rcode(), view.options(), None);
+        assert!(without_opt.len() <= builder.size_limit());
     }
 }
 
@@ -166,16 +165,20 @@ pub fn framing(bytes: &[u8]) {
     let [size, patience, stream @ ..] = bytes else {
         return;
     };
-    let (mut deframer, mut taken, mut offers) = (Deframer::default(), Vec::new(), 0);
+    let mut deframer = Deframer::default();
+    let mut taken = Vec::new();
+    let mut offers = 0;
     let mut take = |message: &[u8]| {
         offers += 1;
         let takes = offers % (2 + usize::from(*patience)) != 0;
-        taken.extend(takes.then(|| message.to_vec()));
+        if takes {
+            taken.push(message.to_vec());
+        }
         takes
     };
-    stream
-        .chunks(1 + usize::from(*size))
-        .for_each(|piece| deframer.feed(piece, &mut take));
+    for piece in stream.chunks(1 + usize::from(*size)) {
+        deframer.feed(piece, &mut take);
+    }
     while deframer.holds_message() {
         deframer.feed(&[], &mut take);
     }
@@ -186,7 +189,8 @@ pub fn framing(bytes: &[u8]) {
     );
 }
 
-/// The bytes are tried as a whole file and as each kind of payload, since no fuzzer gets past a checksum.
+/// The bytes are tried as a whole file and as each kind of payload, since no fuzzer gets past a
+/// checksum.
 pub fn retained(bytes: &[u8]) {
     assert!(
         check_header("rules", bytes)
@@ -198,15 +202,15 @@ pub fn retained(bytes: &[u8]) {
         Ok(bytes)
     );
 
-    let (ledger, _) = GateTable::from_lines(bytes);
-    assert_eq!(GateTable::from_lines(&ledger.to_lines()), (ledger, true));
+    let (gates, _) = GateTable::from_lines(bytes);
+    assert_eq!(GateTable::from_lines(&gates.to_lines()), (gates, true));
 
     let read = |text: &[u8]| {
         ParsedRules::read("rules", str::from_utf8(text).ok()?, &mut NoFiles)
             .ok()
             .filter(|it| it.diagnostics.is_empty())
     };
-    if let Some(json) = read(bytes).map(|draft| draft.rules.canonical_json()) {
+    if let Some(json) = read(bytes).map(|parsed| parsed.rules.canonical_json()) {
         assert_eq!(
             read(&json)
                 .expect("what is retained reads back")

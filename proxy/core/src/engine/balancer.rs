@@ -14,7 +14,8 @@ use crate::rules::Balance;
 use crate::snapshot::CompiledPool;
 use crate::time::Time;
 
-/// The retry budget: this many a second, one more for every five queries, and up to a burst saved up.
+/// The retry budget: this many a second, one more for every five queries, and up to a burst saved
+/// up.
 const RETRIES_PER_SECOND: u64 = 10;
 const QUERIES_PER_RETRY: u64 = 5;
 const RETRY_BURST: u64 = 100;
@@ -129,7 +130,8 @@ impl Balancer {
         position.is_some_and(|position| pool.outliers.set_aside(tenant).contains(position))
     }
 
-    /// Counts an answer for its backend, or against it if both are far slower than another backend is.
+    /// Counts an answer for its backend, or against it if both are far slower than another backend
+    /// is.
     pub fn record_answer(&mut self, answer: &Answered<'_>, now: Time) {
         let state = &mut self.pools[answer.pool.slot.index()];
         let Some(position) = state.position(answer.backend) else {

@@ -1,4 +1,5 @@
-//! The steps of a query to a caching pool: a hit, a miss that is fetched or coalesced, and a stale answer.
+//! The steps of a query to a caching pool: a hit, a miss that is fetched or coalesced, and a stale
+//! answer.
 
 use super::Engine;
 use super::cache_entry::CacheEntry;
@@ -58,7 +59,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
             }
             Lookup::Failed(reason) => self.respond_locally(context, reply_to, reason.into(), now),
             Lookup::Fetch(lock) => self.forward(context, reply_to, CacheRole::Fetch(lock), now),
-            // The awaited answer could not be kept. Waiting for the next would serve these queries one at a time.
+            // The awaited answer could not be kept. Waiting for the next would serve these queries
+            // one at a time.
             Lookup::Wait(lock) if awaited.is_some_and(|awaited| awaited != lock) => {
                 self.forward(context, reply_to, CacheRole::Bypass, now);
             }
@@ -87,7 +89,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
     }
 
-    /// Ends a fetch with the backend's reply. Gives a cached answer if that serves the client better.
+    /// Ends a fetch with the backend's reply. Gives a cached answer if that serves the client
+    /// better.
     pub(super) fn complete_fetch(
         &self,
         context: &QueryContext<'_>,
@@ -140,7 +143,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
     }
 
-    /// Answers a slow query's client from the cache if it can. The query goes on, for the cache's sake.
+    /// Answers a slow query's client from the cache if it can. The query goes on, for the cache's
+    /// sake.
     pub(super) fn serve_stale(&mut self, id: QueryId, now: Time) {
         let context = self.in_flight[id].context();
         let entry = CacheEntry::of(&self.snapshot, &context, now);

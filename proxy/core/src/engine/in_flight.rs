@@ -35,11 +35,13 @@ pub(super) enum CacheRole {
     Coalesced,
 }
 
-/// What happens to a query when its time comes. Of two that are due together, the earlier here wins.
+/// What happens to a query when its time comes. Of two that are due together, the earlier here
+/// wins.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Timeout {
     Deadline,
-    /// If it is stuck behind another query on a backend that answers in order, it gets a connection of its own.
+    /// If it is stuck behind another query on a backend that answers in order, it gets a connection
+    /// of its own.
     HeadOfLine,
     /// It is sent again, elsewhere if possible. The first reply to any send counts.
     Hedge,

@@ -1,4 +1,5 @@
-//! One worker's queries, from the client's bytes to the reply's. The caller owns the sockets and the clock.
+//! One worker's queries, from the client's bytes to the reply's. The caller owns the sockets and
+//! the clock.
 //!
 //! Five types own the state, each behind private fields: `InFlight`, `ConnectionPool`, `Balancer`,
 //! `Coalescer` and `ResponseWriter`. [`Engine`] only moves a query between them. Its steps are in

@@ -23,7 +23,8 @@ pub(super) enum ReplyTo<T> {
     Cache,
 }
 
-/// A query and what has been decided about it, borrowed from a receive buffer or from a query in flight.
+/// A query and what has been decided about it, borrowed from a receive buffer or from a query in
+/// flight.
 #[derive(Clone, Copy)]
 pub(super) struct QueryContext<'a> {
     pub query: MessageRef<'a>,

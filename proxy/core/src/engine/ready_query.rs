@@ -1,4 +1,5 @@
-//! `CH TXT ready.namegate.`, which shows this host that a listener works, and which rules it serves.
+//! `CH TXT ready.namegate.`, which shows this host that a listener works, and which rules it
+//! serves.
 
 use crate::client::Client;
 use crate::name;

@@ -102,7 +102,8 @@ impl<I: Io, P: Policies> Engine<I, P> {
         self.relay(&context, reply_to, response, Reason::Backend, now);
     }
 
-    /// SERVFAIL or REFUSED is held while one other backend is tried. Unless that answers, the first reply counts.
+    /// SERVFAIL or REFUSED is held while one other backend is tried. Unless that answers, the first
+    /// reply counts.
     fn on_error(&mut self, id: QueryId, arrival: &Arrival, response: Response, now: Time) {
         let backend = self.connections.end_send(arrival, &mut self.io);
         if let Some(held) = self.in_flight[id].held_error() {

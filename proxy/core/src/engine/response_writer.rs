@@ -33,7 +33,8 @@ impl ResponseWriter {
         self.spare = response;
     }
 
-    /// Undoes in a backend's reply the edits that were made to the query. Fails if its OPT cannot be taken out.
+    /// Undoes in a backend's reply the edits that were made to the query. Fails if its OPT cannot
+    /// be taken out.
     #[inline]
     pub fn read(
         &mut self,
@@ -89,7 +90,8 @@ impl ResponseWriter {
         message
     }
 
-    /// TC lets a real client that is over its limit in over TCP, while a forged source gains nothing.
+    /// TC lets a real client that is over its limit in over TCP, while a forged source gains
+    /// nothing.
     pub fn slip(&mut self, local: LocalResponse, transport: Transport) -> LocalResponse {
         if local.reason != Reason::RateLimit || transport != Transport::Udp {
             return local;

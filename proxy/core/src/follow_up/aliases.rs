@@ -43,7 +43,8 @@ pub(super) fn fallback(snapshot: &Snapshot, step: &Step, response: &Response) ->
     snapshot.pools.slot_of(fallback)
 }
 
-/// With answer records, NXDOMAIN is about an alias's target, and the name itself exists (RFC 6604 §3).
+/// With answer records, NXDOMAIN is about an alias's target, and the name itself exists (RFC 6604
+/// §3).
 pub(super) fn is_plain_nxdomain(response: &Response) -> bool {
     response.rcode == rcode::NXDOMAIN
         && get_u16(&response.message, 6) == 0

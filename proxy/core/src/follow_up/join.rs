@@ -14,7 +14,8 @@ pub(super) struct Part {
     pub step: usize,
 }
 
-/// The last step gives the response code (RFC 6604 §3). If that is an error, the aliases are left out.
+/// The last step gives the response code (RFC 6604 §3). If that is an error, the aliases are left
+/// out.
 pub(super) fn join(
     query: MessageRef<'_>,
     parts: &[Part],
@@ -89,7 +90,8 @@ fn subnet_option(reply: &Reply) -> Option<&[u8]> {
     }
 }
 
-/// Those of the last step. The whole reply holds only for `subnet`, the narrowest of any step (RFC 7871 §7.2.1).
+/// Those of the last step. The whole reply holds only for `subnet`, the narrowest of any step (RFC
+/// 7871 §7.2.1).
 fn options(last: &Reply, subnet: Option<&[u8]>) -> Vec<u8> {
     let mut options = Vec::new();
     match last {

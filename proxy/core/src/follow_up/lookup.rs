@@ -28,7 +28,8 @@ pub(super) struct Lookup {
     first_query: OwnedMessage,
     /// The replies that ended in an alias.
     parts: Vec<Part>,
-    /// Every pool that gave records to those or to the last reply, be it through a policy's question.
+    /// Every pool that gave records to those or to the last reply, be it through a policy's
+    /// question.
     pools: Vec<PoolSlot>,
     current: CurrentStep,
 }

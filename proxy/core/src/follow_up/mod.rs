@@ -38,7 +38,8 @@ pub struct Env<'a, P> {
 }
 
 pub enum Next {
-    /// Ask this pool, or its cache, [`Request::query`], and give the result to [`Request::on_reply`].
+    /// Ask this pool, or its cache, [`Request::query`], and give the result to
+    /// [`Request::on_reply`].
     Forward(PoolSlot),
     /// This is the reply to the client's own query. The response hooks have seen it.
     Respond(Reply),
@@ -221,7 +222,8 @@ impl Request {
         &mut self.steps[index]
     }
 
-    /// Whether an earlier step asked the same pool the same question, or had a policy answer it too.
+    /// Whether an earlier step asked the same pool the same question, or had a policy answer it
+    /// too.
     fn is_repeat(&self) -> bool {
         let current = self.step();
         self.steps[..self.lookup().step()].iter().any(|earlier| {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{get_u16, rtype};
+use super::{get_u16, rtype, set_u16};
 
 pub const NSID: u16 = 3;
 pub const SUBNET: u16 = 8;
@@ -32,11 +32,12 @@ pub fn find(data: &[u8], wanted: u16) -> Option<&[u8]> {
 }
 
 pub fn write_option(out: &mut Vec<u8>, code: u16, parts: &[&[u8]]) {
+    let length: usize = parts.iter().map(|part| part.len()).sum();
     out.extend_from_slice(&code.to_be_bytes());
-    out.extend_from_slice(
-        &(parts.iter().map(|part| part.len()).sum::<usize>() as u16).to_be_bytes(),
-    );
-    parts.iter().for_each(|part| out.extend_from_slice(part));
+    out.extend_from_slice(&(length as u16).to_be_bytes());
+    for part in parts {
+        out.extend_from_slice(part);
+    }
 }
 
 /// Appends an OPT record whose options `fill` writes. The caller counts it in the header.
@@ -47,26 +48,17 @@ pub fn write_opt(
     flags: u16,
     fill: impl FnOnce(&mut Vec<u8>),
 ) {
-    let ([size_high, size_low], [flags_high, flags_low]) =
-        (size.to_be_bytes(), flags.to_be_bytes());
-    let high_rcode = (rcode >> 4) as u8;
-    out.extend_from_slice(&[
-        0,
-        0,
-        rtype::OPT as u8,
-        size_high,
-        size_low,
-        high_rcode,
-        0,
-        flags_high,
-        flags_low,
-        0,
-        0,
-    ]);
+    // The owner is the root. The EDNS version, and for now the data's length, are 0.
+    let mut head = [0; OPT_SIZE];
+    set_u16(&mut head, 1, rtype::OPT);
+    set_u16(&mut head, 3, size);
+    head[5] = (rcode >> 4) as u8;
+    set_u16(&mut head, 7, flags);
+    out.extend_from_slice(&head);
     let data_at = out.len();
     fill(out);
     let length = (out.len() - data_at) as u16;
-    super::set_u16(out, data_at - 2, length);
+    set_u16(out, data_at - 2, length);
 }
 
 /// Whether a query's options have the shapes that their RFCs demand.

@@ -136,12 +136,8 @@ impl<'a> MessageRef<'a> {
 
     /// Whether it holds records beside an OPT and a TSIG.
     pub fn has_other_records(&self) -> bool {
-        self.counts()
-            != [
-                0,
-                0,
-                u16::from(self.has_opt()) + u16::from(self.layout.signed),
-            ]
+        let opt_and_tsig = u16::from(self.has_opt()) + u16::from(self.layout.signed);
+        self.counts() != [0, 0, opt_and_tsig]
     }
 
     /// Name, type and class; empty if there is no question.
@@ -249,13 +245,15 @@ impl<'a> MessageRef<'a> {
         is_soa.then(|| self.ttl(record).min(get_u32(self.bytes, record.end - 4)))
     }
 
-    /// Appends the message without its OPT. Records after the OPT move, so their names are written out in full.
+    /// Appends the message without its OPT. Records after the OPT move, so their names are written
+    /// out in full.
     pub fn write_without_opt(&self, out: &mut Vec<u8>) -> Option<()> {
         if !self.has_opt() {
             out.extend_from_slice(self.bytes);
             return Some(());
         }
-        let (start, opt_start) = (out.len(), usize::from(self.layout.opt_start));
+        let start = out.len();
+        let opt_start = usize::from(self.layout.opt_start);
         out.extend_from_slice(&self.bytes[..opt_start]);
         set_u16(out, start + 10, self.counts()[2] - 1);
         if usize::from(self.layout.opt_end) == self.bytes.len() {
@@ -268,7 +266,9 @@ impl<'a> MessageRef<'a> {
             self.write_data(&record, out)?;
             let length = u16::try_from(out.len() - data_at).ok()?;
             set_u16(out, data_at - 2, length);
-            (out.len() - start <= MAX_MESSAGE).then_some(())?;
+            if out.len() - start > MAX_MESSAGE {
+                return None;
+            }
         }
         Some(())
     }
@@ -278,23 +278,26 @@ impl<'a> MessageRef<'a> {
         walk_name(self.bytes, at, |label| out.extend_from_slice(label))
     }
 
-    /// Appends a record's data, with names uncompressed in the types that may compress them (RFC 3597 §4).
+    /// Appends a record's data, with names uncompressed in the types that may compress them (RFC
+    /// 3597 §4).
     pub fn write_data(&self, record: &RawRecord, out: &mut Vec<u8>) -> Option<()> {
         let mut at = record.fields + 10;
         let (skipped, names) = match record.rtype {
-            2..=5 | 7..=9 | 12 | 30 | 39 => (0, 1), // NS, MD, MF, CNAME, MB, MG, MR, PTR, NXT, DNAME
-            6 | 14 | 17 => (0, 2),                  // SOA, MINFO, RP
-            15 | 18 | 21 | 36 => (2, 1),            // MX, AFSDB, RT, KX
-            26 => (2, 2),                           // PX
-            33 => (6, 1),                           // SRV
-            24 => (18, 1),                          // SIG
-            // NAPTR: two numbers and three strings come first.
-            35 => (
-                (0..3).try_fold(4, |size, _| {
-                    Some(size + 1 + usize::from(*self.bytes.get(at + size)?))
-                })?,
-                1,
-            ),
+            // NS, MD, MF, CNAME, MB, MG, MR, PTR, NXT, DNAME
+            2..=5 | 7..=9 | 12 | 30 | 39 => (0, 1),
+            6 | 14 | 17 => (0, 2),       // SOA, MINFO, RP
+            15 | 18 | 21 | 36 => (2, 1), // MX, AFSDB, RT, KX
+            26 => (2, 2),                // PX
+            33 => (6, 1),                // SRV
+            24 => (18, 1),               // SIG
+            35 => {
+                // NAPTR: two numbers and three strings come first.
+                let mut size = 4;
+                for _ in 0..3 {
+                    size += 1 + usize::from(*self.bytes.get(at + size)?);
+                }
+                (size, 1)
+            }
             _ => (0, 0),
         };
         out.extend_from_slice(self.bytes.get(at..at + skipped)?);
@@ -308,7 +311,8 @@ impl<'a> MessageRef<'a> {
 }
 
 impl Malformed {
-    /// Only the header, question and OPT fields of this view may be read. `bytes` must hold a header.
+    /// Only the header, question and OPT fields of this view may be read. `bytes` must hold a
+    /// header.
     pub(crate) fn partial(self, bytes: &[u8]) -> MessageRef<'_> {
         MessageRef {
             bytes,
@@ -336,7 +340,9 @@ fn check(bytes: &[u8], layout: &mut Layout) -> Option<()> {
     let mut at = HEADER;
     for _ in 0..questions {
         at = walk_name(bytes, at, |_| ())? + 4;
-        (at <= bytes.len()).then_some(())?;
+        if at > bytes.len() {
+            return None;
+        }
     }
     if questions == 1 {
         layout.question_end = at as u16;
@@ -351,13 +357,17 @@ fn check(bytes: &[u8], layout: &mut Layout) -> Option<()> {
             rtype::OPT => {
                 let is_second = std::mem::replace(&mut layout.opt_fields, fields as u16) != 0;
                 let data = bytes.get(fields + 10..end)?;
-                let whole = edns::options(data)
+                let has_whole_options = edns::options(data)
                     .map(|(_, payload)| 4 + payload.len())
                     .sum::<usize>()
                     == data.len();
-                (!is_second && index >= before_additional && fields == at + 1 && whole)
-                    .then_some(())?;
-                (layout.opt_start, layout.opt_end) = (at as u16, end as u16);
+                let is_owned_by_root = fields == at + 1;
+                if is_second || index < before_additional || !is_owned_by_root || !has_whole_options
+                {
+                    return None;
+                }
+                layout.opt_start = at as u16;
+                layout.opt_end = end as u16;
             }
             rtype::TSIG if index + 1 == total && index >= before_additional => layout.signed = true,
             rtype::TSIG => return None,
@@ -380,16 +390,22 @@ fn record_at(bytes: &[u8], start: usize) -> Option<RawRecord> {
 }
 
 /// Shows each label, length byte included, to `visit`, and gives the offset after the name.
-fn walk_name(bytes: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -> Option<usize> {
+fn walk_name(mut bytes: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -> Option<usize> {
     const MAX_POINTERS: u8 = 127;
-    let (mut at, mut run_start, mut bytes) = (start, start, bytes);
-    let (mut length, mut pointers, mut end) = (0, 0, None);
+    let mut at = start;
+    // Where the labels that are being read began: at `start`, or at the last pointer's target.
+    let mut run_start = start;
+    let mut length = 0;
+    let mut pointers = 0;
+    let mut end = None;
     loop {
         let first = usize::from(*bytes.get(at)?);
         match first {
             0..=63 => {
                 length += 1 + first;
-                (length <= MAX_NAME).then_some(())?;
+                if length > MAX_NAME {
+                    return None;
+                }
                 visit(bytes.get(at..=at + first)?);
                 at += 1 + first;
                 if first == 0 {
@@ -400,11 +416,15 @@ fn walk_name(bytes: &[u8], start: usize, mut visit: impl FnMut(&[u8])) -> Option
                 let target = (first & 0x3f) << 8 | usize::from(*bytes.get(at + 1)?);
                 pointers += 1;
                 // The header is edited on the way, so no name may lean on it.
-                (target >= HEADER && pointers <= MAX_POINTERS).then_some(())?;
+                if target < HEADER || pointers > MAX_POINTERS {
+                    return None;
+                }
                 end = end.or(Some(at + 2));
-                // What a pointer names lies wholly before the labels that led to it, so no name can loop.
+                // What a pointer names lies wholly before the labels that led to it, so no name can
+                // loop.
                 bytes = &bytes[..run_start];
-                (at, run_start) = (target, target);
+                at = target;
+                run_start = target;
             }
             _ => return None,
         }

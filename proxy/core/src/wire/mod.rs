@@ -1,5 +1,5 @@
-//! DNS and PROXY v2 on the wire. Messages are relayed as bytes: a [`MessageRef`] checks one and finds its parts, and edits
-//! touch only the ID and the OPT record.
+//! DNS and PROXY v2 on the wire. Messages are relayed as bytes: a [`MessageRef`] checks one and
+//! finds its parts, and edits touch only the ID and the OPT record.
 
 pub mod edns;
 mod frames;

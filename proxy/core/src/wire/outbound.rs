@@ -11,7 +11,7 @@ pub struct Outbound<'a> {
     pub query: MessageRef<'a>,
     /// Option codes that carry a key somewhere in the rule set. No client may send or see one.
     pub tenant_option_codes: &'a [u16],
-    /// The keyed option to add: its code, the key and the address asked.
+    /// The option that names the tenant: its code, the key and the address asked.
     pub tenant_option: Option<(u16, &'a [u8], IpAddr)>,
     /// The client subnet that the backend is told.
     pub subnet: Option<Subnet>,
@@ -26,8 +26,8 @@ pub struct Outbound<'a> {
 impl Outbound<'_> {
     fn relays(&self, code: u16) -> bool {
         match code {
-            // A client that has seen a cookie from this address would discard every reply without one
-            // (RFC 7873 §5.3), and neither the cache nor the proxy's own answers have any.
+            // A client that has seen a cookie from this address would discard every reply without
+            // one (RFC 7873 §5.3), and neither the cache nor the proxy's own answers have any.
             edns::COOKIE => false,
             edns::SUBNET | edns::KEEPALIVE | edns::PADDING => false,
             edns::NSID => !self.shared,
@@ -127,13 +127,12 @@ impl Outbound<'_> {
 /// A query of the proxy's own, with an empty OPT. `name` is in wire form.
 pub fn build_query(id: u16, flags: u16, name: &[u8], qtype: u16, class: u16) -> Vec<u8> {
     let mut out = Vec::with_capacity(HEADER + name.len() + 4 + edns::OPT_SIZE);
-    out.extend(
-        [id, flags, 1, 0, 0, 1]
-            .iter()
-            .flat_map(|word| word.to_be_bytes()),
-    );
+    for field in [id, flags, 1, 0, 0, 1] {
+        out.extend_from_slice(&field.to_be_bytes());
+    }
     out.extend_from_slice(name);
-    out.extend([qtype, class].iter().flat_map(|word| word.to_be_bytes()));
+    out.extend_from_slice(&qtype.to_be_bytes());
+    out.extend_from_slice(&class.to_be_bytes());
     edns::write_opt(&mut out, UDP_LIMIT, 0, 0, |_| ());
     out
 }

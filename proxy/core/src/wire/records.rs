@@ -94,7 +94,8 @@ impl Answer {
         convert: impl Fn(&Record) -> Result<rr::Record, String>,
     ) -> Result<Vec<u8>, String> {
         let mut message = Message::response(0, OpCode::Query);
-        // In lower case, as the owners are, so that they are compressed. The client's own spelling is put back later.
+        // In lower case, as the owners are, so that they are compressed. The client's own spelling
+        // is put back later.
         let mut question = query.question().to_vec();
         question[..query.name().len()].make_ascii_lowercase();
         message.add_query(Query::from_bytes(&question).map_err(|error| error.to_string())?);
@@ -189,7 +190,8 @@ impl Record {
     }
 }
 
-/// One line of a zone file: `NAME [TTL] [IN] TYPE DATA`. Names are absolute, and the TTL defaults to 60.
+/// One line of a zone file: `NAME [TTL] [IN] TYPE DATA`. Names are absolute, and the TTL defaults
+/// to 60.
 impl FromStr for Record {
     type Err = ParseError;
 
@@ -209,8 +211,14 @@ impl FromStr for Record {
         let owner: Name = next_word()
             .parse()
             .map_err(|mistake: ParseError| bad(&format!("its name {}", mistake.cause)))?;
-        let (mut word, mut ttl) = (next_word(), 60);
-        while word.eq_ignore_ascii_case("IN") || word.parse().map(|seconds| ttl = seconds).is_ok() {
+        let mut word = next_word();
+        let mut ttl = 60;
+        loop {
+            if let Ok(seconds) = word.parse() {
+                ttl = seconds;
+            } else if !word.eq_ignore_ascii_case("IN") {
+                break;
+            }
             word = next_word();
         }
         let rtype = parse_type(word).ok_or_else(|| bad(&format!("{word:?} is not a type")))?;

@@ -85,7 +85,8 @@ impl ResponseBuilder<'_> {
         }
     }
 
-    /// Replaces `out` with a header and the question: the start of a reply that the proxy makes itself.
+    /// Replaces `out` with a header and the question: the start of a reply that the proxy makes
+    /// itself.
     pub fn start(&self, out: &mut Vec<u8>, extra_flags: u16) {
         let flags =
             flag::QR | extra_flags | self.query.flags() & (flag::OPCODE | flag::RD | flag::CD);

@@ -1,4 +1,5 @@
-//! One worker's view of a backend: how it has been answering, and which connections the worker holds.
+//! One worker's view of a backend: how it has been answering, and which connections the worker
+//! holds.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -14,7 +14,8 @@ use crate::wire::Deframer;
 const MAX_RESERVED: usize = 4096;
 /// A connection whose replies take this long may be answering one query at a time.
 const SLOW: Duration = Duration::from_millis(20);
-/// A slow server that answers out of order still works on at least this many queries of one connection at once.
+/// A slow server that answers out of order still works on at least this many queries of one
+/// connection at once.
 const CONCURRENT_QUERIES: u32 = 8;
 
 pub(super) struct Connection {

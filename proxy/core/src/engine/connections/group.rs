@@ -19,7 +19,8 @@ use crate::upstream::header_addresses;
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(in crate::engine) enum Isolation {
     Pipelined,
-    /// Only queries whose connection was closed. One of them may be the cause, so they stay away from fresh ones.
+    /// Only queries whose connection was closed. One of them may be the cause, so they stay away
+    /// from fresh ones.
     RetryOnly,
     /// None.
     Dedicated,
@@ -116,7 +117,8 @@ pub(super) struct Group {
     pub key: GroupKey,
     /// Oldest first.
     pub connections: SmallVec<[ConnectionId; 2]>,
-    /// By isolation. A query that has ended or gone elsewhere is left here until it reaches the front.
+    /// By isolation. A query that has ended or gone elsewhere is left here until it reaches the
+    /// front.
     pub waiting: [VecDeque<QueryId>; Isolation::ALL.len()],
     pub is_in_wait_queue: bool,
 }

@@ -18,7 +18,8 @@ pub(in crate::engine) enum IdPolicy {
     /// get different answers: a reply that a backend repeats late must not match another tenant's
     /// query for the same name.
     SingleUse,
-    /// For UDP. They are unpredictable (RFC 5452 §9.2), and none is used twice, since datagrams are duplicated.
+    /// For UDP. They are unpredictable (RFC 5452 §9.2), and none is used twice, since datagrams are
+    /// duplicated.
     Random,
 }
 

@@ -291,7 +291,8 @@ impl ConnectionPool {
         Some((group.key.backend(), Isolation::Pipelined))
     }
 
-    /// The query's backend, if that answers in order and has yet to answer an earlier query on the same connection.
+    /// The query's backend, if that answers in order and has yet to answer an earlier query on the
+    /// same connection.
     pub fn blocked_head_of_line(&self, query: QueryId) -> Option<BackendId> {
         let (connection, sequence) = self.sends[query].only_send()?;
         let connection = &self.connections[connection];
@@ -345,7 +346,8 @@ impl ConnectionPool {
         fresh
     }
 
-    /// The first connection that is not blocked, so that queries share writes. Else a new one, else the least busy.
+    /// The first connection that is not blocked, so that queries share writes. Else a new one, else
+    /// the least busy.
     #[inline]
     fn stream_connection(
         &mut self,
@@ -371,7 +373,8 @@ impl ConnectionPool {
         Some(least_busy)
     }
 
-    /// A new connection may be one that the backend accepts and never serves, which a retry cannot afford.
+    /// A new connection may be one that the backend accepts and never serves, which a retry cannot
+    /// afford.
     fn connection_for_retry(&self, group: GroupId, isolation: Isolation) -> Option<ConnectionId> {
         self.least_busy(group, isolation)
             .filter(|id| self.connections[*id].has_replied())

@@ -11,8 +11,8 @@ const MAX_SENDS: u8 = 3;
 
 #[derive(Default)]
 pub(in crate::engine) struct Sends {
-    /// The connections that may still answer it, and when it was sent on each, oldest first. One may be here twice. Each is open,
-    /// and counts each of its places here as outstanding.
+    /// The connections that may still answer it, and when it was sent on each, oldest first. One
+    /// may be here twice. Each is open, and counts each of its places here as outstanding.
     connections: SmallVec<[(ConnectionId, Time); 2]>,
     /// The group in which it waits for a connection.
     waiting_in: Option<GroupId>,

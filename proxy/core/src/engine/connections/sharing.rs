@@ -10,9 +10,11 @@ use crate::engine::query::QueryId;
 use crate::stats::Close;
 use crate::time::Time;
 
-/// How often waiting groups look again, for a time slice that has run out or a connection that another worker gave up.
+/// How often waiting groups look again, for a time slice that has run out or a connection that
+/// another worker gave up.
 const QUEUE_CHECK_INTERVAL: Duration = Duration::from_millis(4);
-/// Dedicated queries stop opening connections while this many of their group's have yet to give a reply.
+/// Dedicated queries stop opening connections while this many of their group's have yet to give a
+/// reply.
 const MAX_DEDICATED_WITHOUT_REPLY: usize = 16;
 
 /// Whose busy connection may be taken.
@@ -65,7 +67,8 @@ impl ConnectionPool {
         self.update_group(group);
     }
 
-    /// Puts a group in the wait queue if it has queries waiting, and removes it if it has nothing at all.
+    /// Puts a group in the wait queue if it has queries waiting, and removes it if it has nothing
+    /// at all.
     pub(super) fn update_group(&mut self, id: GroupId) {
         let group = &mut self.groups[id];
         if group.is_in_wait_queue {
@@ -161,7 +164,8 @@ impl ConnectionPool {
         displaced
     }
 
-    /// Serves the group at the front of `queue`, which cannot be removed while it is there. Gives whether the queue moved.
+    /// Serves the group at the front of `queue`, which cannot be removed while it is there. Gives
+    /// whether the queue moved.
     fn serve_group(
         &mut self,
         group: GroupId,
@@ -181,7 +185,8 @@ impl ConnectionPool {
             self.leave_wait_queue(group, queue);
             return true;
         }
-        // A tenant that has got a connection while it waited as one without goes to the other queue.
+        // A tenant that has got a connection while it waited as one without goes to the other
+        // queue.
         let has_changed_queue = queue == Holding::None && holding == Holding::Some;
         if stuck.is_some() && !has_changed_queue {
             let victims = match queue {
@@ -211,7 +216,8 @@ impl ConnectionPool {
         self.wait_queues[group.key.backend()].pop(queue);
     }
 
-    /// Sends what the group's connections can take. Gives the first isolation that still has to wait.
+    /// Sends what the group's connections can take. Gives the first isolation that still has to
+    /// wait.
     fn send_waiting(
         &mut self,
         group: GroupId,
@@ -281,7 +287,8 @@ impl ConnectionPool {
         }
     }
 
-    /// With fewer connections than workers, a worker keeps one only while it is busy and no other asks.
+    /// With fewer connections than workers, a worker keeps one only while it is busy and no other
+    /// asks.
     fn share_among_workers(
         &mut self,
         backend: BackendId,
