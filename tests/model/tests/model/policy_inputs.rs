@@ -232,7 +232,8 @@ fn check_reply(query: &ClientQuery, verdict: &Verdict) {
             let given = answer.records.iter();
             let answers = given.filter(|it| it.section == Section::Answer).count();
             assert!(reply.message.answers.len() == answers || reply.has(flag::TC));
-            if query.client.transport != Transport::Udp && !reply.has(flag::TC) {
+            let size: usize = answer.records.iter().map(|it| it.data.len()).sum();
+            if query.client.transport != Transport::Udp && size < 50_000 {
                 let records = reply.message.all_sections().map(|it| it.data.to_string());
                 let relayed = records.filter(|data| !data.starts_with("namegate.invalid."));
                 assert_eq!(relayed.count(), answer.records.len());
