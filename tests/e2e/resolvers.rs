@@ -167,7 +167,7 @@ fn every_client_resolves_every_kind_of_name(private: &str, platform: &str) {
             "policies": [{ "name": "local", "module": "builtin:records", "settings": records }],
             "routes": {
                 "acme.internal": "private",
-                "20.10.in-addr.arpa": "private",
+                "10.20.0.0/16": "private",
                 "split.example": { "pool": "private", "fallback": "public" },
                 "platform.example": "platform",
                 ".": "public",

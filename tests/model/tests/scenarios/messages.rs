@@ -99,8 +99,11 @@ pub fn flags(arguments: &mut Arguments) -> Result<Option<u16>> {
     Ok(Some(bits))
 }
 
+/// Its code and its payload.
+type EdnsOption = (u16, Vec<u8>);
+
 /// `options=CODE:HEX,CODE:HEX`
-pub fn options(arguments: &mut Arguments) -> Result<Option<Vec<(u16, Vec<u8>)>>> {
+pub fn options(arguments: &mut Arguments) -> Result<Option<Vec<EdnsOption>>> {
     let Some(items) = arguments.list("options") else {
         return Ok(None);
     };
