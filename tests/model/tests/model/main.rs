@@ -11,5 +11,6 @@ mod limits;
 mod parsers;
 mod policy_inputs;
 mod readiness;
+mod reconcile;
 mod relay;
 mod rules;
