@@ -21,7 +21,11 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         // A pending rule file is marked as tried before this change is made. In the other order, a
         // crash could leave the file untried, and the restart would undo the change with it.
         let last_hash = self.controller.gates().last_file_hash();
-        let replaced_hash = self.pending.file_hash().or(last_hash);
+        let replaced_hash = match job.file_hash {
+            // The file replaces itself. If it goes back to what was pending, that is still owed.
+            Some(_) => last_hash,
+            None => self.pending.file_hash().or(last_hash),
+        };
         self.controller.set_last_file_hash(replaced_hash);
 
         let report = self.attempt(&job.name(), parsed, &job.contents, job.options);

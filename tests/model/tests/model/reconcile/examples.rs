@@ -230,6 +230,20 @@ fn a_file_waits_for_the_module_that_it_names() {
 }
 
 #[test]
+fn a_pending_file_is_not_lost_when_its_module_goes_and_comes_back() {
+    let mut node = node_without_key();
+    let needs = patched(&needs_key(), with_module("own.wasm"));
+    node.machine.write(RULE_FILE, rules(2, needs));
+    node.reconciler.reload().unwrap();
+    node.machine.remove(MODULE_FILE);
+    node.reconciler.reload().unwrap();
+    node.machine.write(MODULE_FILE, "first");
+    node.reconciler.reload().unwrap();
+    bring_key_back(&mut node);
+    assert_eq!(node.revision(), 2);
+}
+
+#[test]
 fn a_pending_push_keeps_its_uploads() {
     let mut node = node_without_key();
     let digest = Digest::of(b"uploaded");
