@@ -54,6 +54,7 @@ spec:
           ports:
             - { name: metrics, containerPort: 9153 }
           # On the host's network, only root gets the capability to bind port 53. It has no other.
+          # For pools with a `mark`, add NET_RAW (before Linux 5.17, NET_ADMIN).
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false

@@ -10,15 +10,16 @@ use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use namegate_core::client::Transport;
+use namegate_core::rules::{Egress, InterfaceName};
 use namegate_core::wire::{MAX_MESSAGE, write_frame};
 use quinn::crypto::rustls::QuicClientConfig;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpSocket, UdpSocket};
+use tokio::net::UdpSocket;
 use tokio_rustls::TlsConnector;
 
-use crate::tls;
+use crate::{egress, tls};
 
 pub const DNS_MESSAGE: &str = "application/dns-message";
 pub const DOH_PATH: &str = "/dns-query";
@@ -33,6 +34,9 @@ pub struct Target {
     pub address: SocketAddr,
     /// The address to ask from; the system chooses by default.
     pub source: Option<IpAddr>,
+    /// It and `mark` are not used for DoQ.
+    pub interface: Option<InterfaceName>,
+    pub mark: Option<u32>,
     /// A PROXY header, or nothing.
     pub header: Vec<u8>,
     /// How to verify the server, and the name to expect. By default it is not verified.
@@ -60,8 +64,27 @@ impl Target {
             transport,
             address,
             source: None,
+            interface: None,
+            mark: None,
             header: Vec::new(),
             tls: None,
+        }
+    }
+
+    pub fn with_egress(self, egress: &Egress) -> Self {
+        Self {
+            source: egress.source,
+            interface: egress.interface.clone(),
+            mark: egress.mark,
+            ..self
+        }
+    }
+
+    fn egress(&self) -> Egress {
+        Egress {
+            source: self.source,
+            interface: self.interface.clone(),
+            mark: self.mark,
         }
     }
 
@@ -83,8 +106,8 @@ impl Target {
     pub async fn connect(&self) -> anyhow::Result<Connection> {
         Ok(match self.transport {
             Transport::Udp => {
-                let socket = UdpSocket::bind(self.local_address()).await?;
-                socket.connect(self.address).await?;
+                let socket =
+                    UdpSocket::from_std(egress::connect_udp(&self.egress(), self.address)?)?;
                 Connection::Udp(socket, self.header.clone())
             }
             Transport::Tcp | Transport::Dot => Connection::Stream(self.stream().await?),
@@ -103,15 +126,7 @@ impl Target {
 
     /// A TCP connection past its PROXY header and, for DoT and DoH, its handshake.
     pub async fn stream(&self) -> anyhow::Result<Box<dyn Stream>> {
-        let socket = if self.address.is_ipv4() {
-            TcpSocket::new_v4()?
-        } else {
-            TcpSocket::new_v6()?
-        };
-        if self.source.is_some() {
-            socket.bind(self.local_address())?;
-        }
-        let mut stream = socket.connect(self.address).await?;
+        let mut stream = egress::connect_tcp(&self.egress(), self.address).await?;
         stream.set_nodelay(true)?;
         stream.write_all(&self.header).await?;
         if !self.transport.is_encrypted() {

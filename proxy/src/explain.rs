@@ -11,7 +11,7 @@ use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::pipeline::{self, MatchResult};
 use namegate_core::policy::Policies;
-use namegate_core::rules::{ConfigName, Identity, Route};
+use namegate_core::rules::{ConfigName, Egress, Identity, Route};
 use namegate_core::snapshot::{CompiledPool, Snapshot};
 use namegate_core::upstream::header_addresses;
 use namegate_core::wire::{self, Answer, Response, build_query, class, flag};
@@ -90,6 +90,8 @@ pub struct Explanation {
     pub fallback: Option<ConfigName>,
     pub identity: Option<Identity>,
     pub backends: Vec<SocketAddr>,
+    #[serde(flatten)]
+    pub egress: Egress,
     pub proxy_header: Option<ProxyHeader>,
     /// How the proxy ends the query, if it does.
     pub outcome: Option<Outcome>,
@@ -202,6 +204,7 @@ impl Explainer {
             fallback: None,
             identity: None,
             backends: Vec::new(),
+            egress: Egress::default(),
             proxy_header: None,
             outcome: None,
             reason: None,
@@ -231,6 +234,7 @@ impl Explanation {
             .iter()
             .map(|it| it.backend.key.address)
             .collect();
+        self.egress = pool.config.egress();
         self.proxy_header =
             header_addresses(pool.config.identity, client).map(|(source, destination)| {
                 ProxyHeader {

@@ -10,6 +10,7 @@ pub mod cli;
 pub mod client;
 pub mod clock;
 pub mod control;
+mod egress;
 mod error;
 mod explain;
 mod fs;

@@ -71,7 +71,8 @@ pub struct Handover {
 }
 
 impl Handover {
-    /// Waits until a new process serves. The stream that it gives must stay open until this one ends.
+    /// Waits until a new process serves. The stream that it gives must stay open until this one
+    /// ends.
     pub async fn wait_for_new_process(&self) -> io::Result<UnixStream> {
         let listener = tokio::net::UnixListener::from_std(self.sockets.takeover.try_clone()?)?;
         loop {

@@ -350,7 +350,7 @@ impl Scrape<'_> {
             .map(|it| &it.backend)
         {
             let labels: Labels<'_> = &[
-                ("backend", &backend.key.address),
+                ("backend", &backend.key.name()),
                 ("transport", &backend.key.transport),
             ];
             self.gauge(

@@ -65,6 +65,7 @@ fn pool_status(pool: &CompiledPool, readiness: &Readiness) -> PoolStatus {
 fn backend_status(backend: &Backend) -> BackendStatus {
     BackendStatus {
         address: backend.key.address,
+        egress: backend.key.egress.clone(),
         state: backend.liveness(),
         connections: backend.open_connections(),
     }

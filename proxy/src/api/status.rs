@@ -7,7 +7,7 @@ use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
 use namegate_core::readiness::Verification;
 use namegate_core::reconcile::LastAttempt;
-use namegate_core::rules::ConfigName;
+use namegate_core::rules::{ConfigName, Egress};
 use namegate_core::snapshot::Liveness;
 use namegate_core::state::{ApplyOutcome, Gate};
 use schemars::JsonSchema;
@@ -56,6 +56,8 @@ pub struct PoolStatus {
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct BackendStatus {
     pub address: SocketAddr,
+    #[serde(flatten)]
+    pub egress: Egress,
     pub state: Liveness,
     pub connections: u32,
 }

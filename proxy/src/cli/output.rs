@@ -215,7 +215,8 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
         let backends: Vec<String> = it.backends.iter().map(ToString::to_string).collect();
         lines.push(row(
             "pool",
-            format_args!("{pool} ({})", backends.join(", ")),
+            it.egress
+                .describe(format_args!("{pool} ({})", backends.join(", "))),
         ));
         lines.push(match &it.proxy_header {
             Some(header) => row(

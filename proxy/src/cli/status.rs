@@ -45,7 +45,8 @@ pub fn pool_lines(pool: &PoolStatus) -> Vec<String> {
 
 fn backend_lines(backend: &BackendStatus) -> Vec<String> {
     let connections = counted(backend.connections as usize, "connection");
-    let text = format!("  {}  {}, {connections}", backend.address, backend.state);
+    let name = backend.egress.describe(backend.address);
+    let text = format!("  {name}  {}, {connections}", backend.state);
     vec![row("", text)]
 }
 

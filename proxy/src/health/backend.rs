@@ -14,6 +14,7 @@ use super::Health;
 use super::exchange::ProbeClient;
 use super::probe::Probe;
 use crate::client::Target;
+use crate::egress;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 
@@ -40,13 +41,20 @@ impl Probe for BackendProbe {
 
     async fn run(&mut self, _: &Health) -> ProbeReply {
         let query = build_query(fastrand::u16(..), 0, &[0], rtype::SOA, class::IN);
-        self.client.ask(&query, PROBE_LIMIT).await
+        let reply = self.client.ask(&query, PROBE_LIMIT).await;
+        let error = match reply {
+            Ok(_) => None,
+            Err(_) => egress::check(&self.backend.key.egress).err(),
+        };
+        self.backend
+            .set_egress_error(error.map(|error| error.to_string()));
+        reply
     }
 
     fn record(&self, reply: ProbeReply, readiness: &mut Readiness, _: Time) {
         let change = readiness.on_backend_probe(self.backend.serial, reply);
         if let Some(LivenessChange { liveness, why }) = change {
-            let backend = self.backend.key.address;
+            let backend = self.backend.key.name();
             tracing::info!(%backend, state = %liveness, %why, "backend health changed");
         }
     }
@@ -58,7 +66,7 @@ fn target(backend: &Backend) -> Target {
         BackendTransport::Udp => Transport::Udp,
         BackendTransport::Tls => Transport::Dot,
     };
-    let mut target = Target::new(transport, backend.key.address);
+    let mut target = Target::new(transport, backend.key.address).with_egress(&backend.key.egress);
     if backend.key.expects_header {
         target.header = proxy::local_header();
     }

@@ -433,6 +433,19 @@ pub fn acknowledge_now(socket: BorrowedFd<'_>) {
     let _ = SockRef::from(&socket).set_tcp_quickack(true);
 }
 
+pub fn bind_to_interface(socket: &Socket, name: &str) -> io::Result<()> {
+    socket.bind_device(Some(name.as_bytes()))
+}
+
+pub fn set_mark(socket: &Socket, mark: u32) -> io::Result<()> {
+    socket.set_mark(mark)
+}
+
+/// A port that `bind` chooses is kept from all other connections, even those to other servers.
+pub fn choose_port_at_connect(socket: &Socket) {
+    let _ = set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+}
+
 /// Returns to the system what reading a large rule set or list left free.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

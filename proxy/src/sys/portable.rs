@@ -85,6 +85,16 @@ pub fn kernel_drops(_: BorrowedFd<'_>) -> u64 {
 
 pub fn acknowledge_now(_: BorrowedFd<'_>) {}
 
+pub fn bind_to_interface(_: &Socket, _: &str) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn set_mark(_: &Socket, _: u32) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn choose_port_at_connect(_: &Socket) {}
+
 pub fn release_free_memory() {}
 
 /// Wall time stands in for it.

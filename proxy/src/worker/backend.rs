@@ -25,7 +25,7 @@ use tokio_rustls::client::TlsStream;
 use super::Worker;
 use super::partial::truncated_reply;
 use super::waker::TaskWaker;
-use crate::client::unbound_address;
+use crate::egress;
 use crate::sys::{self, Datagrams, Receiver};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -93,7 +93,7 @@ pub(super) async fn run(
     if let Err(error) = result
         && connection.signal.closed.get().is_none()
     {
-        tracing::debug!(backend = %params.backend.key.address, %error, "backend connection ended");
+        tracing::debug!(backend = %params.backend.key.name(), %error, "backend connection ended");
         connection
             .worker
             .feed(|engine, now| engine.on_closed(id, now));
@@ -116,7 +116,8 @@ impl BackendConnection {
     }
 
     async fn connect(&self, params: &ConnectParams) -> io::Result<TcpStream> {
-        let connecting = TcpStream::connect(params.backend.key.address);
+        let key = &params.backend.key;
+        let connecting = egress::connect_tcp(&key.egress, key.address);
         let connecting = async { timeout(CONNECT_TIMEOUT, connecting).await? };
         let stream = self.unless_closed(connecting).await?;
         stream.set_nodelay(true)?;
@@ -214,10 +215,8 @@ impl BackendConnection {
     }
 
     async fn exchange_datagrams(&self, params: &ConnectParams) -> io::Result<()> {
-        // The kernel picks a random port, and a connected socket hears only from the backend.
-        let socket = UdpSocket::bind(unbound_address(params.backend.key.address))?;
-        socket.connect(params.backend.key.address)?;
-        socket.set_nonblocking(true)?;
+        let key = &params.backend.key;
+        let socket = egress::connect_udp(&key.egress, key.address)?;
         let socket = sys::register(socket, Interest::READABLE | Interest::ERROR)?;
         let exchange = poll_fn(|context| {
             self.send_datagrams(socket.get_ref())?;

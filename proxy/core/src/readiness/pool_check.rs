@@ -67,7 +67,7 @@ impl PoolCheck {
         } else if self.has_backend(Liveness::Unknown) {
             CheckStep::Wait
         } else {
-            CheckStep::Done(Err(NONE_ALIVE.into()))
+            CheckStep::Done(Err(self.why_none_is_alive()))
         }
     }
 
@@ -81,11 +81,17 @@ impl PoolCheck {
         self.failures += 1;
         let is_unreachable = code == rcode::SERVFAIL && !self.has_backend(Liveness::Alive);
         if self.pool.is_down() || is_unreachable {
-            self.result = Some(Err(NONE_ALIVE.into()));
+            self.result = Some(Err(self.why_none_is_alive()));
         } else if self.failures == self.questions.len() {
             let why = format!("{}, got {}", self.questions[current], rcode_text(code));
             self.result = Some(Err(why));
         }
+    }
+
+    fn why_none_is_alive(&self) -> String {
+        let mut backends = self.pool.backends.iter();
+        let lacking = backends.find_map(|it| it.backend.egress_error());
+        lacking.unwrap_or_else(|| NONE_ALIVE.into())
     }
 
     fn current(&self) -> usize {

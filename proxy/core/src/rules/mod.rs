@@ -4,6 +4,7 @@
 //! keeps. So a new key needs a default that serialises to nothing, and no key may change its place.
 
 mod diff;
+mod egress;
 mod endpoint;
 mod policy;
 mod pool;
@@ -17,6 +18,7 @@ mod tenant;
 mod tests;
 
 pub use diff::{Access, Change, Withdrawal, changes, withdrawals};
+pub use egress::{Egress, InterfaceName, SourceAddress};
 pub use endpoint::Endpoint;
 pub use policy::{Builtin, Mode, Module, OnFailure, Policy, Settings};
 pub use pool::{

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::read::{self, RulesContext};
-use super::{ConfigName, Endpoint, Line, is_default};
+use super::{ConfigName, Egress, Endpoint, InterfaceName, Line, SourceAddress, is_default};
 use crate::digest::Digest;
 use crate::document::{Bounded, Number, or_default, required};
 use crate::name::Name;
@@ -48,10 +48,29 @@ crate::table! {
         pub tls: BackendTls,
         #[serde(default, skip_serializing_if = "is_default")]
         pub health: Health,
+        /// The address that queries and probes are sent from.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub source: Option<SourceAddress>,
+        /// The interface that they leave by.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub interface: Option<InterfaceName>,
+        /// Their firewall mark, by which routing rules may choose a route. 0 is none.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub mark: Number<0, { u32::MAX }, 0>,
     }
     derived {
         #[serde(skip)]
         pub line: Line,
+    }
+}
+
+impl Pool {
+    pub fn egress(&self) -> Egress {
+        Egress {
+            source: self.source.map(|source| source.0),
+            interface: self.interface.clone(),
+            mark: (self.mark.0 != 0).then_some(self.mark.0),
+        }
     }
 }
 

@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use super::Opaque;
 use crate::digest::Digest;
 use crate::ids::BackendSerial;
 use crate::keyword::Keyword;
-use crate::rules::BackendTransport;
+use crate::rules::{BackendTransport, Egress};
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct BackendKey {
@@ -17,6 +19,15 @@ pub struct BackendKey {
     pub expects_header: bool,
     /// The name that its certificate must hold, and the roots to trust.
     pub tls: Option<(String, Option<Digest>)>,
+    /// One address may be another server by each way out of this host.
+    pub egress: Egress,
+}
+
+impl BackendKey {
+    /// What logs and metrics call it: its address, and its egress if it has one.
+    pub fn name(&self) -> String {
+        self.egress.describe(self.address)
+    }
 }
 
 crate::keywords! {
@@ -42,6 +53,7 @@ pub struct Backend {
     pub serial: BackendSerial,
     pub trust: Option<Opaque>,
     liveness: AtomicU8,
+    egress_error: Mutex<Option<String>>,
     /// On a cache line of its own, since queries read the fields above while other workers open connections.
     connections: Connections,
 }
@@ -69,6 +81,7 @@ impl Backend {
             serial,
             trust,
             liveness: AtomicU8::new(Liveness::Unknown as u8),
+            egress_error: Mutex::default(),
             connections: Connections::default(),
         }
     }
@@ -81,6 +94,15 @@ impl Backend {
         if self.liveness() != liveness {
             self.liveness.store(liveness as u8, Relaxed);
         }
+    }
+
+    /// What this host lacked, at the last probe, to send as the key's egress says.
+    pub fn egress_error(&self) -> Option<String> {
+        self.egress_error.lock().clone()
+    }
+
+    pub fn set_egress_error(&self, error: Option<String>) {
+        *self.egress_error.lock() = error;
     }
 
     pub fn open_connections(&self) -> u32 {

@@ -138,6 +138,7 @@ impl Builder<'_> {
 
     /// One for each address of each backend in `pool`.
     fn backends(&mut self, pool: &Pool) -> Vec<WeightedBackend> {
+        let egress = pool.egress();
         let mut backends = Vec::new();
         for config in &pool.backends {
             let (host, addresses) = match config.endpoint() {
@@ -163,11 +164,15 @@ impl Builder<'_> {
             let name = pool.tls.name.as_ref().map_or(host, ToString::to_string);
             let tls = (pool.transport == BackendTransport::Tls).then_some((name, pool.tls.ca));
             for address in addresses {
+                if !egress.can_reach(address.ip()) {
+                    continue;
+                }
                 let backend = self.backend(BackendKey {
                     address,
                     transport: pool.transport,
                     expects_header: pool.identity.uses_header(),
                     tls: tls.clone(),
+                    egress: egress.clone(),
                 });
                 let weight = config.weight();
                 backends.push(WeightedBackend { backend, weight });
@@ -267,6 +272,7 @@ fn gives_same_answers(old: &Pool, new: &Pool) -> bool {
         && old.identity == new.identity
         && old.ecs == new.ecs
         && old.edns == new.edns
+        && old.egress() == new.egress()
         && old.backends.iter().any(|it| is_kept(it.endpoint()))
 }
 

@@ -1,12 +1,14 @@
 //! Loads what pools need: keys, TLS roots and backends' addresses.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use namegate_core::digest::Digest;
 use namegate_core::document;
-use namegate_core::rules::{BackendTransport, ConfigName, Endpoint, Identity, Pool, RuleSet};
+use namegate_core::rules::{
+    BackendTransport, ConfigName, Egress, Endpoint, Identity, Pool, RuleSet,
+};
 use namegate_core::snapshot::{Opaque, Resources};
 use namegate_core::state::FileSource;
 
@@ -14,12 +16,14 @@ use super::{Load, ResourceError};
 use crate::fs::read_limited;
 use crate::resolver::{self, Resolver};
 use crate::settings::{self, Settings};
-use crate::tls;
+use crate::{egress, tls};
 
 const MAX_KEY_BYTES: usize = 1024;
 /// Offline, every host has this documentation address, so that its pool counts as ready. Nothing is
 /// sent to it.
-const OFFLINE_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 0));
+const OFFLINE_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 0));
+/// The same, for a pool whose `source` is IPv6.
+const OFFLINE_IPV6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0));
 
 pub(super) struct PoolLoader {
     settings: Option<Arc<Settings>>,
@@ -49,6 +53,15 @@ impl PoolLoader {
         for (name, pool) in &load.rules.pools {
             for error in self.load_one(pool, load.files, &mut load.prepared.resources) {
                 load.report(pool.line.0, &format!("pool {name:?}"), error);
+            }
+            // Only a warning: one tenant's missing interface must not hold up changes to others.
+            // Offline, this may not be the host that will serve.
+            if self.resolver.is_some()
+                && let Err(error) = egress::check(&pool.egress())
+            {
+                load.warn(&format!(
+                    "pool {name:?} cannot send, so its queries fail: {error}"
+                ));
             }
         }
         self.warn_of_too_few_connections(load);
@@ -101,8 +114,9 @@ impl PoolLoader {
                 Err(error) => errors.push(error),
             }
         }
+        let egress = pool.egress();
         for backend in &pool.backends {
-            if let Err(error) = self.load_backend(backend.endpoint(), resources) {
+            if let Err(error) = self.load_backend(backend.endpoint(), &egress, resources) {
                 errors.push(error);
             }
         }
@@ -112,6 +126,7 @@ impl PoolLoader {
     fn load_backend(
         &self,
         endpoint: &Endpoint,
+        egress: &Egress,
         resources: &mut Resources,
     ) -> Result<(), ResourceError> {
         let addresses = match (endpoint, &self.resolver) {
@@ -139,24 +154,38 @@ impl PoolLoader {
                 vec![SocketAddrV6::new(*ip, *port, 0, index).into()]
             }
             (Endpoint::Host(name, _), None) => {
-                resources.hosts.insert(name.clone(), vec![OFFLINE_ADDRESS]);
+                let addresses = resources.hosts.entry(name.clone()).or_default();
+                let address = match egress.source {
+                    Some(IpAddr::V6(_)) => OFFLINE_IPV6,
+                    _ => OFFLINE_IPV4,
+                };
+                if !addresses.contains(&address) {
+                    addresses.push(address);
+                }
                 return Ok(());
             }
             (Endpoint::Host(name, port), Some((resolver, _))) => {
-                let Some(found) = resolver.addresses(name) else {
+                let Some(mut found) = resolver.addresses(name) else {
                     return Err(ResourceError::transient(
                         format!("the name {name} does not resolve"),
                         "check the name, and `[resolver] servers` in the settings",
                     ));
                 };
                 resources.hosts.insert(name.clone(), found.clone());
+                found.retain(|ip| egress.can_reach(*ip));
+                if found.is_empty() {
+                    return Err(ResourceError::transient(
+                        format!("the name {name} gives no address of the family of `source`"),
+                        "write the backend's address, or change `source`",
+                    ));
+                }
                 found.iter().map(|ip| SocketAddr::new(*ip, *port)).collect()
             }
         };
         if let Some(settings) = &self.settings
-            && addresses
-                .iter()
-                .any(|address| settings.listens_on(*address))
+            && addresses.iter().any(|address| {
+                settings.listens_on(*address) && egress::stays_on_host(egress, *address)
+            })
         {
             return Err(ResourceError::lasting(
                 format!("backend {endpoint} is this proxy itself"),

@@ -8,8 +8,8 @@ use super::names::config_name;
 use super::{RulesContext, RulesReader};
 use crate::document::{Fields, FromNode, Key, Node, Value};
 use crate::rules::{
-    BackendConfig, BackendTls, BackendTransport, Balance, ConfigName, Endpoint, Identity, Line,
-    MAX_BACKENDS, Pool, WeightedEndpoint,
+    BackendConfig, BackendTls, BackendTransport, Balance, ConfigName, Egress, Endpoint, Identity,
+    Line, MAX_BACKENDS, Pool, WeightedEndpoint,
 };
 
 pub fn pools<'d>(
@@ -105,6 +105,37 @@ fn check_combination<'d>(reader: &mut RulesReader<'d, '_>, fields: &Fields<'d>, 
         let cause = "\"tls\" has no effect on this transport";
         let fix = "add transport = \"tls\", or remove it";
         reader.problem(fields.place_of("tls"), cause, fix);
+    }
+    for backend in &pool.backends {
+        check_egress(reader, fields, &pool.egress(), backend.endpoint());
+    }
+}
+
+fn check_egress<'d>(
+    reader: &mut RulesReader<'d, '_>,
+    fields: &Fields<'d>,
+    egress: &Egress,
+    endpoint: &Endpoint,
+) {
+    let ip = match endpoint {
+        Endpoint::Address(address) => address.ip(),
+        Endpoint::LinkLocal { ip, .. } => (*ip).into(),
+        Endpoint::Host(..) => return,
+    };
+    if let Some(source) = egress.source
+        && !egress.can_reach(ip)
+    {
+        let cause = format!("source {source} cannot reach {endpoint}");
+        let fix = "use IPv4 for both, or IPv6 for both";
+        reader.problem(fields.place_of("source"), cause, fix);
+    }
+    if let Endpoint::LinkLocal { interface, .. } = endpoint
+        && let Some(own) = &egress.interface
+        && own.as_str() != &**interface
+    {
+        let cause = format!("interface {own} cannot reach {endpoint}");
+        let fix = "name the same interface in both, or remove this key";
+        reader.problem(fields.place_of("interface"), cause, fix);
     }
 }
 
