@@ -12,6 +12,7 @@ mod lifecycle;
 mod link_local;
 mod manual;
 mod monitoring;
+mod networks;
 mod peers;
 mod policies;
 mod policy_follow_ups;
