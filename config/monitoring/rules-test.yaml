@@ -171,3 +171,15 @@ tests:
         exp_alerts:
           - exp_labels: { job: namegate, instance: a, severity: warning, tenant: t, policy: p }
             exp_annotations: { summary: a has a policy that keeps failing }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_backend_set_aside{job="namegate",instance="a",pool="p",backend="127.0.0.1:5301"}', values: 1x30 }
+      - { series: 'namegate_backend_set_aside{job="namegate",instance="a",pool="p",backend="127.0.0.1:5302"}', values: 0x30 }
+    alert_rule_test:
+      - { alertname: NamegateBackendSetAside, eval_time: 0m }
+      - alertname: NamegateBackendSetAside
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning, pool: p, backend: "127.0.0.1:5301" }
+            exp_annotations: { summary: "a has set 127.0.0.1:5301 aside in pool p" }

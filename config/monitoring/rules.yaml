@@ -65,6 +65,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} has backends that fail their health check" }
 
+      - alert: NamegateBackendSetAside
+        expr: namegate_backend_set_aside == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has set {{ $labels.backend }} aside in pool {{ $labels.pool }}" }
+
       - alert: NamegateQueriesFailing
         expr: instance:namegate_failures:ratio5m > 0.01
         for: 5m

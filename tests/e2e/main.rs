@@ -7,6 +7,7 @@ mod cache;
 mod cli;
 mod encrypted;
 mod failover;
+mod health;
 mod hostile_policies;
 mod lifecycle;
 mod link_local;

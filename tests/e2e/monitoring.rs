@@ -272,3 +272,56 @@ fn a_dnstap_reader_that_stalls_costs_counted_entries_and_no_query() {
         (14_000..16_000).contains(&proxy.metric("dnstap_queries_total", ""))
     });
 }
+
+#[test]
+fn every_reason_is_documented() {
+    use namegate_core::keyword::Keyword;
+    let reasons = namegate_core::outcome::Reason::ALL.iter();
+    let words: Vec<String> = reasons.map(|reason| format!("`{reason}`")).collect();
+    let words: Vec<&str> = words.iter().map(String::as_str).collect();
+    assert_has(&read(repository("docs/metrics.md")), &words);
+}
+
+#[test]
+fn tail_shows_the_steps_of_a_query_with_a_follow_up() {
+    let private = Backend::start("private");
+    let public = Backend::start("public");
+    private.behave(|seen| seen.code(NXDOMAIN));
+    let route = json!({ "pool": "main", "fallback": "public" });
+    let mut proxy = Proxy::start(&json!({
+        "pools": {
+            "main": { "backends": [private.address] },
+            "public": { "backends": [public.address] },
+        },
+        "tenants": { "acme": { "addresses": [ACME], "routes": { "test": route } } },
+    }));
+    let mut tail = |flags: &[&str]| {
+        let mut command = Command::new(binary());
+        let mut process = proxy.spawn(command.args(["tail", "-n", "1"]).args(flags));
+        eventually("it waits", || process.log().contains("waiting for queries"));
+        assert_eq!(proxy.ask(ACME, "a.test").rcode(), NOERROR);
+        assert_eq!(process.wait(), 0);
+        process.log()
+    };
+    assert_has(
+        &tail(&[]),
+        &[
+            "    client: a.test TXT -> NXDOMAIN (backend)  route test, pool main\n",
+            "    fallback: a.test TXT -> NOERROR (backend)  route test, pool public\n",
+        ],
+    );
+    let line: Value = tail(&["--json"]).lines().last().unwrap().parse().unwrap();
+    assert_eq!(line["steps"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        line["steps"][1],
+        json!({
+            "cause": "fallback",
+            "name": "a.test",
+            "qtype": "TXT",
+            "rule": "route test",
+            "pool": "public",
+            "reason": "backend",
+            "rcode": "NOERROR",
+        })
+    );
+}

@@ -42,6 +42,7 @@ crate::keywords! {
         FollowUpLimit = "follow_up_limit",
         FollowUpLoop = "follow_up_loop",
         UnusableAlias = "unusable_alias",
+        ForwardingLoop = "forwarding_loop",
         NotAQuery = "not_a_query",
         PolicyDrop = "policy_drop",
         ClientGone = "client_gone",
@@ -57,7 +58,9 @@ impl Reason {
             Malformed | Opcode | EdnsVersion | Transfer | Signed | UnknownTenant | ClientDenied
             | NoRoute | RouteAction | PolicyRefuse | RateLimit => Outcome::Refused,
             Gated | PoolNotReady | PolicyFailure | InFlightLimit | NoBackend | Timeout
-            | BackendFailure | FollowUpLimit | FollowUpLoop | UnusableAlias => Outcome::Failed,
+            | BackendFailure | FollowUpLimit | FollowUpLoop | UnusableAlias | ForwardingLoop => {
+                Outcome::Failed
+            }
             NotAQuery | PolicyDrop | ClientGone => Outcome::Dropped,
         }
     }
@@ -95,6 +98,7 @@ impl Reason {
             Self::FollowUpLimit => (0, "it needs more than 8 follow-up queries"),
             Self::FollowUpLoop => (0, "its aliases or follow-up queries form a loop"),
             Self::UnusableAlias => (24, "the reply for an alias's target is malformed"),
+            Self::ForwardingLoop => (0, "the backend sends this query back: a forwarding loop"),
             _ => return None,
         })
     }

@@ -19,12 +19,13 @@ use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, R
 use namegate_core::verdict::{FailureKind, VerdictKind};
 
 use super::AdminState;
-use crate::sys;
 use crate::worker::{RejectReason, WorkerHandle};
+use crate::{clock, sys};
 
 /// These keep the default under 1,000 series, however many tenants, pools and policies there are.
 const MAX_POOLS: usize = 100;
 const MAX_BACKENDS: usize = 100;
+const MAX_SET_ASIDE: usize = 20;
 const MAX_POLICY_SERIES: usize = 200;
 /// Of those that ask for series of their own.
 const MAX_TENANTS: usize = 200;
@@ -53,6 +54,7 @@ pub fn render(state: &AdminState) -> String {
     scrape.clients(&transports);
     scrape.rules(&snapshot);
     scrape.backends(&snapshot);
+    scrape.set_aside(&snapshot);
     scrape.tenants(&snapshot);
     scrape.policies(&snapshot);
     scrape.recorder.handle().render() + &scrape.latency(&transports)
@@ -376,6 +378,32 @@ impl Scrape<'_> {
                 "Whether a pool is verified, or alive with nothing to verify.",
                 &[("pool", name)],
                 is_ready.into(),
+            );
+        }
+    }
+
+    /// Those that are set aside get their series first, and others fill the rest.
+    fn set_aside(&self, snapshot: &Snapshot) {
+        let mut set_aside = Vec::new();
+        let mut others = Vec::new();
+        for pool in snapshot.pools.iter() {
+            let ejections = pool.outliers.ejections(clock::now());
+            for (position, weighted) in pool.backends.iter().enumerate() {
+                let member = (&pool.name, &weighted.backend.key);
+                if ejections.iter().any(|it| it.position == position) {
+                    set_aside.push(member);
+                } else {
+                    others.push(member);
+                }
+            }
+        }
+        for member in set_aside.iter().chain(&others).take(MAX_SET_ASIDE) {
+            let (pool, backend) = member;
+            self.gauge(
+                "namegate_backend_set_aside",
+                "Whether a pool keeps some tenant's queries away from a backend.",
+                &[("pool", pool), ("backend", &backend.name())],
+                set_aside.contains(member).into(),
             );
         }
     }

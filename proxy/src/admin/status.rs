@@ -2,11 +2,12 @@
 
 use axum::extract::State;
 use namegate_core::readiness::{PoolHealth, Readiness, Verification};
-use namegate_core::snapshot::{Backend, CompiledPool};
+use namegate_core::snapshot::CompiledPool;
 
 use super::Admin;
 use super::response::Json;
-use crate::api::{BackendStatus, ListenerStatus, PoolStatus, Status};
+use crate::api::{BackendStatus, ListenerStatus, PoolStatus, SetAside, Status};
+use crate::clock;
 use crate::sockets;
 
 /// What is served now
@@ -52,21 +53,38 @@ fn pool_status(pool: &CompiledPool, readiness: &Readiness) -> PoolStatus {
     let health = readiness.pool(&pool.name);
     let state = health.map_or(Verification::Pending, PoolHealth::verification);
     let failing = health.filter(|_| state == Verification::Failing);
-    let backends = pool.backends.iter();
+    let backends = backend_statuses(pool, health);
+    let is_degraded = |it: &BackendStatus| it.set_aside.is_some() || !it.loops.is_empty();
     PoolStatus {
         name: pool.name.clone(),
         required: pool.config.required,
         state,
-        reason: failing.map(|health| health.why().into()),
-        backends: backends.map(|it| backend_status(&it.backend)).collect(),
+        reason: failing.map(PoolHealth::why),
+        degraded: backends.iter().any(is_degraded),
+        backends,
     }
 }
 
-fn backend_status(backend: &Backend) -> BackendStatus {
-    BackendStatus {
-        address: backend.key.address,
-        egress: backend.key.egress.clone(),
-        state: backend.liveness(),
-        connections: backend.open_connections(),
+fn backend_statuses(pool: &CompiledPool, health: Option<&PoolHealth>) -> Vec<BackendStatus> {
+    let mut statuses = Vec::new();
+    for backend in pool.backends.iter().map(|it| &it.backend) {
+        let loops = health.into_iter().flat_map(PoolHealth::loops);
+        let loops = loops.filter(|it| it.backend().serial == backend.serial);
+        statuses.push(BackendStatus {
+            address: backend.key.address,
+            egress: backend.key.egress.clone(),
+            state: backend.liveness(),
+            connections: backend.open_connections(),
+            set_aside: None,
+            loops: loops.map(ToString::to_string).collect(),
+        });
     }
+    for ejection in pool.outliers.ejections(clock::now()) {
+        statuses[ejection.position].set_aside = Some(SetAside {
+            reason: ejection.fault,
+            all_tenants: ejection.is_for_all_tenants,
+            tenants: ejection.tenants,
+        });
+    }
+    statuses
 }

@@ -26,6 +26,23 @@ pub struct TailLine {
     pub micros: u64,
     /// How many matching queries were left out just before this one, because the reader was too slow.
     pub missed: u64,
+    /// Each query that was decided for it, the client's own first. Empty without a follow-up.
+    #[serde(default)]
+    pub steps: Vec<TailStep>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct TailStep {
+    /// Why it was asked: `client`, `alias`, `fallback` or `policy NAME`.
+    pub cause: String,
+    pub name: String,
+    pub qtype: String,
+    /// The policy or route that decided it.
+    pub rule: Option<String>,
+    pub pool: Option<ConfigName>,
+    /// Absent, like `rcode`, if the client's query ended before this step did.
+    pub reason: Option<Reason>,
+    pub rcode: Option<String>,
 }
 
 /// The busiest of each kind, over a span of time.

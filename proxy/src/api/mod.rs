@@ -11,8 +11,8 @@ use namegate_core::rules::ConfigName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::live::{TailLine, TopReport, TopRow};
-pub use self::status::{BackendStatus, LastApply, ListenerStatus, PoolStatus, Status};
+pub use self::live::{TailLine, TailStep, TopReport, TopRow};
+pub use self::status::{BackendStatus, LastApply, ListenerStatus, PoolStatus, SetAside, Status};
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct ErrorBody {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
+use namegate_core::outliers::Fault;
 use namegate_core::readiness::Verification;
 use namegate_core::reconcile::LastAttempt;
 use namegate_core::rules::{ConfigName, Egress};
@@ -50,6 +51,9 @@ pub struct PoolStatus {
     pub state: Verification,
     /// Why it is failing.
     pub reason: Option<String>,
+    /// One of its backends is set aside, or is part of a forwarding loop.
+    #[serde(default)]
+    pub degraded: bool,
     pub backends: Vec<BackendStatus>,
 }
 
@@ -60,6 +64,19 @@ pub struct BackendStatus {
     pub egress: Egress,
     pub state: Liveness,
     pub connections: u32,
+    /// Present while this pool keeps queries away from it.
+    pub set_aside: Option<SetAside>,
+    /// The forwarding loops that go through it.
+    #[serde(default)]
+    pub loops: Vec<String>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct SetAside {
+    pub reason: Fault,
+    pub all_tenants: bool,
+    /// How many tenants have set it aside by their own failures.
+    pub tenants: usize,
 }
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]

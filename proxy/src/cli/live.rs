@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::Method;
+use namegate_core::rules::ConfigName;
 use serde_json::json;
 
 use super::Outcome;
@@ -13,7 +14,7 @@ use super::output::{self, Exit};
 use super::remote::{Proxy, refusal};
 use super::status::pool_lines;
 use crate::admin::client::with_query;
-use crate::api::{Status, TailLine, TopReport};
+use crate::api::{Status, TailLine, TailStep, TopReport};
 
 const TABLE_ROWS: usize = 8;
 const POOL_ROWS: usize = 24;
@@ -84,14 +85,28 @@ fn tail_lines(line: &TailLine) -> Vec<String> {
     let rcode = line.rcode.as_deref().unwrap_or("no reply");
     let millis = line.micros as f64 / 1000.0;
     let result = format!("{rcode} ({}) {millis:.2} ms", line.reason);
-    let pool = line.pool.as_ref().map(|pool| format!("pool {pool}"));
-    let path: Vec<String> = line.rule.iter().cloned().chain(pool).collect();
-    let text = format!(
-        "{time} {sender} {question} -> {result}  {}",
-        path.join(", ")
-    );
-    lines.push(text.trim_end().into());
+    let text = format!("{time} {sender} {question} -> {result}");
+    lines.push(with_path(text, &line.rule, &line.pool));
+    lines.extend(line.steps.iter().map(step_line));
     lines
+}
+
+fn step_line(step: &TailStep) -> String {
+    let result = match (&step.rcode, step.reason) {
+        (Some(rcode), Some(reason)) => format!("{rcode} ({reason})"),
+        _ => "unfinished".into(),
+    };
+    let text = format!(
+        "    {}: {} {} -> {result}",
+        step.cause, step.name, step.qtype
+    );
+    with_path(text, &step.rule, &step.pool)
+}
+
+fn with_path(text: String, rule: &Option<String>, pool: &Option<ConfigName>) -> String {
+    let pool = pool.as_ref().map(|pool| format!("pool {pool}"));
+    let path: Vec<String> = rule.iter().cloned().chain(pool).collect();
+    format!("{text}  {}", path.join(", ")).trim_end().into()
 }
 
 fn top_lines(report: &TopReport, status: &Status) -> Vec<String> {
@@ -115,6 +130,9 @@ fn top_lines(report: &TopReport, status: &Status) -> Vec<String> {
         }
     }
     lines.push(String::new());
-    lines.extend(status.pools.iter().flat_map(pool_lines).take(POOL_ROWS));
+    // Not all may fit, so those in trouble come first.
+    let mut pools: Vec<_> = status.pools.iter().collect();
+    pools.sort_by_key(|pool| !pool.degraded && pool.state.is_ready());
+    lines.extend(pools.into_iter().flat_map(pool_lines).take(POOL_ROWS));
     lines
 }

@@ -1,7 +1,9 @@
 //! The proxy's status, as text.
 
+use namegate_core::outliers::Fault;
+
 use super::output::{counted, row};
-use crate::api::{BackendStatus, PoolStatus, Status};
+use crate::api::{BackendStatus, PoolStatus, SetAside, Status};
 
 pub const HOW_TO_UNGATE: &str =
     "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
@@ -34,6 +36,8 @@ pub fn pool_lines(pool: &PoolStatus) -> Vec<String> {
     let mut text = format!("{}: {}", pool.name, pool.state);
     if let Some(reason) = &pool.reason {
         text += &format!(": {reason}");
+    } else if pool.degraded {
+        text += ", but DEGRADED";
     }
     if !pool.required {
         text += " (not required)";
@@ -47,7 +51,27 @@ fn backend_lines(backend: &BackendStatus) -> Vec<String> {
     let connections = counted(backend.connections as usize, "connection");
     let name = backend.egress.describe(backend.address);
     let text = format!("  {name}  {}, {connections}", backend.state);
-    vec![row("", text)]
+    let mut lines = vec![row("", text)];
+    if let Some(set_aside) = &backend.set_aside {
+        lines[0] += &set_aside_text(set_aside);
+    }
+    for found in &backend.loops {
+        lines.push(row("", format!("    {found}")));
+    }
+    lines
+}
+
+fn set_aside_text(set_aside: &SetAside) -> String {
+    let tenants = if set_aside.all_tenants {
+        "all tenants".into()
+    } else {
+        counted(set_aside.tenants, "tenant")
+    };
+    let why = match set_aside.reason {
+        Fault::Errors => "it fails queries that another backend answers",
+        Fault::Slow => "it is much slower than another backend",
+    };
+    format!("; SET ASIDE for {tenants}: {why}")
 }
 
 fn gate_lines(status: &Status) -> Vec<String> {

@@ -1,58 +1,86 @@
-//! Asks a backend `. SOA`, over its own transport.
+//! Asks a backend its pools' `health.name` and, failing that, `. SOA`, over its own transport.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use namegate_core::client::Transport;
-use namegate_core::readiness::{LivenessChange, ProbeReply, Readiness, Subject};
-use namegate_core::rules::BackendTransport;
+use namegate_core::readiness::{
+    BackendReply, BackendResult, DirectQuery, LivenessChange, Readiness, Subject,
+};
 use namegate_core::snapshot::Backend;
 use namegate_core::time::Time;
-use namegate_core::wire::{build_query, class, proxy, rtype};
+use namegate_core::wire::{build_query, class, rcode, rtype};
+use tokio::time::{Instant, timeout};
 
 use super::Health;
 use super::exchange::ProbeClient;
 use super::probe::Probe;
-use crate::client::Target;
 use crate::egress;
 
+/// For all the names together, and again for `. SOA`.
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
+/// After this `. SOA` is asked as well, so that a silent backend is not waited for twice.
+const NAMES_HEAD_START: Duration = Duration::from_millis(250);
 
 pub(super) struct BackendProbe {
     backend: Arc<Backend>,
-    client: ProbeClient,
+    /// Two, since the backend may close the connection on `. SOA`.
+    name_client: ProbeClient,
+    root_client: ProbeClient,
+}
+
+/// How the queries for `health.name` went.
+#[derive(Default)]
+struct NameResult {
+    unanswered: usize,
+    is_answered: bool,
 }
 
 impl BackendProbe {
     pub fn new(backend: Arc<Backend>) -> Self {
         Self {
-            client: ProbeClient::new(target(&backend)),
+            name_client: ProbeClient::to_backend(&backend),
+            root_client: ProbeClient::to_backend(&backend),
             backend,
         }
     }
 }
 
 impl Probe for BackendProbe {
-    type Result = ProbeReply;
+    type Result = BackendResult;
 
     fn subject(&self) -> Subject {
         Subject::Backend(self.backend.serial)
     }
 
-    async fn run(&mut self, _: &Health) -> ProbeReply {
-        let query = build_query(fastrand::u16(..), 0, &[0], rtype::SOA, class::IN);
-        let reply = self.client.ask(&query, PROBE_LIMIT).await;
+    async fn run(&mut self, health: &Health) -> BackendResult {
+        let queries = health.read(|readiness| readiness.name_queries(self.backend.serial));
+        let mut ask_names = pin!(ask_names(&mut self.name_client, queries));
+        let root_query = build_query(fastrand::u16(..), 0, &[0], rtype::SOA, class::IN);
+        let ask_root = self.root_client.ask(&root_query, PROBE_LIMIT);
+        let (names, root) = match timeout(NAMES_HEAD_START, &mut ask_names).await {
+            Ok(names) if names.is_answered => (names, None),
+            Ok(names) => (names, Some(ask_root.await)),
+            Err(_) => tokio::join!(ask_names, async { Some(ask_root.await) }),
+        };
+        let reply = match root {
+            Some(reply) if !names.is_answered => BackendReply::Root(reply),
+            _ => BackendReply::NameAnswered,
+        };
         let error = match reply {
-            Ok(_) => None,
-            Err(_) => egress::check(&self.backend.key.egress).err(),
+            BackendReply::Root(Err(_)) => egress::check(&self.backend.key.egress).err(),
+            _ => None,
         };
         self.backend
             .set_egress_error(error.map(|error| error.to_string()));
-        reply
+        BackendResult {
+            unanswered: names.unanswered,
+            reply,
+        }
     }
 
-    fn record(&self, reply: ProbeReply, readiness: &mut Readiness, _: Time) {
-        let change = readiness.on_backend_probe(self.backend.serial, reply);
+    fn record(&self, result: BackendResult, readiness: &mut Readiness, _: Time) {
+        let change = readiness.on_backend_probe(self.backend.serial, result);
         if let Some(LivenessChange { liveness, why }) = change {
             let backend = self.backend.key.name();
             tracing::info!(%backend, state = %liveness, %why, "backend health changed");
@@ -60,21 +88,23 @@ impl Probe for BackendProbe {
     }
 }
 
-fn target(backend: &Backend) -> Target {
-    let transport = match backend.key.transport {
-        BackendTransport::Tcp => Transport::Tcp,
-        BackendTransport::Udp => Transport::Udp,
-        BackendTransport::Tls => Transport::Dot,
-    };
-    let mut target = Target::new(transport, backend.key.address).with_egress(&backend.key.egress);
-    if backend.key.expects_header {
-        target.header = proxy::local_header();
+async fn ask_names(client: &mut ProbeClient, queries: Vec<DirectQuery>) -> NameResult {
+    let deadline = Instant::now() + PROBE_LIMIT;
+    let mut result = NameResult::default();
+    for query in queries {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            break;
+        }
+        if client
+            .ask_directly(query, left)
+            .await
+            .is_ok_and(rcode::is_answer)
+        {
+            result.is_answered = true;
+            break;
+        }
+        result.unanswered += 1;
     }
-    if let Some((name, _)) = &backend.key.tls
-        && let Some(trust) = &backend.trust
-        && let Ok(config) = trust.clone().downcast()
-    {
-        target.tls = Some((config, name.clone()));
-    }
-    target
+    result
 }

@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use namegate_core::readiness::ProbeReply;
-use namegate_core::wire::{MessageRef, flag};
+use namegate_core::client::Transport;
+use namegate_core::readiness::{DirectQuery, ProbeReply};
+use namegate_core::rules::BackendTransport;
+use namegate_core::snapshot::Backend;
+use namegate_core::wire::{MessageRef, flag, proxy, set_u16};
 use tokio::time::timeout;
 
 use crate::client::{Connection, Target};
@@ -18,6 +21,37 @@ pub(super) struct ProbeClient {
 impl ProbeClient {
     pub fn new(target: Target) -> Self {
         Self { target, kept: None }
+    }
+
+    /// It starts with a LOCAL header, if the backend expects one.
+    pub fn to_backend(backend: &Backend) -> Self {
+        let transport = match backend.key.transport {
+            BackendTransport::Tcp => Transport::Tcp,
+            BackendTransport::Udp => Transport::Udp,
+            BackendTransport::Tls => Transport::Dot,
+        };
+        let mut target =
+            Target::new(transport, backend.key.address).with_egress(&backend.key.egress);
+        if backend.key.expects_header {
+            target.header = proxy::local_header();
+        }
+        if let Some((name, _)) = &backend.key.tls
+            && let Some(trust) = &backend.trust
+            && let Ok(config) = trust.clone().downcast()
+        {
+            target.tls = Some((config, name.clone()));
+        }
+        Self::new(target)
+    }
+
+    pub async fn ask_directly(&mut self, mut query: DirectQuery, limit: Duration) -> ProbeReply {
+        // A connection speaks for the one tenant that its header named.
+        if self.target.header != query.header {
+            self.target.header = query.header;
+            self.kept = None;
+        }
+        set_u16(&mut query.message, 0, rand::random());
+        self.ask(&query.message, limit).await
     }
 
     pub async fn ask(&mut self, query: &[u8], limit: Duration) -> ProbeReply {

@@ -1,8 +1,10 @@
 //! Runs the probes that [`Readiness`] asks for, and tells it their results and the time.
 
 mod backend;
+mod ejections;
 mod exchange;
 mod listener;
+mod loops;
 mod pool;
 mod probe;
 
@@ -18,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::backend::BackendProbe;
 use self::listener::ListenerProbe;
+use self::loops::LoopProbe;
 use self::pool::PoolProbe;
 use self::probe::Probe;
 use crate::api::HealthReport;
@@ -111,17 +114,19 @@ impl Health {
 
         // What is left in here at the end is dropped, and so stopped.
         let mut earlier = std::mem::take(&mut tasks.of_rules);
-        for backend in snapshot.backends.iter().map(|it| &it.backend) {
-            let subject = Subject::Backend(backend.serial);
-            let start = || self.spawn(BackendProbe::new(backend.clone()));
+        let mut keep_or_start = |subject, start: &dyn Fn() -> Task| {
             let task = earlier.remove(&subject).unwrap_or_else(start);
             tasks.of_rules.insert(subject, task);
+        };
+        for backend in snapshot.backends.iter().map(|it| &it.backend) {
+            let start = || self.spawn(BackendProbe::new(backend.clone()));
+            keep_or_start(Subject::Backend(backend.serial), &start);
         }
         for id in pools {
-            let subject = Subject::Pool(id);
-            let start = || self.spawn(PoolProbe::new(id));
-            let task = earlier.remove(&subject).unwrap_or_else(start);
-            tasks.of_rules.insert(subject, task);
+            let name = &snapshot.pools[id.slot].name;
+            keep_or_start(Subject::Pool(id), &|| self.spawn(PoolProbe::new(id)));
+            let start = || self.spawn(LoopProbe::new(id, name.clone()));
+            keep_or_start(Subject::Loops(id), &start);
         }
         let timer = self.runtime.spawn(self.clone().run_grace_timer());
         tasks.grace_timer = Some(Task::new(timer));

@@ -9,6 +9,7 @@ use namegate_core::snapshot::CompiledPool;
 use namegate_core::time::Time;
 use namegate_core::wire::{MessageRef, rcode};
 
+use super::ejections::EjectionLog;
 use super::probe::Probe;
 use super::{Health, State};
 use crate::worker::Workers;
@@ -20,11 +21,15 @@ const MAX_SENDS: usize = 20;
 
 pub(super) struct PoolProbe {
     id: PoolProbeId,
+    ejections: EjectionLog,
 }
 
 impl PoolProbe {
     pub fn new(id: PoolProbeId) -> Self {
-        Self { id }
+        Self {
+            id,
+            ejections: EjectionLog::default(),
+        }
     }
 }
 
@@ -42,6 +47,7 @@ impl Probe for PoolProbe {
 
     async fn run(&mut self, health: &Health) -> Option<PoolResult> {
         let mut check = health.read(|readiness| readiness.start_pool_check(self.id))?;
+        self.ejections.update(check.pool());
         loop {
             match check.step() {
                 CheckStep::Ask(question) => {

@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use namegate_core::engine::Event;
+use namegate_core::follow_up::{Cause, Step};
 use namegate_core::name::{self, Name};
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::wire::{rcode_text, type_text};
 use tokio::sync::mpsc;
 
 use super::Observer;
-use crate::api::TailLine;
+use crate::api::{TailLine, TailStep};
 use crate::clock;
 
 const TAIL_BACKLOG: usize = 1024;
@@ -77,6 +78,35 @@ impl Observer for Tail {
                 .map(|slot| event.snapshot.pools[slot].name.clone()),
             micros: event.took.as_micros() as u64,
             missed: self.missed.swap(0, Relaxed),
+            steps: event.steps.iter().map(|it| tail_step(event, it)).collect(),
         });
+    }
+}
+
+fn tail_step(event: &Event<'_>, step: &Step) -> TailStep {
+    let cause = match step.cause {
+        Cause::Client => "client".into(),
+        Cause::Alias => "alias".into(),
+        Cause::Fallback => "fallback".into(),
+        Cause::Policy(position) => {
+            let chain = event.tenant().map_or(&[][..], |tenant| &tenant.chain);
+            let policy = chain.get(usize::from(position));
+            format!("policy {}", policy.map_or("", |it| &it.config.name))
+        }
+    };
+    let as_event = Event {
+        matched: step.matched,
+        ..*event
+    };
+    TailStep {
+        cause,
+        name: name::to_text(step.name.wire()),
+        qtype: type_text(step.qtype),
+        rule: as_event.rule(),
+        pool: step
+            .pool
+            .map(|slot| event.snapshot.pools[slot].name.clone()),
+        reason: step.result.map(|(reason, _)| reason),
+        rcode: step.result.map(|(_, rcode)| rcode_text(rcode)),
     }
 }

@@ -9,6 +9,7 @@ use super::balancer::Selection;
 use super::connections::{BackendId, Displaced, Encode, GroupKey, Isolation, Lost};
 use super::in_flight::{CacheRole, InFlight, InFlightQuery, Timeout};
 use super::io::{ConnectionId, Io};
+use super::loop_guard::LoopCheck;
 use super::query::{QueryContext, QueryId, ReplyTo};
 use crate::outcome::Reason;
 use crate::policy::Policies;
@@ -82,7 +83,15 @@ impl<I: Io, P: Policies> Engine<I, P> {
         cache_role: CacheRole,
         now: Time,
     ) {
+        let loop_check = self.check_for_loop(context, &reply_to);
+        if let LoopCheck::Stop = loop_check {
+            self.abandon_fetch(context, cache_role, now);
+            return self.respond_locally(context, reply_to, Reason::ForwardingLoop.into(), now);
+        }
         if let Some(id) = self.start(context, reply_to, cache_role, now) {
+            if let LoopCheck::Count(key) = loop_check {
+                self.loop_guard.count(key, id, &self.in_flight);
+            }
             self.balancer.earn_retry(self.in_flight[id].pool());
             self.dispatch(id, Isolation::Pipelined, now);
         }

@@ -14,6 +14,7 @@ mod following;
 mod forwarding;
 mod in_flight;
 mod io;
+mod loop_guard;
 mod query;
 mod ready_query;
 mod replies;
@@ -35,6 +36,7 @@ use self::forwarding::Encoder;
 pub use self::in_flight::MAX_IN_FLIGHT;
 use self::in_flight::{CacheRole, InFlight, InFlightQuery};
 pub use self::io::{CloseMode, ConnectParams, ConnectionId, Event, Io};
+use self::loop_guard::LoopGuard;
 use self::query::{QueryContext, QueryId, ReplyTo};
 pub use self::ready_query::READY_NAME;
 use self::response_writer::ResponseWriter;
@@ -60,6 +62,7 @@ pub struct Engine<I: Io, P> {
     balancer: Balancer,
     coalescer: Coalescer,
     writer: ResponseWriter,
+    loop_guard: LoopGuard,
     /// Empty after [`Engine::process_pending`]. A query here may have ended since.
     displaced: VecDeque<Displaced>,
 }
@@ -76,6 +79,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
             balancer: Balancer::default(),
             coalescer: Coalescer::new(),
             writer: ResponseWriter::default(),
+            loop_guard: LoopGuard::default(),
             displaced: VecDeque::new(),
             stats,
         }

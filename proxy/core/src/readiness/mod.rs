@@ -5,7 +5,9 @@
 //! results and the time. [`Readiness`] says what to ask, when to ask again, and what it all means.
 
 mod backend;
+mod direct;
 mod listener;
+mod loops;
 mod pool;
 mod pool_check;
 mod questions;
@@ -16,9 +18,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::backend::BackendHealth;
-pub use self::backend::LivenessChange;
+pub use self::backend::{BackendReply, BackendResult, LivenessChange};
+pub use self::direct::DirectQuery;
 pub use self::listener::Listener;
 use self::listener::ListenerHealth;
+pub use self::loops::{ForwardingLoop, LoopChange, LoopSearch};
 pub use self::pool::{PoolHealth, PoolProbeId, Verification};
 pub use self::pool_check::{CheckStep, Passed, PoolCheck, PoolResult};
 pub use self::questions::{ProbeQuestion, Questions};
@@ -41,6 +45,8 @@ pub type ProbeReply = Result<u16, String>;
 pub enum Subject {
     Backend(BackendSerial),
     Pool(PoolProbeId),
+    /// The search for forwarding loops behind a pool.
+    Loops(PoolProbeId),
     Listener(usize),
 }
 
@@ -120,7 +126,7 @@ impl Readiness {
         match subject {
             // Waiting for a silent backend must not delay finding that it is dead.
             Subject::Backend(_) => started + interval(self.backends.len()),
-            Subject::Pool(_) => ended + interval(self.pools.len()),
+            Subject::Pool(_) | Subject::Loops(_) => ended + interval(self.pools.len()),
             Subject::Listener(_) => ended + PROBE_INTERVAL,
         }
     }
@@ -148,6 +154,11 @@ impl Readiness {
             let slot = pool.slot;
             let health = PoolHealth::new(pool, questions.of(slot), earlier.remove(&slot), now);
             self.pools.insert(slot, health);
+            for weighted in &pool.backends {
+                if let Some(backend) = self.backends.get_mut(&weighted.backend.serial) {
+                    backend.add_pool(pool, questions.of(slot));
+                }
+            }
         }
         self.snapshot = snapshot;
         self.evaluate(now);
@@ -173,13 +184,41 @@ impl Readiness {
         }
     }
 
+    /// Where to look for a loop now. A pool that is well costs its backends nothing.
+    pub fn loop_searches(&self, id: PoolProbeId, now: Time) -> Vec<LoopSearch> {
+        match self.pools.get(&id.slot) {
+            Some(pool) if pool.id() == id => pool.loop_searches(&self.snapshot, now),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn on_loop_search(
+        &mut self,
+        id: PoolProbeId,
+        search: LoopSearch,
+        now: Time,
+    ) -> Option<LoopChange> {
+        let pool = self.pools.get_mut(&id.slot).filter(|it| it.id() == id)?;
+        let change = pool.record_search(search)?;
+        self.evaluate(now);
+        Some(change)
+    }
+
+    /// The queries for `health.name` that a probe of `backend` tries, in order, before `. SOA`.
+    pub fn name_queries(&self, backend: BackendSerial) -> Vec<DirectQuery> {
+        match self.backends.get(&backend) {
+            Some(health) => health.name_queries(&self.snapshot),
+            None => Vec::new(),
+        }
+    }
+
     /// A backend reaches the verdicts only by way of its pools' next probes.
     pub fn on_backend_probe(
         &mut self,
         backend: BackendSerial,
-        reply: ProbeReply,
+        result: BackendResult,
     ) -> Option<LivenessChange> {
-        self.backends.get_mut(&backend)?.record(reply)
+        self.backends.get_mut(&backend)?.record(result)
     }
 
     pub fn on_listener_probe(&mut self, listener: Listener, reply: ProbeReply, now: Time) {

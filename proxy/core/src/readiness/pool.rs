@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use super::loops::{ForwardingLoop, LoopChange, LoopSearch, Loops};
 use super::rise_fall::{Effect, RiseFall, Thresholds};
 use super::{GRACE, Passed, PoolCheck, PoolResult, ProbeQuestion};
 use crate::ids::{PoolProbeSerial, PoolSlot};
-use crate::snapshot::CompiledPool;
+use crate::name::Name;
+use crate::snapshot::{CompiledPool, Snapshot};
 use crate::time::Time;
+use crate::wire::rtype;
 
 /// One lost probe does not unverify a pool.
 const WHEN_VERIFIED: Thresholds = Thresholds { rise: 1, fall: 2 };
@@ -50,6 +53,7 @@ pub struct PoolHealth {
     verification: Verification,
     why: String,
     grace_ends: Time,
+    loops: Loops,
 }
 
 impl PoolHealth {
@@ -58,8 +62,16 @@ impl PoolHealth {
     }
 
     /// Why it is not ready. Empty if it is.
-    pub fn why(&self) -> &str {
-        &self.why
+    pub fn why(&self) -> String {
+        match self.loops().first() {
+            Some(found) if !self.verification.is_ready() => found.to_string(),
+            _ => self.why.clone(),
+        }
+    }
+
+    /// A pool with a loop is still verified while one of its questions is answered.
+    pub fn loops(&self) -> &[ForwardingLoop] {
+        self.loops.all()
     }
 
     /// It carries on from `earlier` if what that found still holds, and otherwise starts afresh.
@@ -69,24 +81,30 @@ impl PoolHealth {
         earlier: Option<Self>,
         now: Time,
     ) -> Self {
-        match earlier {
-            Some(earlier) if earlier.holds_for(pool, questions) => Self {
-                questions: questions.into(),
-                ..earlier
+        let loops = match earlier {
+            Some(earlier) if earlier.holds_for(pool, questions) => {
+                return Self {
+                    questions: questions.into(),
+                    ..earlier
+                };
+            }
+            // They go with the compiled pool, where the workers see them.
+            Some(earlier) if Arc::ptr_eq(&earlier.pool, pool) => earlier.loops,
+            _ => Loops::default(),
+        };
+        Self {
+            id: PoolProbeId {
+                slot: pool.slot,
+                serial: PoolProbeSerial::fresh(),
             },
-            _ => Self {
-                id: PoolProbeId {
-                    slot: pool.slot,
-                    serial: PoolProbeSerial::fresh(),
-                },
-                pool: pool.clone(),
-                questions: questions.into(),
-                last_answered: 0,
-                counter: RiseFall::default(),
-                verification: Verification::Pending,
-                why: "it has not answered a probe yet".into(),
-                grace_ends: now + GRACE,
-            },
+            pool: pool.clone(),
+            questions: questions.into(),
+            last_answered: 0,
+            counter: RiseFall::default(),
+            verification: Verification::Pending,
+            why: "it has not answered a probe yet".into(),
+            grace_ends: now + GRACE,
+            loops,
         }
     }
 
@@ -117,6 +135,33 @@ impl PoolHealth {
         )
     }
 
+    pub(super) fn loop_searches(&self, snapshot: &Arc<Snapshot>, now: Time) -> Vec<LoopSearch> {
+        if self.pool.waiting_for.is_some() {
+            return Vec::new();
+        }
+        let ejections = self.pool.outliers.ejections(now);
+        let mut unwell = Vec::new();
+        for (position, weighted) in self.pool.backends.iter().enumerate() {
+            if self.verification == Verification::Failing
+                || weighted.backend.liveness().is_down()
+                || ejections.iter().any(|it| it.position == position)
+            {
+                unwell.push(weighted.backend.clone());
+            }
+        }
+        let mut questions = self.questions.to_vec();
+        if questions.is_empty() && !unwell.is_empty() {
+            questions.extend(self.root_question(snapshot));
+        }
+        let suspects = self.loops.suspects(&self.pool, &unwell, &questions);
+        let search = |suspect| LoopSearch::new(snapshot.clone(), self.pool.clone(), suspect);
+        suspects.into_iter().map(search).collect()
+    }
+
+    pub(super) fn record_search(&mut self, search: LoopSearch) -> Option<LoopChange> {
+        self.loops.record(search)
+    }
+
     /// Gives whether its state changed.
     pub(super) fn record(&mut self, result: PoolResult) -> bool {
         let thresholds = match self.verification {
@@ -140,6 +185,17 @@ impl PoolHealth {
         self.verification = verification;
         self.why = result.err().unwrap_or_default();
         true
+    }
+
+    /// For a pool that only policies choose, whose backends are still asked `. SOA`.
+    fn root_question(&self, snapshot: &Snapshot) -> Option<ProbeQuestion> {
+        let mut tenants = snapshot.tenants.iter();
+        let tenant = tenants.find(|it| it.grants.contains(&self.pool.slot))?;
+        Some(ProbeQuestion {
+            tenant: tenant.name.clone(),
+            name: ".".parse::<Name>().ok()?,
+            qtype: rtype::SOA,
+        })
     }
 
     /// A verified pool stays so while only its tenants change. Its next probe asks the new

@@ -132,6 +132,7 @@ impl Builder<'_> {
             backends,
             key,
             waiting_for,
+            loops: Default::default(),
             outliers: Default::default(),
         })
     }

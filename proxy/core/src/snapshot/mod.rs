@@ -10,6 +10,7 @@
 
 mod backend;
 mod build;
+mod loop_watch;
 mod routes;
 mod slots;
 
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 pub use backend::{Backend, BackendKey, CompiledBackend, Liveness};
 use hashbrown::HashMap;
+pub use loop_watch::LoopWatch;
 use routes::RouteTable;
 pub use routes::{CompiledRoute, RouteTarget};
 pub use slots::Slots;
@@ -219,6 +221,7 @@ pub struct CompiledPool {
     pub key: Option<Arc<[u8]>>,
     /// What it still lacks, such as a key or a backend's address. Its queries get SERVFAIL meanwhile.
     pub waiting_for: Option<String>,
+    pub loops: LoopWatch,
     pub outliers: Outliers,
 }
 

@@ -1,6 +1,8 @@
 //! Readiness: an example of each threshold, and seeded sequences held against their history.
 
+mod direct;
 mod examples;
+mod loops;
 mod sequences;
 
 use std::sync::Arc;
@@ -39,7 +41,10 @@ impl Node {
 
     fn install(&mut self, rules: &Value, gates: &[(&str, Gate)]) {
         let rules = valid_rules(&rules.to_string()).rules.into();
-        let resources = Resources::default();
+        let resources = Resources {
+            keys: [("key".into(), b"secret"[..].into())].into(),
+            ..Resources::default()
+        };
         let mut next = (self.snapshot).next(1, Digest::default(), rules, &resources, 1 << 10);
         for (name, gate) in gates {
             let gated = Gated {
@@ -80,7 +85,11 @@ impl Node {
 
     fn probe_backend(&mut self, port: u16, reply: ProbeReply) -> Option<LivenessChange> {
         let serial = self.backend(port).serial;
-        self.readiness.on_backend_probe(serial, reply)
+        let result = BackendResult {
+            unanswered: 0,
+            reply: BackendReply::Root(reply),
+        };
+        self.readiness.on_backend_probe(serial, result)
     }
 
     fn probe_listener(&mut self, index: usize, reply: ProbeReply) {
