@@ -12,7 +12,8 @@ use namegate_tests::*;
 
 /// Gives what is wrong with `value`, by the schema at `pointer` in a file of config/schemas.
 pub fn violations(file: &str, pointer: &str, value: &Value) -> Option<String> {
-    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+    let mut compiler = boon::Compiler::new();
+    let mut schemas = boon::Schemas::new();
     let document =
         serde_json::from_str(&read(repository(&format!("config/schemas/{file}.json")))).unwrap();
     compiler.add_resource("urn:schema", document).unwrap();
@@ -35,10 +36,8 @@ fn every_operation_answers_as_the_openapi_file_says() {
     assert_eq!(proxy.get("/v1/openapi.json"), document);
     eventually("it is ready", || proxy.is_ok("/readyz"));
 
-    let (text, upload) = (
-        rules.to_string(),
-        format!("/v1/modules/{}", Digest::of(b"list").hex()),
-    );
+    let text = rules.to_string();
+    let upload = format!("/v1/modules/{}", Digest::of(b"list").hex());
     let bundle = json!({ "name": "sent.json", "text": text }).to_string();
     let calls = [
         ("GET", "/metrics", "", 200),
@@ -88,7 +87,8 @@ fn every_operation_answers_as_the_openapi_file_says() {
                     .zip(&segments)
                     .all(|(wanted, given)| wanted == *given || wanted.starts_with('{'))
         };
-        let (pattern, method) = (paths.keys().find(fits).unwrap(), method.to_lowercase());
+        let pattern = paths.keys().find(fits).unwrap();
+        let method = method.to_lowercase();
         let is_listed = paths[pattern][&method]["responses"]
             .get(status.to_string())
             .is_some();

@@ -589,7 +589,8 @@ fn a_backend_that_refuses_everything_is_alive_but_never_verified() {
 
 #[test]
 fn a_thousand_swaps_lose_and_mix_nothing() {
-    let (right, wrong) = (Backend::start("right"), Backend::start("wrong"));
+    let right = Backend::start("right");
+    let wrong = Backend::start("wrong");
     // Either set alone leads to the right backend. One's policy with the other's pools leads to the wrong one.
     let [even, odd] = [("one", "two"), ("two", "one")].map(|(chosen, other)| {
         let tenant = json!({ "pools": ["one", "two"], "routes": { ".": other } });
@@ -608,7 +609,8 @@ fn a_thousand_swaps_lose_and_mix_nothing() {
             .flat_map(|it| [ACME, GLOBEX].map(|to| proxy.target(*it, to))),
         "a.test",
     );
-    let (ready, descriptors) = (proxy.get("/readyz"), proxy.process().descriptors());
+    let ready = proxy.get("/readyz");
+    let descriptors = proxy.process().descriptors();
     for rules in [even.to_string(), odd.to_string()]
         .iter()
         .cycle()

@@ -70,14 +70,14 @@ fn each_identity_tells_what_it_promises_and_shares_what_it_may() {
         ("none", "main - -", 1),
     ] {
         let (backend, proxy) = start(json!({ "identity": identity }));
-        let askers = [
+        let sources = [
             ("127.0.9.1", GLOBEX),
             ("127.0.9.2", GLOBEX),
             ("127.0.9.1", ACME),
             ("127.0.9.2", ACME),
         ]
         .repeat(2);
-        let mut clients: Vec<Client> = askers
+        let mut clients: Vec<Client> = sources
             .iter()
             .map(|(from, to)| proxy.client_from(from, Transport::Udp, to))
             .collect();
@@ -235,7 +235,9 @@ fn only_a_reply_that_matches_counts() {
 fn udp_backends_get_unpredictable_queries_and_tcp_when_it_is_needed() {
     let (backend, proxy) = start(json!({ "transport": "udp", "identity": "none" }));
     let mut client = proxy.client(Transport::Udp, ACME);
-    (0..600).for_each(|_| _ = client.ask("a.test"));
+    for _ in 0..600 {
+        _ = client.ask("a.test");
+    }
     let ids: Vec<u16> = backend
         .seen("a.test")
         .iter()
@@ -294,7 +296,8 @@ fn tls_backends_are_verified() {
 
 #[test]
 fn a_backends_name_is_followed_as_it_changes() {
-    let (resolver, port) = (Backend::start("resolver"), free_port());
+    let resolver = Backend::start("resolver");
+    let port = free_port();
     let _backends = [("first", 1), ("second", 2)]
         .map(|(name, last)| Backend::start_at(name, ([127, 0, 3, last], port).into()));
     let point_at = |last: u8| {
@@ -343,7 +346,8 @@ fn a_backends_name_is_followed_as_it_changes() {
 
 #[test]
 fn the_proxy_is_never_its_own_backend() {
-    let (backend, port) = (Backend::start("main"), free_port());
+    let backend = Backend::start("main");
+    let port = free_port();
     let proxy = Proxy::start_with(
         &format!("listen = [{{ address = '0.0.0.0:{port}' }}]"),
         &two_tenants(&backend),

@@ -28,7 +28,9 @@ fn no_tenant_can_push_anothers_entries_out() {
     let (backend, proxy, _) = start("limits = { cache_mb = 1 }", json!({}));
     proxy.ask(GLOBEX, "kept.test");
     let mut client = proxy.client(Transport::Tcp, ACME);
-    (0..300).for_each(|n| _ = client.ask(format!("big-100.n{n}.flood")));
+    for n in 0..300 {
+        _ = client.ask(format!("big-100.n{n}.flood"));
+    }
     assert!((400_000..=1 << 20).contains(&proxy.metric("cache_bytes", "")));
     proxy.ask(GLOBEX, "kept.test");
     assert_eq!(backend.seen("kept.test").len(), 1);
@@ -51,11 +53,11 @@ fn flush_forgets_by_tenant_and_zone_and_an_unchanged_apply_forgets_nothing() {
     let (backend, proxy, rules) = start("", json!({}));
     let fetches = || {
         let before = backend.seen("test").len();
-        [ACME, GLOBEX].iter().for_each(|tenant| {
-            ["a.one.test", "a.two.test"]
-                .iter()
-                .for_each(|name| _ = proxy.ask(tenant, name))
-        });
+        for tenant in [ACME, GLOBEX].iter() {
+            for name in ["a.one.test", "a.two.test"].iter() {
+                _ = proxy.ask(tenant, name);
+            }
+        }
         backend.seen("test").len() - before
     };
     assert_eq!(fetches(), 4);

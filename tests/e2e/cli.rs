@@ -160,7 +160,9 @@ fn tail_and_top_show_live_queries_as_text() {
     ] {
         let lines = tail(filter);
         assert_eq!(lines.len(), 5);
-        lines.iter().for_each(|line| assert_has(line, &parts));
+        for line in lines.iter() {
+            assert_has(line, &parts);
+        }
     }
     let top = proxy.cli("top --once").ok();
     assert_has(

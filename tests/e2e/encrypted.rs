@@ -501,7 +501,8 @@ fn stalled_and_flooding_clients_stay_within_the_caps_while_others_are_served() {
                 content-length: 40\r\n\r\nhalf";
     for half in ["GET /dns-qu", post] {
         let said = block_on(async {
-            let (mut stream, mut said) = (http1.stream().await.unwrap(), String::new());
+            let mut stream = http1.stream().await.unwrap();
+            let mut said = String::new();
             stream.write_all(half.as_bytes()).await.unwrap();
             let _ = stream.read_to_string(&mut said).await;
             said

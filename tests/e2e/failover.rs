@@ -3,7 +3,8 @@
 use namegate_tests::*;
 
 fn pair(pool: Value) -> (Backend, Backend, Value) {
-    let (a, b) = (Backend::start("a"), Backend::start("b"));
+    let a = Backend::start("a");
+    let b = Backend::start("b");
     let pool = patched(&json!({ "backends": [a.address, b.address] }), pool);
     let rules = patched(&two_tenants(&a), json!({ "pools": { "main": pool } }));
     (a, b, rules)
@@ -81,7 +82,8 @@ fn backends_come_and_go_by_apply_without_losing_a_query() {
 
 #[test]
 fn a_pool_that_is_down_says_why_and_never_falls_through() {
-    let (public, private) = (Backend::start("public"), Backend::start("private"));
+    let public = Backend::start("public");
+    let private = Backend::start("private");
     let patch = json!({
         "pools": { "private": { "backends": [private.address], "timeout_ms": 300 } },
         "tenants": { "acme": { "routes": { "internal": "private" } } },

@@ -82,13 +82,13 @@ fn one_that_keeps_failing_or_burning_is_held_back_for_its_tenant_alone() {
             ACME,
             "it is just under the limit"
         );
-        let (neighbour, mut stream) = (
-            neighbour(&proxy),
-            Stream::connect(&proxy.target(Transport::Tcp, ACME)),
-        );
+        let neighbour = neighbour(&proxy);
+        let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
         eventually(kind, || {
             stream.write(&Query::from(name).frame().repeat(250));
-            (0..250).for_each(|_| drop(stream.reply().unwrap()));
+            for _ in 0..250 {
+                drop(stream.reply().unwrap());
+            }
             proxy.metric("policy_failures_total", kind) > 0
         });
         assert_eq!(neighbour.results(), UNHARMED);
@@ -102,7 +102,9 @@ fn one_that_keeps_failing_or_burning_is_held_back_for_its_tenant_alone() {
 fn logs_and_metrics_are_capped_and_stay_text() {
     let (_backend, proxy, _) = start(json!({}));
     let started = std::time::Instant::now();
-    (0..200).for_each(|_| drop(proxy.ask(ACME, "log.test")));
+    for _ in 0..200 {
+        drop(proxy.ask(ACME, "log.test"));
+    }
     proxy.ask(ACME, "metrics.test");
     eventually("something is logged", || proxy.log().contains("flood"));
     let log = proxy.log();

@@ -64,7 +64,9 @@ fn takeovers_and_a_rollback_lose_no_query_and_tell_doq_clients_to_reconnect() {
             (old.wait(), &proxy.get("/v1/status")["workers"]),
             (0, &json!(workers))
         );
-        (0..20).for_each(|_| assert_eq!(stream.reply().unwrap().tenant(), GLOBEX));
+        for _ in 0..20 {
+            assert_eq!(stream.reply().unwrap().tenant(), GLOBEX);
+        }
         let closed = block_on(quic.closed());
         assert!(
             matches!(&closed, quinn::ConnectionError::ApplicationClosed(it) if it.error_code.into_inner() == 0),

@@ -79,9 +79,9 @@ fn the_policy_tutorial_works_as_written() {
 #[track_caller]
 fn load(kind: &str, text: &str) {
     let proxy = Proxy::prepare("", &json!({ "tenants": {} }));
-    ["ads.txt", "allow.txt"]
-        .into_iter()
-        .for_each(|list| proxy.write(list, "ads.example\n"));
+    for list in ["ads.txt", "allow.txt"] {
+        proxy.write(list, "ads.example\n");
+    }
     proxy.write("ca.pem", read(proxy.path("cert.pem")));
     proxy.write("rules.toml", "tenants = {}\n[end]");
     proxy.write("example.toml", text);

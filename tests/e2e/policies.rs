@@ -10,7 +10,8 @@ pub fn builtin(module: &str, settings: Value) -> Value {
 
 #[test]
 fn the_chain_runs_in_order_for_the_tenants_that_it_selects() {
-    let (main, other) = (Backend::start("main"), Backend::start("other"));
+    let main = Backend::start("main");
+    let other = Backend::start("other");
     let steer = builtin(
         "router",
         json!({ "rules": [{ "suffix": "refused.test", "action": "refuse" }, { "pool": "other" }] }),
@@ -168,8 +169,9 @@ fn counters_hold_across_workers_and_nothing_passes_between_tenants() {
         &two_tenants(&backend),
         json!({ "tenants": { "acme": own, "globex": own } }),
     ));
-    (1..=20)
-        .for_each(|count| assert_eq!(proxy.ask(ACME, "counter.test").text(), count.to_string()));
+    for count in 1..=20 {
+        assert_eq!(proxy.ask(ACME, "counter.test").text(), count.to_string());
+    }
     assert_eq!(
         ["calls.test", "counter.test"].map(|name| proxy.ask(GLOBEX, name).text()),
         ["1", "1"]
@@ -178,7 +180,8 @@ fn counters_hold_across_workers_and_nothing_passes_between_tenants() {
 
 #[test]
 fn split_shares_queries_by_weight() {
-    let (main, canary) = (Backend::start("main"), Backend::start("canary"));
+    let main = Backend::start("main");
+    let canary = Backend::start("canary");
     let split = builtin(
         "split",
         json!({ "weights": { "main": 3, "canary": 1 }, "by": "name" }),

@@ -6,10 +6,8 @@ use namegate_tests::*;
 
 #[test]
 fn the_c_example_builds_and_passes_its_cases() {
-    let (directory, example) = (
-        tempfile::tempdir().unwrap(),
-        repository("policies/example-c"),
-    );
+    let directory = tempfile::tempdir().unwrap();
+    let example = repository("policies/example-c");
     let flags = [
         "--target=wasm32",
         "-O2",
@@ -112,10 +110,8 @@ fn instructions_that_call_into_the_runtime_cost_fuel_to_match() {
 
 #[test]
 fn a_panic_shows_its_line_and_a_failed_case_its_own() {
-    let (directory, module) = (
-        tempfile::tempdir().unwrap(),
-        provided("NAMEGATE_MISBEHAVING"),
-    );
+    let directory = tempfile::tempdir().unwrap();
+    let module = provided("NAMEGATE_MISBEHAVING");
     let kit = |arguments: &[&str]| {
         namegate(
             directory.path(),

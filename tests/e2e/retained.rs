@@ -49,9 +49,9 @@ fn the_state_directory_is_enough_and_outlasts_changed_settings() {
     );
 
     proxy.kill();
-    ["own.wasm", "ads.txt", "rules.json"]
-        .into_iter()
-        .for_each(|file| fs::remove_file(proxy.path(file)).unwrap());
+    for file in ["own.wasm", "ads.txt", "rules.json"] {
+        fs::remove_file(proxy.path(file)).unwrap();
+    }
     fs::remove_dir_all(proxy.path("state/compiled")).unwrap();
     proxy.configure("workers = 1\nlisten = [{ address = '0.0.0.0:0' }]");
     proxy.restart();
@@ -96,7 +96,8 @@ fn any_damage_stops_start_up_before_it_binds_and_is_left_untouched() {
     // Were it to bind first, it would fail on this port with another status.
     proxy.configure(&format!("listen = [{{ address = '{}' }}]", backend.address));
     let refuses = |name: &str, damaged: Option<&[u8]>, cause: &str| {
-        let (path, state) = (proxy.path(&format!("state/{name}")), proxy.path("state"));
+        let path = proxy.path(&format!("state/{name}"));
+        let state = proxy.path("state");
         let whole = fs::read(&path).unwrap();
         damaged
             .map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes))
@@ -195,11 +196,9 @@ fn two_hundred_kills_during_applies_never_lose_what_was_acknowledged() {
         "workers = 1\nlisten = [{ address = '0.0.0.0:0' }]",
         &rules(1),
     );
-    let (mut random, sent, acknowledged) = (
-        fastrand::Rng::with_seed(9),
-        AtomicU64::new(1),
-        AtomicU64::new(1),
-    );
+    let mut random = fastrand::Rng::with_seed(9);
+    let sent = AtomicU64::new(1);
+    let acknowledged = AtomicU64::new(1);
     for _ in 0..200 {
         let id = rustix::process::Pid::from_raw(proxy.process().id() as i32).unwrap();
         std::thread::scope(|scope| {

@@ -7,7 +7,8 @@ use namegate_tests::*;
 #[test]
 #[ignore = "takes twenty minutes"]
 fn no_answer_is_wrong_and_nothing_grows() {
-    let (mut a, b) = (Backend::start("a"), Backend::start("b"));
+    let mut a = Backend::start("a");
+    let b = Backend::start("b");
     let backends = json!([a.address, b.address]);
     let change = json!({
         "pools": { "main": { "backends": backends }, "cached": { "backends": backends, "cache": true } },
@@ -27,7 +28,9 @@ fn no_answer_is_wrong_and_nothing_grows() {
     let loads = ["a.test", "ttl-2.cached.test"].map(|name| Load::start(everyone(), name));
     let failing = Load::start([proxy.target(Transport::Udp, NOBODY)], "panic.test");
 
-    let (started, mut minutes, mut swaps) = (Instant::now(), Vec::new(), 0);
+    let started = Instant::now();
+    let mut minutes = Vec::new();
+    let mut swaps = 0;
     while minutes.len() < 20 {
         swaps += 1;
         let steer = json!({ "name": "steer", "module": "builtin:router", "settings": { "rules": [{ "suffix": format!("s{swaps}"), "action": "drop" }] } });
@@ -36,9 +39,9 @@ fn no_answer_is_wrong_and_nothing_grows() {
             "applied",
         );
         // Each of these opens and closes a connection.
-        TRANSPORTS.into_iter().for_each(|transport| {
-            assert_eq!(proxy.client(transport, ACME).ask("b.test").tenant(), ACME)
-        });
+        for transport in TRANSPORTS {
+            assert_eq!(proxy.client(transport, ACME).ask("b.test").tenant(), ACME);
+        }
         if swaps % 10 == 0 {
             a.stop();
             pause(3000);

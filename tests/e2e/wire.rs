@@ -22,10 +22,8 @@ fn edited(query: &Query, edit: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
 #[test]
 fn broken_queries_get_their_error_and_never_reach_a_backend() {
     let (backend, proxy) = start(json!({}));
-    let (query, plain) = (
-        Query::from("a.test").id(77),
-        Query::from("a.test").id(77).opt(None),
-    );
+    let query = Query::from("a.test").id(77);
+    let plain = Query::from("a.test").id(77).opt(None);
     let named = |name: &[u8]| [&plain.bytes()[..12], name, &[0, 1, 0, 1]].concat();
     let opt = &query.bytes()[24..];
     let cases = [

@@ -76,7 +76,8 @@ impl Tenants {
 
 impl Tenant {
     pub fn random(host: u8, random: &mut Rng) -> Self {
-        let (private, spare) = (Some(Pool::Private), Some(Pool::Spare));
+        let private = Some(Pool::Private);
+        let spare = Some(Pool::Spare);
         Self {
             host,
             id: random.u64(..),
