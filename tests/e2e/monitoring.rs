@@ -14,7 +14,8 @@ struct Prometheus {
 impl Prometheus {
     /// It has the alerts of config/monitoring, without their waiting times.
     fn scraping(nodes: &[Proxy]) -> Self {
-        let (home, port) = (&nodes[0], free_port());
+        let home = &nodes[0];
+        let port = free_port();
         let rules = read(repository("config/monitoring/rules.yaml"));
         home.write(
             "alerts.yaml",
@@ -114,7 +115,8 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
         .current_dir(repository("config/monitoring")))
     .ok();
 
-    let (text, manual) = (nodes[0].metrics(), read(repository("docs/metrics.md")));
+    let text = nodes[0].metrics();
+    let manual = read(repository("docs/metrics.md"));
     nodes[0].write("scraped", &text);
     run(Command::new("sh")
         .args(["-c", "promtool check metrics <scraped"])
@@ -159,7 +161,8 @@ fn the_default_stays_under_a_thousand_series() {
 
 #[test]
 fn twenty_nodes_follow_one_file_and_alerts_name_those_that_do_not() {
-    let (backend, volume) = (Backend::start("main"), tempfile::tempdir().unwrap());
+    let backend = Backend::start("main");
+    let volume = tempfile::tempdir().unwrap();
     let publish = |rules: &Value| {
         let script = "cd \"$0\"; mkdir ..$1; echo \"$2\" >..$1/rules.json; ln -s ..$1 ..new; mv -T ..new ..data; ln -sf ..data/rules.json .";
         run(Command::new("sh")
@@ -171,7 +174,9 @@ fn twenty_nodes_follow_one_file_and_alerts_name_those_that_do_not() {
     };
     let first = patched(&two_tenants(&backend), json!({ "version": 1 }));
     publish(&first);
-    let (stale, gated, other) = (3, 7, 11);
+    let stale = 3;
+    let gated = 7;
+    let other = 11;
     let start = |index| {
         let rules = volume.path().join("rules.json");
         let settings = format!(
@@ -264,7 +269,9 @@ fn a_dnstap_reader_that_stalls_costs_counted_entries_and_no_query() {
     let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
     for _ in 0..300 {
         stream.write(&Query::from("a.test").frame().repeat(100));
-        (0..100).for_each(|_| assert_eq!(stream.reply().unwrap().tenant(), ACME));
+        for _ in 0..100 {
+            assert_eq!(stream.reply().unwrap().tenant(), ACME);
+        }
     }
     assert!(proxy.metric("dnstap_queries_total", "dropped") > 0);
     std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()));
