@@ -126,11 +126,7 @@ impl FromNode<RulesContext<'_>> for InterfaceName {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
-    use crate::digest::Digest;
     use crate::rules::{NoFiles, ParsedRules};
-    use crate::snapshot::{Resources, Snapshot};
 
     fn read(pools: &str) -> ParsedRules {
         let text = format!("[pools]\n{pools}\n[tenants]\n[end]");
@@ -139,12 +135,6 @@ mod tests {
 
     fn pool(name: &str, keys: &str) -> String {
         format!("{name} = {{ backends = ['192.0.2.1'], {keys} }}\n")
-    }
-
-    fn next(snapshot: &Snapshot, pools: &str, resources: &Resources) -> Snapshot {
-        let parsed = read(pools);
-        assert_eq!(parsed.diagnostics, []);
-        snapshot.next(1, Digest::of(b""), Arc::new(parsed.rules), resources, 0)
     }
 
     #[test]
@@ -191,31 +181,5 @@ mod tests {
         assert!(text.contains(r#""source":"10.0.0.1","interface":"a0","mark":7"#));
         let again = ParsedRules::read("rules", &text, &mut NoFiles).unwrap();
         assert_eq!(again.rules.canonical_json(), all);
-    }
-
-    #[test]
-    fn each_key_makes_another_backend_and_another_cache() {
-        let none = Resources::default();
-        let plain = next(&Snapshot::default(), &pool("a", "mark = 0"), &none);
-        let epoch = |snapshot: &Snapshot| snapshot.pools.named("a").unwrap().epoch;
-        for keys in ["source = '10.0.0.1'", "interface = 'a0'", "mark = 1"] {
-            let pools = pool("a", keys) + &pool("b", keys) + &pool("c", "mark = 0");
-            let changed = next(&plain, &pools, &none);
-            assert_ne!(epoch(&changed), epoch(&plain), "{keys}");
-            let names = changed.backends.iter().map(|it| it.backend.key.name());
-            let other = format!("192.0.2.1:53 {}", keys.replace([' ', '\''], ""));
-            assert_eq!(Vec::from_iter(names), ["192.0.2.1:53", &other]);
-        }
-    }
-
-    #[test]
-    fn a_host_name_gives_only_the_addresses_that_the_source_reaches() {
-        let mut resources = Resources::default();
-        let addresses = ["192.0.2.1", "fd00::1"].map(|ip| ip.parse().unwrap());
-        resources.hosts.insert("dns.test".into(), addresses.into());
-        let pools = "a = { backends = ['dns.test'], source = 'fd00::2' }";
-        let snapshot = next(&Snapshot::default(), pools, &resources);
-        assert_eq!(snapshot.backends.len(), 1);
-        assert!(snapshot.backends[0].backend.key.address.is_ipv6());
     }
 }

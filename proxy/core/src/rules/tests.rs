@@ -1,12 +1,7 @@
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
 use serde_json::{Value, json};
 
 use super::*;
 use crate::document::schema_ranges;
-use crate::name::Name;
-use crate::net::Prefix;
-use crate::snapshot::{Gated, Snapshot};
 
 fn read(rules: &Value) -> ParsedRules {
     ParsedRules::read("rules.json", &rules.to_string(), &mut NoFiles).unwrap()
@@ -166,102 +161,6 @@ fn dropping_a_fallback_withdraws_its_pool() {
     assert!(lost(old, "'x.test' = { pool = 'a', fallback = 'c' }").is_empty());
 }
 
-/// The key of the route that a name takes.
-fn router(routes: &str) -> impl Fn(&str) -> String + use<> {
-    let parsed = with_routes(routes);
-    assert_eq!(parsed.diagnostics, []);
-    let rules = parsed.rules.into();
-    let snapshot = Snapshot::default().next(1, Default::default(), rules, &Default::default(), 0);
-    move |name| {
-        let tenant = snapshot.tenants.named("t").unwrap();
-        match tenant.route(name.parse::<Name>().unwrap().wire()) {
-            Some(route) => tenant.config.routes[route.index as usize].0.to_string(),
-            None => "none".into(),
-        }
-    }
-}
-
-fn reverse_name(address: IpAddr) -> String {
-    hickory_proto::rr::Name::from(address).to_string()
-}
-
-#[test]
-fn a_prefix_of_any_length_holds_the_reverse_names_of_just_its_addresses() {
-    let v4 = |bits: u128| IpAddr::from(Ipv4Addr::from_bits(bits as u32));
-    let v6 = |bits: u128| IpAddr::from(Ipv6Addr::from_bits(bits));
-    type Address = fn(u128) -> IpAddr;
-    let families: [(u32, Address); 2] = [(32, v4), (128, v6)];
-    let sample = 0xfd12_3456_789a_bcde_f012_3456_c0a8_07b5_u128;
-    for (width, address) in families {
-        for length in 0..=width {
-            let prefix = Prefix::containing(address(sample), length as u8);
-            let key = format!("{}/{length}", prefix.first());
-            let route = router(&format!("'{key}' = 'a', '.' = 'b'"));
-            assert_eq!(route(&reverse_name(address(sample))), key);
-            for bit in 0..width {
-                let other = address(sample ^ 1 << (width - 1 - bit));
-                let expected = if bit < length { "." } else { &key };
-                assert_eq!(route(&reverse_name(other)), expected, "{other} in {key}");
-            }
-        }
-    }
-}
-
-#[test]
-fn the_longest_match_decides_among_prefixes_and_zones() {
-    let route = router(
-        "'10.0.0.0/8' = 'a', '20.10.in-addr.arpa' = 'a', '10.20.16.0/20' = 'a', \
-         '10.20.16.0/22' = 'a', '17.20.10.in-addr.arpa' = 'a', '10.20.17.0/26' = 'a', \
-         '10.20.17.5' = 'a', '0/26.16.20.10.in-addr.arpa' = 'a', '::/0' = 'a'",
-    );
-    for (name, key) in [
-        ("10", "10.0.0.0/8"),
-        ("1.1.21.10", "10.0.0.0/8"),
-        ("20.10", "20.10.in-addr.arpa"),
-        ("1.32.20.10", "20.10.in-addr.arpa"),
-        ("1.016.20.10", "20.10.in-addr.arpa"),
-        ("31.20.10", "10.20.16.0/20"),
-        ("1.19.20.10", "10.20.16.0/22"),
-        ("b._dns-sd._udp.0.16.20.10", "10.20.16.0/22"),
-        ("1.0/26.16.20.10", "0/26.16.20.10.in-addr.arpa"),
-        ("17.20.10", "17.20.10.in-addr.arpa"),
-        ("64.17.20.10", "17.20.10.in-addr.arpa"),
-        ("63.17.20.10", "10.20.17.0/26"),
-        ("5.17.20.10", "10.20.17.5"),
-        ("1.1.1.11", "none"),
-    ] {
-        assert_eq!(route(&format!("{name}.in-addr.arpa")), key, "{name}");
-    }
-    assert_eq!(route("ip6.arpa"), "::/0");
-    assert_eq!(route("x\\003ip6.arpa"), "none");
-    assert_eq!(route("10.20.17.5"), "10.20.17.5");
-}
-
-#[test]
-fn of_two_keys_for_one_range_one_decides_and_the_other_gets_a_warning() {
-    for (winner, other, address) in [
-        ("20.10.in-addr.arpa", "10.20.0.0/16", "10.20.0.1"),
-        ("10.0.0.1", "10.0.0.1/32", "10.0.0.1"),
-        ("fd00::/8", "fd00:0::/8", "fd00::1"),
-    ] {
-        for [first, second] in [[winner, other], [other, winner]] {
-            let routes = format!("'{first}' = 'a', '{second}' = 'b'");
-            assert_eq!(
-                router(&routes)(&reverse_name(address.parse().unwrap())),
-                winner
-            );
-            let warnings = with_routes(&routes).warnings;
-            assert_eq!(warnings.len(), 1);
-            assert!(warnings[0].contains(&format!("route {other:?} has no effect")));
-        }
-        assert!(
-            with_routes(&format!("'{winner}' = 'a', '{other}' = 'a'"))
-                .warnings
-                .is_empty()
-        );
-    }
-}
-
 #[test]
 fn a_prefix_is_stored_as_written() {
     let stored = canonical(&with_routes("'10.20.0.0/20' = 'a', 'FD00:0::/50.' = 'b'"));
@@ -285,12 +184,6 @@ fn a_prefix_is_withdrawn_by_its_meaning_and_not_by_its_spelling() {
     let access = Access::Zone("10.20.0.0/16".parse().unwrap());
     assert!(access.is_held_by(&with_routes("'20.10.in-addr.arpa' = 'a'").rules.tenants["t"]));
     assert!(!access.is_held_by(&with_routes(overridden).rules.tenants["t"]));
-    let gated = Gated {
-        by_hand: false,
-        withdrawn: vec![access],
-    };
-    assert!(gated.stops_zone(&"20.10.in-addr.arpa".parse().unwrap()));
-    assert!(!gated.stops_zone(&"10.20.0.0/17".parse().unwrap()));
 }
 
 #[test]

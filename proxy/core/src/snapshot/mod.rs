@@ -13,6 +13,8 @@ mod build;
 mod loop_watch;
 mod routes;
 mod slots;
+#[cfg(test)]
+mod tests;
 
 use std::any::Any;
 use std::net::IpAddr;
@@ -219,7 +221,8 @@ pub struct CompiledPool {
     pub config: Arc<Pool>,
     pub backends: Vec<WeightedBackend>,
     pub key: Option<Arc<[u8]>>,
-    /// What it still lacks, such as a key or a backend's address. Its queries get SERVFAIL meanwhile.
+    /// What it still lacks, such as a key or a backend's address. Its queries get SERVFAIL
+    /// meanwhile.
     pub waiting_for: Option<String>,
     pub loops: LoopWatch,
     pub outliers: Outliers,

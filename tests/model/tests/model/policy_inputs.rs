@@ -81,9 +81,7 @@ fn listing(list: &List, name: &str) -> Listing {
 
 #[test]
 fn a_damaged_list_loads_or_names_a_line_and_keeps_the_lines_before_the_damage() {
-    let intact = List::parse(LIST.as_bytes())
-        .ok()
-        .expect("the undamaged list loads");
+    let intact = List::parse(LIST.as_bytes()).expect("the undamaged list loads");
     assert_eq!(listing(&intact, "a.wild.example"), Listing::Listed);
     assert_eq!(listing(&intact, "a.ok.ads.example"), Listing::Excepted);
     for_seeds(5000, |random| {
@@ -181,7 +179,12 @@ fn any_verdict_gives_a_well_formed_reply_or_counts_as_a_failure() {
     let rules = json!({
         "pools": { "mine": pool, "theirs": pool },
         "tenants": {
-            "acme": { "addresses": ["10.0.0.1"], "pools": ["mine"], "policies": [policy] },
+            "acme": {
+                "addresses": ["10.0.0.1"],
+                "pools": ["mine"],
+                "policies": [policy],
+                "follow_cnames": "never",
+            },
         },
     });
     for_seeds(50, |random| {
