@@ -46,6 +46,9 @@ impl RebindGuard {
 
     fn is_private(&self, address: IpAddr) -> bool {
         let address = address.to_canonical();
+        if behind_nat64(address).is_some_and(|ipv4| self.is_private(ipv4)) {
+            return true;
+        }
         self.ranges.iter().any(|range| range.contains(address))
             || match address {
                 IpAddr::V4(v4) => {
@@ -164,12 +167,8 @@ impl AliasPolicy for RebindGuard {
         mut response: Response,
         pools: &[String],
     ) -> ResponseVerdict {
-        let is_private = |address| {
-            self.is_private(address)
-                || behind_nat64(address).is_some_and(|ipv4| self.is_private(ipv4))
-        };
         if !pools.iter().any(|pool| self.pools.contains(pool))
-            || !remove_addresses(&mut response, is_private)
+            || !remove_addresses(&mut response, |address| self.is_private(address))
             || self.excepts_client_name()
         {
             return ResponseVerdict::Keep;
