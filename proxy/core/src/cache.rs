@@ -81,7 +81,7 @@ pub enum FetchResult {
     /// A true answer that may not be kept. It still replaces what was there.
     Uncacheable,
     Failed(Reason),
-    /// It ended with no news, as when the rules changed under it.
+    /// It ended with no result, as when the rules changed under it.
     Abandoned,
 }
 
@@ -339,6 +339,7 @@ impl Stored {
         let mut ttl_offsets = Vec::new();
         let mut has_soa = false;
         let mut has_data = false;
+        let mut has_alias = false;
         for (section, record) in reply.records_by_section() {
             let mut ttl = reply.ttl(&record).min(MAX_TTL);
             if section == Section::Answer
@@ -346,6 +347,7 @@ impl Stored {
             {
                 has_data = true;
             }
+            has_alias |= section == Section::Answer && record.rtype == rtype::CNAME;
             if section == Section::Authority
                 && let Some(negative_ttl) = reply.negative_ttl(&record)
             {
@@ -357,7 +359,8 @@ impl Stored {
             ttl_offsets.push(record.ttl_at() as u16);
         }
         stored.ttl_offsets = ttl_offsets.into();
-        let is_negative = reply.rcode() == rcode::NXDOMAIN || !has_data;
+        // An alias with no SOA after it denies nothing: its target is for another server to answer.
+        let is_negative = reply.rcode() == rcode::NXDOMAIN || !(has_data || has_alias);
         (stored.ttl > 0 && (has_soa || !is_negative)).then_some(stored)
     }
 

@@ -51,8 +51,8 @@ pub(super) fn is_plain_nxdomain(response: &Response) -> bool {
         && is_whole(&response.message)
 }
 
-/// Under `follow_cnames = "always"`, cuts a chain at the first name that the routes send elsewhere.
-/// What is left is dangling, and is followed like any other such chain.
+/// Under `follow_cnames = "always"`, cuts a chain at the first name that the routes send elsewhere
+/// or a gate stops. What is left is dangling, and is followed like any other such chain.
 pub(super) fn cut(
     snapshot: &Snapshot,
     step: &Step,
@@ -69,12 +69,16 @@ pub(super) fn cut(
     }
     let answer = Answer::read(&reply)?;
     let chain = Chain::of(&answer, step.name.clone(), step.qtype);
-    let is_routed_elsewhere =
-        |name: &Name| match tenant.route(name.wire()).map(|route| route.target) {
-            Some(RouteTarget::Pool(pool)) => Some(pool) != step.pool,
-            Some(RouteTarget::Action(_)) => true,
-            None => false,
+    let gated = snapshot.gates.get(&tenant.slot);
+    let is_routed_elsewhere = |name: &Name| {
+        let Some(route) = tenant.route(name.wire()) else {
+            return false;
         };
+        let (zone, _) = &tenant.config.routes[route.index as usize];
+        let is_same_pool =
+            matches!(route.target, RouteTarget::Pool(pool) if Some(pool) == step.pool);
+        !is_same_pool || gated.is_some_and(|gated| gated.stops_zone(zone))
+    };
     let position = 1 + chain.names()[1..].iter().position(is_routed_elsewhere)?;
     let first_part = Answer {
         rcode: rcode::NOERROR,

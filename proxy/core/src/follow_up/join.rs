@@ -1,5 +1,7 @@
 //! Makes one reply of the replies along a chain of aliases.
 
+use hashbrown::HashSet;
+
 use super::Reply;
 use crate::outcome::Reason;
 use crate::pipeline::LocalResponse;
@@ -27,12 +29,11 @@ pub(super) fn join(
         for part in parts {
             records.extend_from_slice(&part.records);
         }
+        // One DNAME may be on the way twice.
+        let key = |it: &Record| (it.section as u8, it.rtype, it.name.clone(), it.data.clone());
+        let known: HashSet<_> = records.iter().map(key).collect();
         for record in last.decode().ok_or_else(unusable)?.records {
-            // One DNAME may be on the way twice.
-            if !records
-                .iter()
-                .any(|known| known.is_same_but_for_ttl(&record))
-            {
+            if !known.contains(&key(&record)) {
                 records.push(record);
             }
         }

@@ -185,6 +185,10 @@ impl Request {
         };
         let fallback = aliases::fallback(env.snapshot, self.step(), &response);
         self.lookup_mut().note_fallback(fallback);
+        // The pool may have the name by now, and the fallback may have had it all along.
+        if reason == Reason::Stale && self.lookup().fallback().is_some() {
+            return self.end_step(env, Reply::Local(Reason::BackendFailure.into()));
+        }
         // The hooks do not see what is cut off, since the client will not either.
         aliases::cut(env.snapshot, self.step(), self.query(), &mut response);
         self.run_response_hooks(env, response, reason, 0)

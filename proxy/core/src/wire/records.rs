@@ -136,13 +136,6 @@ impl Record {
         super::message::type_covered(self.rtype, &self.data)
     }
 
-    pub fn is_same_but_for_ttl(&self, other: &Self) -> bool {
-        self.section == other.section
-            && self.rtype == other.rtype
-            && self.name == other.name
-            && self.data == other.data
-    }
-
     fn opaque(&self) -> Result<rr::Record, String> {
         let owner = self
             .name

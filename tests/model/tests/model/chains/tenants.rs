@@ -129,7 +129,9 @@ impl Tenant {
             asked.push((pool, name.clone()));
 
             let (aliases, end) = zones.look_up(self.host, pool, &name);
-            let routed_elsewhere = aliases.iter().find(|it| self.route(it).0 != pool);
+            let routed_elsewhere = aliases
+                .iter()
+                .find(|it| self.route(it).0 != pool || self.is_behind_gate(it));
             if end == End::Denied && aliases.is_empty() && !is_fallback && fallback.is_some() {
                 fallback_pool = fallback;
             } else if let Some(cut) = routed_elsewhere
