@@ -95,8 +95,11 @@ fn a_backend_that_fails_health_name_is_still_judged_by_the_root() {
 
 #[test]
 fn a_backend_that_ignores_the_root_pins_no_stale_answer() {
-    // In neither case is the pool verified by `. SOA`, which would time out as a real query.
-    for (health, zone) in [(json!({ "name": "up.test" }), "."), (json!({}), "test")] {
+    for (health, zone) in [
+        (json!({ "name": "up.test" }), "."),
+        (json!({}), "test"),
+        (json!({}), "."),
+    ] {
         let backend = Backend::start("main");
         backend.behave(|seen| match &*seen.name {
             "." => Act::Ignore,

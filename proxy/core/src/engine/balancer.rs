@@ -249,7 +249,10 @@ impl PoolState {
             let rank = Rank {
                 is_down: backend.liveness().is_down(),
                 is_avoided: Some(id) == selection.avoid,
-                is_set_aside: set_aside.contains(position),
+                is_set_aside: set_aside != BackendSet::default()
+                    && self
+                        .position(id)
+                        .is_some_and(|first| set_aside.contains(first)),
                 has_just_failed: backend.has_just_failed(now),
             };
             if best_rank.is_none_or(|best| rank < best) {

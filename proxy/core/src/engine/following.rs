@@ -44,7 +44,7 @@ impl<T> PendingRequest<T> {
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
-    /// Gives a request its news, by `update`, and does what it then asks for.
+    /// Tells a request what has happened, by `update`, and does what it then asks for.
     #[cold]
     pub(super) fn advance(
         &mut self,

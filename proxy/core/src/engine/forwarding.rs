@@ -6,7 +6,7 @@
 
 use super::Engine;
 use super::balancer::Selection;
-use super::connections::{BackendId, Displaced, Encode, GroupKey, Isolation, Lost};
+use super::connections::{BackendId, Displaced, Encode, FailedSend, GroupKey, Isolation, Lost};
 use super::in_flight::{CacheRole, InFlight, InFlightQuery, Timeout};
 use super::io::{ConnectionId, Io};
 use super::loop_guard::LoopCheck;
@@ -227,7 +227,15 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let mut query = self.remove(id);
         let reply_to = query.take_reply_to();
         let context = query.context();
-        match self.fail_fetch(&context, query.cache_role(), reason, now) {
+        let role = query.cache_role();
+        // A follow-up that its chain left little time says nothing about the pool.
+        if let ReplyTo::Request(pending) = &reply_to
+            && now >= pending.deadline(&self.snapshot)
+            && now - context.started < self.snapshot.pools[query.pool()].timeout() / 2
+        {
+            self.abandon_fetch(&context, role, now);
+        }
+        match self.fail_fetch(&context, role, reason, now) {
             Some((hit, cached)) => self.relay(&context, reply_to, cached, hit.reason(), now),
             None => self.respond_locally(&context, reply_to, reason.into(), now),
         }
@@ -310,8 +318,14 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 
     fn mark_silent(&mut self, id: QueryId, now: Time) -> bool {
-        let timeout = self.snapshot.pools[self.in_flight[id].pool()].timeout();
-        self.connections.mark_silent(id, timeout, now)
+        let query = &self.in_flight[id];
+        let timeout = self.snapshot.pools[query.pool()].timeout();
+        let failed = if query.is_probe() {
+            FailedSend::Probe
+        } else {
+            FailedSend::Query
+        };
+        self.connections.mark_silent(id, failed, timeout, now)
     }
 
     /// For a query that goes to a backend which will probably not answer.

@@ -1,9 +1,10 @@
 //! One worker's queries, from the client's bytes to the reply's. The caller owns the sockets and
 //! the clock.
 //!
-//! Five types own the state, each behind private fields: `InFlight`, `ConnectionPool`, `Balancer`,
-//! `Coalescer` and `ResponseWriter`. [`Engine`] only moves a query between them. Its steps are in
-//! this file, and then in `caching`, `forwarding`, `replies`, `following` and `responding`.
+//! Six types own the state, each behind private fields: `InFlight`, `ConnectionPool`, `Balancer`,
+//! `Coalescer`, `ResponseWriter` and `LoopGuard`. [`Engine`] only moves a query between them. Its
+//! steps are in this file, and then in `caching`, `forwarding`, `replies`, `following` and
+//! `responding`.
 
 mod balancer;
 mod cache_entry;

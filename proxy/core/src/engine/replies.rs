@@ -71,6 +71,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
             if lacks_edns && edits.may_omit_opt() {
                 return self.retry_without_edns(id, &arrival, now);
             }
+            // It may be to another send with an OPT, while the one without is still under way.
+            if lacks_edns && edits.omits_opt && self.connections.awaited(id).count() > 1 {
+                self.connections.end_send(&arrival, &mut self.io);
+                return;
+            }
             return self.on_error(id, &arrival, response, now);
         }
         if self.balancer.has_choice(query.pool()) {

@@ -83,7 +83,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             Reply::Relayed(response, reason) => {
                 return self.relay_to_client(context, target, response, reason, steps, now);
             }
-            Reply::Local(local) => self.writer.slip(local, context.client.transport),
+            Reply::Local(local) => self
+                .writer
+                .truncate_every_other(local, context.client.transport),
         };
         let ending = Ending {
             reason: local.reason,

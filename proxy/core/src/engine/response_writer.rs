@@ -92,7 +92,11 @@ impl ResponseWriter {
 
     /// TC lets a real client that is over its limit in over TCP, while a forged source gains
     /// nothing.
-    pub fn slip(&mut self, local: LocalResponse, transport: Transport) -> LocalResponse {
+    pub fn truncate_every_other(
+        &mut self,
+        local: LocalResponse,
+        transport: Transport,
+    ) -> LocalResponse {
         if local.reason != Reason::RateLimit || transport != Transport::Udp {
             return local;
         }

@@ -72,8 +72,8 @@ impl<'a> Pipeline<'a> {
         Ok(pool)
     }
 
-    /// Shows a reply from `start.pool`, or from its cache, to each hook that wants it. Each sees what
-    /// the hooks before it made of the reply.
+    /// Shows a reply from `start.pool`, or from its cache, to each hook that wants it. Each sees
+    /// what the hooks before it made of the reply.
     pub fn run_response_hooks(
         &self,
         policies: &mut impl Policies,
@@ -88,13 +88,20 @@ impl<'a> Pipeline<'a> {
             let Some(interests) = policy.interests() else {
                 continue;
             };
+            let is_shadow = policy.config.mode == Mode::Shadow;
             let Ok(reply) = MessageRef::parse(&response.message) else {
+                if is_shadow {
+                    continue;
+                }
                 return unreadable();
             };
             if !interests.matches(response.rcode, reply.records().map(|it| it.rtype)) {
                 continue;
             }
             let Some(shown) = decoded.take().or_else(|| response.decode()) else {
+                if is_shadow {
+                    continue;
+                }
                 return unreadable();
             };
             let call = self.call(tenant, step, start.pool);
@@ -124,6 +131,9 @@ impl<'a> Pipeline<'a> {
                 continue;
             }
             let Some(shown) = response.decode() else {
+                if policy.config.mode == Mode::Shadow {
+                    continue;
+                }
                 return unreadable();
             };
             let call = self.call(tenant, step, pools.last().copied());

@@ -21,6 +21,13 @@ pub(super) const TIME_SLICE: Duration = Duration::from_millis(50);
 /// How long a worker opens no connection, after giving one up to another worker.
 const YIELD_FOR: Duration = Duration::from_millis(12);
 
+/// What a backend did not reply to. Some ignore only the name that a probe asks.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(in crate::engine) enum FailedSend {
+    Probe,
+    Query,
+}
+
 pub(in crate::engine) struct BackendState {
     backend: Arc<Backend>,
     /// For all workers together.
@@ -38,6 +45,8 @@ pub(in crate::engine) struct BackendState {
     replied_at: Time,
     /// Zero from a reply until the next failure.
     failed_until: Time,
+    /// Since its last reply.
+    has_failed_a_query: bool,
     reorders: bool,
 }
 
@@ -54,6 +63,7 @@ impl BackendState {
             outstanding: 0,
             replied_at: Time::default(),
             failed_until: Time::default(),
+            has_failed_a_query: false,
             reorders: false,
         }
     }
@@ -83,7 +93,7 @@ impl BackendState {
     /// Whether it fails its health checks, and has not replied since it failed a real query. Some
     /// servers ignore the health check, and answer all else.
     pub fn is_confirmed_down(&self) -> bool {
-        self.failed_until != Time::default() && self.liveness().is_down()
+        self.has_failed_a_query && self.liveness().is_down()
     }
 
     pub(super) fn shared(&self) -> &Arc<Backend> {
@@ -114,13 +124,15 @@ impl BackendState {
     pub(super) fn record_reply(&mut self, now: Time) {
         self.replied_at = now;
         self.failed_until = Time::default();
+        self.has_failed_a_query = false;
     }
 
     pub(super) fn record_reordering(&mut self) {
         self.reorders = true;
     }
 
-    pub(super) fn record_failure(&mut self, now: Time) {
+    pub(super) fn record_failure(&mut self, failed: FailedSend, now: Time) {
+        self.has_failed_a_query |= failed == FailedSend::Query;
         self.failed_until = now + FAILURE_MEMORY;
     }
 }

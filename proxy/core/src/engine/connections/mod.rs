@@ -23,6 +23,7 @@ use rand::rngs::StdRng;
 use slotmap::{SecondaryMap, SlotMap};
 
 use self::backend::BackendState;
+pub(super) use self::backend::FailedSend;
 use self::connection::Connection;
 use self::group::Group;
 pub(super) use self::group::{GroupKey, Isolation};
@@ -303,7 +304,13 @@ impl ConnectionPool {
 
     /// Gives up on the connections, and blames the backends, that have given no reply at all while
     /// this query waited. Gives whether there was such a connection.
-    pub fn mark_silent(&mut self, query: QueryId, timeout: Duration, now: Time) -> bool {
+    pub fn mark_silent(
+        &mut self,
+        query: QueryId,
+        failed: FailedSend,
+        timeout: Duration,
+        now: Time,
+    ) -> bool {
         let sends = &self.sends[query];
         let mut judged = sends.connections();
         // A send from a moment ago proves nothing.
@@ -321,7 +328,7 @@ impl ConnectionPool {
             connection.mark_stalled();
             let backend = &mut self.backends[connection.backend()];
             if !backend.has_replied_since(lately) {
-                backend.record_failure(now);
+                backend.record_failure(failed, now);
             }
         }
         is_any_silent
@@ -537,7 +544,7 @@ impl ConnectionPool {
         };
         let queries = self.close(id, why, io);
         if !was_reached {
-            self.backends[backend].record_failure(now);
+            self.backends[backend].record_failure(FailedSend::Query, now);
             for query in &queries {
                 self.sends[*query].refund();
             }
