@@ -75,6 +75,10 @@ pub fn aggregate(prefixes: &mut Vec<Prefix>) {
 
 /// Looks an address up in prefixes that went through [`aggregate`].
 pub fn aggregate_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
+    // Most lists are one prefix for each family, and then a search costs more than it saves.
+    if prefixes.len() <= 2 {
+        return prefixes.iter().any(|prefix| prefix.contains(address));
+    }
     let after = prefixes.partition_point(|prefix| prefix.0.addr() <= address);
     after > 0 && prefixes[after - 1].contains(address)
 }

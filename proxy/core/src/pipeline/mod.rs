@@ -237,7 +237,7 @@ impl<'a> Pipeline<'a> {
         {
             return Err(Reason::RateLimit);
         }
-        if query.opcode() != opcode::QUERY || [rtype::AXFR, rtype::IXFR].contains(&query.qtype()) {
+        if query.opcode() != opcode::QUERY || matches!(query.qtype(), rtype::AXFR | rtype::IXFR) {
             return Err(Reason::Transfer);
         }
         if query.question().is_empty() {

@@ -18,7 +18,10 @@ pub fn validate(bytes: &[u8]) -> Result<MessageRef<'_>, Invalid<'_>> {
     }
     let parsed = MessageRef::parse(bytes);
     let query = parsed.unwrap_or_else(|malformed| malformed.partial(bytes));
-    let reason = if ![opcode::QUERY, opcode::NOTIFY, opcode::UPDATE].contains(&query.opcode()) {
+    let reason = if !matches!(
+        query.opcode(),
+        opcode::QUERY | opcode::NOTIFY | opcode::UPDATE
+    ) {
         Reason::Opcode
     } else if parsed.is_err() {
         Reason::Malformed

@@ -131,7 +131,8 @@ impl<'a> MessageRef<'a> {
 
     /// How many records the answer, authority and additional sections hold.
     pub fn counts(&self) -> [u16; 3] {
-        [6, 8, 10].map(|at| get_u16(self.bytes, at))
+        let count = |at| get_u16(self.bytes, at);
+        [count(6), count(8), count(10)]
     }
 
     /// Whether it holds records beside an OPT and a TSIG.
