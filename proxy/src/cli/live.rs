@@ -33,7 +33,7 @@ pub async fn tail(proxy: &Proxy, arguments: Tail) -> Outcome {
     if !status.is_success() {
         return Err(refusal(status, &response.collect().await?.to_bytes()));
     }
-    output::complain("waiting for queries; Ctrl-C stops");
+    output::print_error("waiting for queries; Ctrl-C stops");
     let mut unread = Vec::new();
     let mut left = arguments.count.map_or(u64::MAX, u64::from);
     while let Some(Ok(frame)) = response.frame().await {

@@ -93,13 +93,13 @@ pub fn print(text: &str) {
     }
 }
 
-pub fn complain(text: impl Display) {
+pub fn print_error(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
 pub fn print_warnings(warnings: &[String]) {
     for warning in warnings {
-        complain(format_args!("warning: {warning}"));
+        print_error(format_args!("warning: {warning}"));
     }
 }
 
@@ -115,12 +115,12 @@ impl Output {
     pub fn fail(self, failure: Failure) -> Exit {
         match &failure {
             Failure::Diagnostics(diagnostics) => {
-                complain(&failure);
+                print_error(&failure);
                 self.show_json(json!({ "outcome": "rejected", "errors": diagnostics }));
                 Exit::BadInput
             }
             Failure::Error { exit, cause, fix } => {
-                complain(format_args!("error: {failure}"));
+                print_error(format_args!("error: {failure}"));
                 let fix = fix.as_deref().unwrap_or_default();
                 self.show_json(json!({ "error": cause, "fix": fix }));
                 *exit

@@ -85,7 +85,7 @@ impl Proxy {
         let report: Report = self.ask(Method::POST, &path, body.into()).await?;
         output::print_warnings(&report.warnings);
         for error in &report.errors {
-            output::complain(error);
+            output::print_error(error);
         }
         self.output.show(&report, || report_lines(&report));
         Ok(match report.outcome {
@@ -179,7 +179,7 @@ impl Proxy {
 fn configured_socket(config: &Config) -> Result<PathBuf, Failure> {
     let settings = config.load();
     if settings.is_err() {
-        output::complain(
+        output::print_error(
             "The settings are read only to find the proxy. To do without them, give --socket PATH.",
         );
     }

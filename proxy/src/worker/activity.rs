@@ -74,7 +74,7 @@ impl Activity {
         self.unsent_bytes.set(self.unsent_bytes.get() - bytes);
     }
 
-    pub fn owes_nothing(&self) -> bool {
+    pub fn has_nothing_pending(&self) -> bool {
         self.unanswered.get() == 0 && self.unsent_bytes.get() == 0
     }
 
@@ -96,7 +96,7 @@ impl Activity {
             if self.unsent_bytes.get() > 0 && now >= last_progress + self.idle_timeout {
                 return CloseReason::SlowReader;
             }
-            if self.owes_nothing() && now >= last_progress + period {
+            if self.has_nothing_pending() && now >= last_progress + period {
                 return CloseReason::Idle;
             }
             sleep_until((last_progress + period).max(now + RECHECK_INTERVAL)).await;

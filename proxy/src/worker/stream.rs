@@ -146,7 +146,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
             return Poll::Ready(CloseReason::SlowReader);
         }
         let is_broken = self.write(context).is_err() || self.read(context).is_err();
-        let is_finished = !self.is_reading && self.outbox.activity.owes_nothing();
+        let is_finished = !self.is_reading && self.outbox.activity.has_nothing_pending();
         if is_broken || is_finished {
             Poll::Ready(CloseReason::Idle)
         } else {

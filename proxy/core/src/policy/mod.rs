@@ -24,8 +24,8 @@ pub trait Policies {
         response: &Answer,
     ) -> Result<Verdict, PolicyFailure>;
 
-    /// Like [`Policies::on_response`], for a reply that was joined along a chain of aliases from the
-    /// replies of `pools`. Only a policy whose program has such a hook is called.
+    /// Like [`Policies::on_response`], for a reply that was joined along a chain of aliases from
+    /// the replies of `pools`. Only a policy whose program has such a hook is called.
     fn on_joined(
         &mut self,
         _call: &PolicyCall<'_>,

@@ -54,7 +54,8 @@ pub struct Backend {
     pub trust: Option<Opaque>,
     liveness: AtomicU8,
     egress_error: Mutex<Option<String>>,
-    /// On a cache line of its own, since queries read the fields above while other workers open connections.
+    /// On a cache line of its own, since queries read the fields above while other workers open
+    /// connections.
     connections: Connections,
 }
 

@@ -19,7 +19,8 @@ use crate::rules::{
 type Pools = Slots<PoolSlot, CompiledPool>;
 
 impl Snapshot {
-    /// The snapshot that serves `rules`, without gates. Building it changes nothing that serves now.
+    /// The snapshot that serves `rules`, without gates. Building it changes nothing that serves
+    /// now.
     pub fn next(
         &self,
         version: u64,
@@ -266,7 +267,8 @@ fn serials(backends: &[WeightedBackend]) -> impl Iterator<Item = BackendSerial> 
     backends.iter().map(|weighted| weighted.backend.serial)
 }
 
-/// Backends come and go without emptying the cache, but a pool that points somewhere new starts afresh.
+/// Backends come and go without emptying the cache, but a pool that points somewhere new starts
+/// afresh.
 fn gives_same_answers(old: &Pool, new: &Pool) -> bool {
     let is_kept = |endpoint| new.backends.iter().any(|it| it.endpoint() == endpoint);
     old.cache == new.cache

@@ -39,7 +39,8 @@ pub struct Trial {
     /// A label of the tenant; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
-    /// A pool that the tenant is granted, the first being its default; may be repeated [default: default]
+    /// A pool that the tenant is granted, the first being its default; may be repeated [default:
+    /// default]
     #[arg(long, value_name = "NAME")]
     pool: Vec<String>,
 }
