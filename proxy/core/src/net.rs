@@ -24,7 +24,13 @@ impl Prefix {
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.0.contains(&address)
+        // Every query comes here, and this is cheaper than `IpNet::contains`.
+        let equal_bits = match (self.0.addr(), address) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        equal_bits >= self.length().into()
     }
 
     pub fn covers(&self, other: &Prefix) -> bool {
@@ -75,10 +81,6 @@ pub fn aggregate(prefixes: &mut Vec<Prefix>) {
 
 /// Looks an address up in prefixes that went through [`aggregate`].
 pub fn aggregate_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
-    // Most lists are one prefix for each family, and then a search costs more than it saves.
-    if prefixes.len() <= 2 {
-        return prefixes.iter().any(|prefix| prefix.contains(address));
-    }
     let after = prefixes.partition_point(|prefix| prefix.0.addr() <= address);
     after > 0 && prefixes[after - 1].contains(address)
 }

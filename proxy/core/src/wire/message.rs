@@ -256,7 +256,7 @@ impl<'a> MessageRef<'a> {
         let start = out.len();
         let opt_start = usize::from(self.layout.opt_start);
         out.extend_from_slice(&self.bytes[..opt_start]);
-        set_u16(out, start + 10, self.counts()[2] - 1);
+        set_u16(out, start + 10, get_u16(self.bytes, 10) - 1);
         if usize::from(self.layout.opt_end) == self.bytes.len() {
             return Some(());
         }
