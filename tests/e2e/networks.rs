@@ -248,9 +248,17 @@ fn tenants_reach_nothing_on_the_host_but_their_resolver() {
             assert!(!reaches_metrics(tenant, address), "{tenant} at {address}");
         }
     }
-    assert!(site.gets_no_reply(0, "10.0.0.1"));
     site.host
         .run("curl -sf --noproxy '*' 127.0.0.1:9153/healthz");
+
+    // Without `--ports`, what else the host serves stays open.
+    site.isolate(&format!("--metrics-port 1 {BOTH_FAMILIES}"));
+    assert!(reaches_metrics(0, "10.53.0.1") && reaches_metrics(0, "[fd00:1::1]"));
+    assert!(!reaches_metrics(0, "10.53.0.2"));
+
+    site.isolate(&format!("--ports 53 --metrics-port 1 {BOTH_FAMILIES}"));
+    assert!(!reaches_metrics(0, "10.53.0.1") && !reaches_metrics(0, "[fd00:1::1]"));
+    assert!(site.gets_no_reply(0, "10.0.0.1"));
 
     site.isolate(&format!("--ports 853 {BOTH_FAMILIES}"));
     assert!(site.gets_no_reply(0, "10.53.0.1"));
