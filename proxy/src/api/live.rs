@@ -24,8 +24,7 @@ pub struct TailLine {
     pub rule: Option<String>,
     pub pool: Option<ConfigName>,
     pub micros: u64,
-    /// How many matching queries were left out just before this one, because the reader was too
-    /// slow.
+    /// How many matching queries were left out just before this one, for a slow reader.
     pub missed: u64,
     /// Each query that was decided for it, the client's own first. Empty without a follow-up.
     #[serde(default)]
