@@ -6,7 +6,8 @@ use super::ProbeQuestion;
 use crate::snapshot::{CompiledPool, Liveness};
 use crate::wire::{rcode, rcode_text};
 
-const NONE_ALIVE: &str = "no backend is alive; check its address, and that `identity` suits it";
+const NONE_ALIVE: &str =
+    "no backend is alive, and the log says why; check its address, and that `identity` suits it";
 
 /// How a pool passed its probe, or why it did not.
 pub type PoolResult = Result<Passed, String>;
