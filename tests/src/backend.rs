@@ -12,7 +12,7 @@ use namegate_core::name;
 use namegate_core::wire::{proxy, write_frame};
 use parking_lot::Mutex;
 
-use crate::{Act, Seen, free_port, pause};
+use crate::{Act, Seen, eventually, free_port, pause};
 
 type Behaviour = Arc<dyn Fn(&Seen) -> Act + Send + Sync>;
 
@@ -44,8 +44,8 @@ impl Backend {
             is_stopped: false.into(),
             listeners: 2.into(),
         });
-        let listener = TcpListener::bind(address).unwrap();
-        let socket = UdpSocket::bind(address).unwrap();
+        let listener = bind_when_free(|| TcpListener::bind(address));
+        let socket = bind_when_free(|| UdpSocket::bind(address));
         socket2::SockRef::from(&listener).listen(4096).unwrap();
         socket2::SockRef::from(&socket)
             .set_recv_buffer_size(4 << 20)
@@ -229,4 +229,14 @@ impl State {
             length = take(2)?;
         }
     }
+}
+
+/// A child that another test has forked keeps a closed socket's port until it execs.
+fn bind_when_free<T>(bind: impl Fn() -> io::Result<T>) -> T {
+    let mut socket = None;
+    eventually("the port is free", || {
+        socket = bind().ok();
+        socket.is_some()
+    });
+    socket.unwrap()
 }
