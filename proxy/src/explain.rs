@@ -6,12 +6,12 @@ use std::sync::Arc;
 use namegate_core::client::{Client, Transport};
 use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
-use namegate_core::follow_up::{self, Cause, Env, Next, Reply, Request};
+use namegate_core::follow_up::{self, Env, Next, Reply, Request};
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::pipeline::{self, MatchResult};
 use namegate_core::policy::Policies;
-use namegate_core::rules::{ConfigName, Egress, Identity, Route};
+use namegate_core::rules::{ConfigName, Egress, Identity};
 use namegate_core::snapshot::{CompiledPool, Snapshot};
 use namegate_core::upstream::header_addresses;
 use namegate_core::wire::{self, Answer, Response, build_query, class, flag};
@@ -213,7 +213,7 @@ impl Explainer {
         match end {
             Next::Forward(slot) => {
                 explanation.set_pool(&snapshot.pools[*slot], &question.client);
-                explanation.fallback = fallback(snapshot, request.step());
+                explanation.fallback = request.step().fallback(snapshot).cloned();
             }
             Next::Respond(reply) => {
                 explanation.outcome = Some(reply.reason().outcome());
@@ -247,18 +247,10 @@ impl Explanation {
 
 impl FollowUp {
     fn new(snapshot: &Snapshot, step: &follow_up::Step) -> Self {
-        let cause = match (step.cause, step.matched.tenant) {
-            (Cause::Policy(position), Some(tenant)) => {
-                let policy = &snapshot.tenants[tenant].chain[usize::from(position)];
-                format!("policy {}", policy.config.name)
-            }
-            (Cause::Fallback, _) => "fallback".into(),
-            _ => "alias".into(),
-        };
         Self {
             name: step.name.clone(),
             qtype: wire::type_text(step.qtype),
-            cause,
+            cause: step.cause_text(snapshot),
             route: route_taken(snapshot, step),
             pool: step.pool.map(|slot| snapshot.pools[slot].name.clone()),
             reason: step.result.map(|(reason, _)| reason),
@@ -269,24 +261,13 @@ impl FollowUp {
     }
 }
 
-fn route_of<'a>(snapshot: &'a Snapshot, step: &follow_up::Step) -> Option<&'a (Name, Route)> {
-    let tenant = &snapshot.tenants[step.matched.tenant?];
-    Some(&tenant.config.routes[step.matched.route? as usize])
-}
-
 fn route_taken(snapshot: &Snapshot, step: &follow_up::Step) -> Option<RouteTaken> {
-    let (zone, route) = route_of(snapshot, step)?;
+    let tenant = &snapshot.tenants[step.matched.tenant?];
+    let (zone, route) = &tenant.config.routes[step.matched.route? as usize];
     Some(RouteTaken {
         zone: zone.clone(),
         target: route.to_string(),
     })
-}
-
-/// A route's fallback applies only to the NXDOMAIN of that route's own pool.
-fn fallback(snapshot: &Snapshot, step: &follow_up::Step) -> Option<ConfigName> {
-    let (_, route) = route_of(snapshot, step)?;
-    let is_own_pool = *route.pool()? == snapshot.pools[step.pool?].name;
-    route.fallback().filter(|_| is_own_pool).cloned()
 }
 
 fn rcode_sent(reason: Reason, rcode: u16) -> Option<String> {

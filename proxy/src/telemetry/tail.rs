@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use namegate_core::engine::Event;
-use namegate_core::follow_up::{Cause, Step};
+use namegate_core::follow_up::Step;
 use namegate_core::name::{self, Name};
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::wire::{rcode_text, type_text};
@@ -84,22 +84,12 @@ impl Observer for Tail {
 }
 
 fn tail_step(event: &Event<'_>, step: &Step) -> TailStep {
-    let cause = match step.cause {
-        Cause::Client => "client".into(),
-        Cause::Alias => "alias".into(),
-        Cause::Fallback => "fallback".into(),
-        Cause::Policy(position) => {
-            let chain = event.tenant().map_or(&[][..], |tenant| &tenant.chain);
-            let policy = chain.get(usize::from(position));
-            format!("policy {}", policy.map_or("", |it| &it.config.name))
-        }
-    };
     let as_event = Event {
         matched: step.matched,
         ..*event
     };
     TailStep {
-        cause,
+        cause: step.cause_text(event.snapshot),
         name: name::to_text(step.name.wire()),
         qtype: type_text(step.qtype),
         rule: as_event.rule(),

@@ -36,8 +36,8 @@ pub fn may_need_follow_up(
 
 /// The fallback of the step's route, if `response` is that route's own pool denying the name.
 pub(super) fn fallback(snapshot: &Snapshot, step: &Step, response: &Response) -> Option<PoolSlot> {
-    let (pool, fallback) = fallback_of(&snapshot.tenants[step.matched.tenant?], &step.matched)?;
-    if !is_plain_nxdomain(response) || snapshot.pools.slot_of(pool) != step.pool {
+    let fallback = step.fallback(snapshot)?;
+    if !is_plain_nxdomain(response) {
         return None;
     }
     snapshot.pools.slot_of(fallback)
@@ -121,7 +121,7 @@ pub(super) fn dangling(
 }
 
 /// The pool of the route that matched, and its fallback.
-fn fallback_of<'a>(
+pub(super) fn fallback_of<'a>(
     tenant: &'a CompiledTenant,
     matched: &MatchResult,
 ) -> Option<(&'a ConfigName, &'a ConfigName)> {

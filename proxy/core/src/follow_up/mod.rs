@@ -22,6 +22,7 @@ use crate::pipeline::{
     Decision, HookResult, LocalResponse, MatchResult, Pipeline, Start, Suspended,
 };
 use crate::policy::Policies;
+use crate::rules::ConfigName;
 use crate::snapshot::Snapshot;
 use crate::time::Time;
 use crate::wire::{Answer, MessageRef, Response};
@@ -398,6 +399,27 @@ impl Request {
 }
 
 impl Step {
+    /// Its route's fallback, which applies only if it was sent to that route's own pool.
+    pub fn fallback<'a>(&self, snapshot: &'a Snapshot) -> Option<&'a ConfigName> {
+        let tenant = &snapshot.tenants[self.matched.tenant?];
+        let (pool, fallback) = aliases::fallback_of(tenant, &self.matched)?;
+        (*pool == snapshot.pools[self.pool?].name).then_some(fallback)
+    }
+
+    /// Why it was asked, as `explain` and `tail` say it.
+    pub fn cause_text(&self, snapshot: &Snapshot) -> String {
+        match self.cause {
+            Cause::Client => "client".into(),
+            Cause::Alias => "alias".into(),
+            Cause::Fallback => "fallback".into(),
+            Cause::Policy(position) => {
+                let tenant = self.matched.tenant.map(|slot| &snapshot.tenants[slot]);
+                let policy = tenant.and_then(|it| it.chain.get(usize::from(position)));
+                format!("policy {}", policy.map_or("", |it| &it.config.name))
+            }
+        }
+    }
+
     fn new(query: MessageRef<'_>, cause: Cause) -> Self {
         Self {
             name: query.canonical_name(),

@@ -13,8 +13,6 @@ pub struct CompiledRoute {
     /// Its place in the tenant's `routes`.
     pub index: u32,
     pub target: RouteTarget,
-    /// The pool to ask when the target pool says that the name does not exist.
-    pub fallback: Option<PoolSlot>,
 }
 
 #[derive(Clone, Copy)]
@@ -43,15 +41,7 @@ impl RouteTable {
                 }
                 Route::Action { action } => RouteTarget::Action(*action),
             };
-            let fallback = route.fallback().map(&slot_of);
-            zones.insert(
-                zone.clone(),
-                CompiledRoute {
-                    index,
-                    target,
-                    fallback,
-                },
-            );
+            zones.insert(zone.clone(), CompiledRoute { index, target });
             zone_lengths |= 1 << (zone.wire().len() % 64);
         }
         let mut prefixes: Option<Box<PrefixTable>> = None;
