@@ -237,10 +237,11 @@ fn a_reply_that_the_interface_cannot_carry_is_truncated() {
 #[test]
 fn a_connection_is_not_idle_while_its_query_waits_for_a_backend() {
     let backend = Backend::start("main");
-    let patient = json!({ "pools": { "main": { "timeout_ms": 9000 } } });
+    let patient = json!({ "pools": { "main": { "timeout_ms": 15000 } } });
     let rules = patched(&two_tenants(&backend), patient);
-    let proxy = Proxy::start_with("limits = { idle_timeout_ms = 1000 }", &rules);
-    let query = &Query::from("slow-4500.test").bytes();
+    // Long enough that a stalled machine does not miss the keep-alives of QUIC.
+    let proxy = Proxy::start_with("limits = { idle_timeout_ms = 3000 }", &rules);
+    let query = &Query::from("slow-7500.test").bytes();
     let targets = TRANSPORTS.map(|transport| proxy.target(transport, ACME));
     let tenants = std::thread::scope(|scope| {
         let clients = targets
