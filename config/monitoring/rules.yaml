@@ -90,7 +90,7 @@ groups:
         annotations: { summary: "{{ $labels.instance }} drops datagrams" }
 
       - alert: NamegateShedding
-        expr: rate(namegate_clients_shed_total{reason=~"limit|descriptors"}[5m]) > 1
+        expr: rate(namegate_clients_shed_total{reason=~"limit|descriptors|evicted|overload"}[5m]) > 1
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} turns connections away" }

@@ -146,6 +146,15 @@ impl Target {
 }
 
 impl Connection {
+    /// Another handle on it, for a transport that takes several queries at once.
+    pub fn share(&self) -> Option<Self> {
+        match self {
+            Self::Quic(connection) => Some(Self::Quic(connection.clone())),
+            Self::Http(sender) => Some(Self::Http(sender.clone())),
+            Self::Udp(..) | Self::Stream(_) => None,
+        }
+    }
+
     /// It waits for ever, so callers set a time limit. Over DoQ the ID must be 0.
     pub async fn ask(&mut self, query: &[u8]) -> anyhow::Result<Vec<u8>> {
         let mut frame = Vec::new();

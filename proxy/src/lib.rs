@@ -6,6 +6,7 @@
 mod active_rules;
 pub mod admin;
 pub mod api;
+mod budget;
 pub mod cli;
 pub mod client;
 pub mod clock;

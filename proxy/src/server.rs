@@ -8,7 +8,6 @@ use std::time::Duration;
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::reconcile::{Paused, RuleFileState, Start};
 use namegate_core::state::CorruptState;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -17,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::active_rules::ActiveRules;
 use crate::admin::{self, AdminState};
+use crate::budget::Budget;
 use crate::clock;
 use crate::control::{self, ControlContext, ControlHandle, RestoreError, StateDir, Uploads};
 use crate::health::Health;
@@ -105,10 +105,12 @@ impl Server {
         let lock = lock_state(&settings, &mut inherited)?;
 
         let rules = ActiveRules::default();
-        let permits = Arc::new(Permits::new(&settings.limits, raise_descriptor_limit()));
+        let budget = Budget::of_this_process(&settings);
+        budget.log();
+        let permits = Arc::new(Permits::new(&settings.limits, &budget));
         let (workers, unstarted_workers) = Workers::new(settings.workers);
         let listeners = settings.listen.iter().map(|listen| listen.protocols.len());
-        let health = Arc::new(Health::new(listeners.sum(), workers.clone()));
+        let health = Arc::new(Health::new(listeners.sum(), workers.clone(), &budget));
         let uploads = Arc::<Uploads>::default();
         let resolver = Arc::new(Resolver::new(settings.clone()));
         let tap = Arc::<Tap>::default();
@@ -147,6 +149,7 @@ impl Server {
         let worker_context = WorkerContext {
             rules: rules.clone(),
             limits: settings.limits.clone(),
+            budget,
             permits: permits.clone(),
             tap: tap.clone(),
             tls_configs: tls_configs.unwrap_or_default(),
@@ -189,6 +192,7 @@ impl Server {
             dnstap: dnstap.clone(),
             sockets: sockets.clone(),
             started_at,
+            budget,
         });
         let (admin_open, is_admin_open) = watch::channel(true);
         let metrics = serve_http(admin_state, is_admin_open, &sockets)?;
@@ -265,19 +269,6 @@ fn lock_state(settings: &Settings, inherited: &mut Inheritance) -> anyhow::Resul
         Some(lock) => Ok(lock),
         None => Ok(StateDir::new(settings.state_dir.clone()).lock()?.into()),
     }
-}
-
-/// Gives the limit that holds afterwards.
-fn raise_descriptor_limit() -> u64 {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// Gives the metrics server's task.

@@ -166,6 +166,31 @@ fn a_doq_client_may_move_and_is_checked_again_where_it_arrives() {
 }
 
 #[test]
+fn a_doq_client_gains_nothing_by_an_address_that_its_handshake_did_not_prove() {
+    let backend = Backend::start("main");
+    let change = json!({
+        "pools": { "main": { "identity": "proxy-client" } },
+        "tenants": { "acme": { "clients": ["127.0.9.1", "127.0.9.3"] } },
+    });
+    let proxy = Proxy::start(&patched(&two_tenants(&backend), change));
+    for (proven, expected) in [
+        ("127.0.9.2", "REFUSED"),
+        ("127.0.9.3", "main 127.0.9.3 127.0.1.1"),
+    ] {
+        let socket = format!("{proven}:0").parse().unwrap();
+        let endpoint = block_on(async { quinn::Endpoint::client(socket).unwrap() });
+        let mut client = Client(Connection::Quic(
+            block_on(proxy.target(Transport::Doq, ACME).quic(&endpoint)).unwrap(),
+        ));
+        client.ask("a.test");
+        pause(50);
+        let allowed = std::net::UdpSocket::bind("127.0.9.1:0").unwrap();
+        block_on(async { endpoint.rebind(allowed).unwrap() });
+        assert_eq!(client.ask("a.test").text(), expected);
+    }
+}
+
+#[test]
 fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
     let (backend, proxy) = start("");
     for transport in TRANSPORTS {

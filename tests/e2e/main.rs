@@ -3,6 +3,7 @@
 mod admin;
 mod applies;
 mod backends;
+mod budget;
 mod cache;
 mod cli;
 mod encrypted;
@@ -13,6 +14,7 @@ mod lifecycle;
 mod link_local;
 mod manual;
 mod monitoring;
+mod neighbours;
 mod networks;
 mod peers;
 mod policies;

@@ -61,6 +61,30 @@ fn gives_each_tenant_its_own_answer(server: &str) {
     let report = network.run(&format!("dnsperf -s {GLOBEX} -d queries -n 2000 -q 50"));
     assert_has(&report, &["NOERROR 2000 (100.00%)"]);
     assert_eq!(proxy.metric("backend_retries_total", "closed"), 0);
+
+    // The same with a header on each datagram. The long query must go over TCP.
+    let rules = read(proxy.path("rules.toml"));
+    proxy.write(
+        "udp.toml",
+        rules.replace("[pools.private]", "[pools.private]\ntransport = 'udp'"),
+    );
+    proxy.cli("apply udp.toml").ok();
+    eventually("it is ready again", || proxy.is_ok("/readyz"));
+    let opened = || proxy.metric("backend_connections_opened_total", "");
+    let opened_before = opened();
+    let long = format!("+ednsopt=65001:{}", "00".repeat(500));
+    for options in ["", "+noedns", &long] {
+        assert_eq!(opened(), opened_before);
+        for (address, answer) in [(ACME, "10.1.0.5\n"), (GLOBEX, "10.2.0.5\n")] {
+            assert_eq!(
+                network.run(&format!("dig +short @{address} db.internal {options}")),
+                answer
+            );
+        }
+    }
+    assert!(opened() > opened_before);
+    let report = network.run(&format!("dnsperf -s {GLOBEX} -d queries -n 2000 -q 50"));
+    assert_has(&report, &["NOERROR 2000 (100.00%)"]);
 }
 
 #[test]

@@ -74,9 +74,10 @@ fn a_trusted_header_picks_tenant_and_client_and_no_other_does() {
             28,
             "TLVs are not passed on"
         );
+        // A stranger gets no handshake.
         assert_eq!(
-            trusted(&speaking_for("203.0.113.1")).unwrap(),
-            "REFUSED",
+            trusted(&speaking_for("203.0.113.1")).as_deref(),
+            (!transport.is_encrypted()).then_some("REFUSED"),
             "the ACL sees the real client"
         );
         assert_eq!(

@@ -166,7 +166,9 @@ impl State {
             && !self.is_stopped.load(SeqCst)
         {
             let socket = socket.clone();
-            self.react(buffer[..length].into(), &[], peer, true, move |reply| {
+            let datagram = &buffer[..length];
+            let (header, query) = datagram.split_at(proxy::header_size(datagram).unwrap_or(0));
+            self.react(query.into(), header, peer, true, move |reply| {
                 let _ = socket.send_to(reply, peer);
             });
         }

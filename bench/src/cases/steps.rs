@@ -153,7 +153,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     let now = namegate::clock::now();
     let mut engine = Engine::new(
         Sink::default(),
-        Runner::new(1, namegate::clock::FOR_POLICIES),
+        Runner::new(Default::default(), namegate::clock::FOR_POLICIES),
         WorkerIndex {
             index: 0,
             workers: 1,
@@ -180,7 +180,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
     }
     ensure!(engine.in_flight() == 0, "the cache was not filled");
 
-    let mut runner = Runner::new(1, namegate::clock::FOR_POLICIES);
+    let mut runner = Runner::new(Default::default(), namegate::clock::FOR_POLICIES);
     runner.install(&snapshot);
     let mut next = 0;
     Ok(Box::new(move || {

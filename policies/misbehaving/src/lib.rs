@@ -15,6 +15,8 @@ struct Misbehaving {
     hang_at_start: bool,
     /// Start well when the rules are checked, and hang on every start after this time.
     hang_after_ms: Option<u64>,
+    /// Write to this much memory at the start.
+    start_mb: usize,
     /// Ask to see every reply, and cap its TTLs at this.
     max_ttl: Option<u32>,
     #[serde(skip)]
@@ -56,10 +58,24 @@ fn describe_context(query: &Query) -> String {
     )
 }
 
+impl Misbehaving {
+    /// It writes to each page, which costs little fuel and much time.
+    fn hold_a_megabyte(&mut self) {
+        let mut memory = Vec::with_capacity(1 << 20);
+        for page in memory.spare_capacity_mut().chunks_mut(4096) {
+            page[0].write(1);
+        }
+        self.allocations.push(black_box(memory));
+    }
+}
+
 impl Policy for Misbehaving {
     type Settings = Self;
 
-    fn new(policy: Self) -> Result<Self, String> {
+    fn new(mut policy: Self) -> Result<Self, String> {
+        for _ in 0..policy.start_mb {
+            policy.hold_a_megabyte();
+        }
         if policy.hang_at_start
             || policy
                 .hang_after_ms
@@ -85,6 +101,7 @@ impl Policy for Misbehaving {
                         .push(black_box(Vec::with_capacity(1 << 20)));
                 }
             }
+            "hold" => self.hold_a_megabyte(),
             "panic" => panic!("asked to, for {}", query.name),
             "log" => {
                 for _ in 0..20 {

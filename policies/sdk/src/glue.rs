@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 
 use self::aliases::exports::namegate::policy::alias_hook::{self, JoinedVerdict};
+use self::queries::exports::namegate::policy::compact_calls;
 use crate::{
     AliasPolicy, Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict,
 };
@@ -12,7 +13,7 @@ use crate::{
 pub mod queries {
     wit_bindgen::generate!({
         path: "wit",
-        world: "policy",
+        world: "compact-policy",
         pub_export_macro: true,
         export_macro_name: "export_queries",
     });
@@ -38,19 +39,58 @@ pub mod aliases {
     });
 }
 
+struct State {
+    slots: Vec<Option<Slot>>,
+    selected: usize,
+    /// Kept between calls, so that its name is allocated once.
+    query: Query,
+    last_verdict: Verdict,
+}
+
+/// A policy that was made from one set of settings.
+struct Slot {
+    policy: Box<dyn Any>,
+    pools: Vec<String>,
+}
+
 thread_local! {
-    static POLICY: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) };
+    static STATE: RefCell<State> = const {
+        RefCell::new(State {
+            slots: Vec::new(),
+            selected: 0,
+            query: Query {
+                name: String::new(),
+                qtype: 0,
+                qclass: 0,
+                header_flags: 0,
+                transport: 0,
+            },
+            last_verdict: Verdict::Pass,
+        })
+    };
 }
 
 pub struct Export<P>(PhantomData<P>);
 
+impl Slot {
+    #[inline(always)]
+    fn policy<P: Policy>(&mut self) -> &mut P {
+        self.policy
+            .downcast_mut()
+            .expect("a component has one policy")
+    }
+}
+
+#[inline(always)]
+fn configured(slots: &mut [Option<Slot>], selected: usize) -> &mut Slot {
+    slots
+        .get_mut(selected)
+        .and_then(Option::as_mut)
+        .expect("configure comes first")
+}
+
 fn with_policy<P: Policy, T>(run: impl FnOnce(&mut P) -> T) -> T {
-    POLICY.with_borrow_mut(|policy| {
-        run(policy
-            .as_mut()
-            .and_then(|it| it.downcast_mut())
-            .expect("configure comes first"))
-    })
+    STATE.with_borrow_mut(|state| run(configured(&mut state.slots, state.selected).policy()))
 }
 
 impl<P: Policy> queries::exports::namegate::policy::query_hook::Guest for Export<P> {
@@ -80,13 +120,84 @@ impl<P: Policy> queries::exports::namegate::policy::query_hook::Guest for Export
         };
         let policy = P::new(settings.map_err(without_position)?)?;
         let pools = policy.pools();
-        POLICY.set(Some(Box::new(policy)));
+        STATE.with_borrow_mut(|state| {
+            if state.slots.len() <= state.selected {
+                state.slots.resize_with(state.selected + 1, || None);
+            }
+            state.slots[state.selected] = Some(Slot {
+                policy: Box::new(policy),
+                pools: pools.clone(),
+            });
+        });
         Ok(pools)
     }
 
     fn on_query(query: Query) -> Verdict {
         with_policy(|policy: &mut P| policy.on_query(&query))
     }
+}
+
+impl<P: Policy> compact_calls::Guest for Export<P> {
+    fn select(slot: u32) {
+        STATE.with_borrow_mut(|state| state.selected = slot as usize);
+    }
+
+    fn on_query(
+        slot: u32,
+        head: u64,
+        n0: u64,
+        n1: u64,
+        n2: u64,
+        n3: u64,
+        n4: u64,
+        n5: u64,
+        n6: u64,
+        n7: u64,
+        n8: u64,
+        n9: u64,
+    ) -> u32 {
+        STATE.with_borrow_mut(|state| {
+            state.selected = slot as usize;
+            unpack(
+                head,
+                [n0, n1, n2, n3, n4, n5, n6, n7, n8, n9],
+                &mut state.query,
+            );
+            let slot = configured(&mut state.slots, state.selected);
+            let verdict = slot.policy::<P>().on_query(&state.query);
+            if let Verdict::Pool(pool) = &verdict
+                && let Some(place) = slot.pools.iter().position(|known| known == pool)
+            {
+                return 2 + place as u32;
+            }
+            if let Verdict::Pass = verdict {
+                return 0;
+            }
+            state.last_verdict = verdict;
+            1
+        })
+    }
+
+    fn last_verdict() -> Verdict {
+        STATE.with_borrow_mut(|state| std::mem::replace(&mut state.last_verdict, Verdict::Pass))
+    }
+}
+
+#[inline(always)]
+fn unpack(head: u64, name: [u64; 10], query: &mut Query) {
+    const ASCII: u64 = u64::from_ne_bytes([0x7f; 8]);
+    query.qtype = head as u16;
+    query.qclass = (head >> 16) as u16;
+    query.header_flags = (head >> 32) as u16;
+    query.transport = (head >> 48) as u8;
+    // SAFETY: every byte that it is left with is ASCII.
+    let text = unsafe { query.name.as_mut_vec() };
+    let length = (head >> 56) as usize;
+    text.clear();
+    for word in name.iter().take(length.div_ceil(8)) {
+        text.extend_from_slice(&(word & ASCII).to_le_bytes());
+    }
+    text.truncate(length);
 }
 
 impl<P: ResponsePolicy> responses::exports::namegate::policy::response_hook::Guest for Export<P> {

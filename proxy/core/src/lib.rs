@@ -27,6 +27,7 @@ pub mod policy;
 pub mod readiness;
 pub mod reconcile;
 pub mod rules;
+pub mod shares;
 pub mod snapshot;
 pub mod state;
 pub mod stats;

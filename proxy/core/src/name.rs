@@ -95,7 +95,7 @@ pub fn to_text(name: &[u8]) -> String {
 /// A dot inside a label is written `\046`, so every dot in the text separates labels and a plain
 /// suffix test is safe.
 pub fn write_text(name: &[u8], text: &mut String) {
-    /// Each byte in lower case, or 0 if it needs an escape. Every policy call comes through here.
+    /// Each byte in lower case, or 0 if it needs an escape.
     static PLAIN: [u8; 256] = {
         let mut table = [0; 256];
         let mut byte = b'!';
@@ -127,6 +127,31 @@ pub fn write_text(name: &[u8], text: &mut String) {
             }
         }
     }
+}
+
+/// What [`write_text`] writes and its length, if it fits in `N` bytes and needs no escape. The bytes
+/// after it mean nothing.
+#[inline]
+pub fn short_text<const N: usize>(name: &[u8]) -> Option<([u8; N], usize)> {
+    let inner = name.get(1..name.len() - 1)?;
+    let mut text = [b'a'; N];
+    text.get_mut(..inner.len())?.copy_from_slice(inner);
+    let set_separators = |text: &mut [u8; N], byte| {
+        let mut at = usize::from(name[0]);
+        while at < inner.len() {
+            text[at] = byte;
+            at += 1 + usize::from(inner[at]);
+        }
+    };
+    // With letters between the labels, all of it can be checked and lowered without a branch.
+    set_separators(&mut text, b'a');
+    let mut is_plain = true;
+    for byte in &mut text {
+        is_plain &= byte.is_ascii_graphic() & (*byte != b'.') & (*byte != b'\\');
+        byte.make_ascii_lowercase();
+    }
+    set_separators(&mut text, b'.');
+    is_plain.then_some((text, inner.len()))
 }
 
 /// Replaces the contents of `wire` with the canonical form of `text`.

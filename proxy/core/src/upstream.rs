@@ -6,7 +6,12 @@ use crate::client::Client;
 use crate::rules::{Ecs, Identity};
 use crate::snapshot::{CompiledPool, Snapshot};
 use crate::wire::edns::{self, Subnet};
-use crate::wire::{MessageRef, Outbound};
+use crate::wire::{MessageRef, Outbound, proxy};
+
+/// Not every server takes a larger datagram.
+const MAX_DATAGRAM: usize = 512;
+/// The most that a query grows by: an IPv6 PROXY header, and an OPT with a client subnet.
+const MAX_GROWTH: usize = 52 + edns::OPT_SIZE + 24;
 
 /// The source and destination that `identity` puts in a PROXY header, if it sends one.
 pub fn header_addresses(identity: Identity, client: &Client) -> Option<(SocketAddr, SocketAddr)> {
@@ -18,6 +23,19 @@ pub fn header_addresses(identity: Identity, client: &Client) -> Option<(SocketAd
         Identity::ProxyExact => Some((client.source, client.destination)),
         Identity::Edns | Identity::None => None,
     }
+}
+
+/// Appends what goes before each of this client's datagrams; may be nothing.
+#[inline]
+pub fn write_datagram_header(identity: Identity, client: &Client, out: &mut Vec<u8>) {
+    if let Some((source, destination)) = header_addresses(identity, client) {
+        proxy::write_datagram_header(source, destination, out);
+    }
+}
+
+/// Whether `query` may go over UDP, with the header that `identity` puts before it.
+pub fn fits_a_datagram(identity: Identity, query: &MessageRef<'_>) -> bool {
+    query.bytes.len() + MAX_GROWTH <= MAX_DATAGRAM || !identity.uses_header()
 }
 
 /// The edits that `pool` makes to this client's query.

@@ -1,6 +1,7 @@
 //! What a policy may say, and how it may fail.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::diagnostic::printable;
 use crate::name::Name;
@@ -25,7 +26,7 @@ impl Interests {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Pass,
-    Pool(String),
+    Pool(Arc<str>),
     Refuse {
         rcode: u16,
         reason: String,

@@ -5,7 +5,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -23,6 +24,9 @@ use crate::{CompiledModule, LoadError, Sandbox};
 pub const COMMAND: &str = "compile-module";
 const CPU_SECONDS: u64 = 10;
 const WALL_TIME: Duration = Duration::from_secs(60);
+/// How often to ask whether a module is still wanted.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_CHILDREN: usize = 4;
 const CHILD_MEMORY: u64 = 2 << 30;
 const MAX_CODE_BYTES: u64 = 64 << 20;
 const MAX_ERROR_BYTES: u64 = 4096;
@@ -75,6 +79,43 @@ impl Compiler {
         check_outline(wasm).map_err(LoadError::Invalid)?;
         let component = self.component(sandbox, wasm, keep_going)?;
         CompiledModule::link(sandbox, &component).map_err(LoadError::Invalid)
+    }
+
+    /// Compiles on every CPU. The children have a low priority, so they take little of the time
+    /// that the workers want. Once `keep_going` says no, the rest of `sources` is left out.
+    pub(crate) fn compile_many<K: Send>(
+        &self,
+        sandbox: &Sandbox,
+        mut sources: impl Iterator<Item = (K, Arc<[u8]>)>,
+        keep_going: &dyn Fn() -> bool,
+    ) -> Vec<(K, Result<CompiledModule, LoadError>)> {
+        let at_once =
+            thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_CHILDREN));
+        let is_wanted = &AtomicBool::new(true);
+        let (sender, finished) = mpsc::channel();
+        let mut results = Vec::new();
+        thread::scope(|scope| {
+            let mut started = 0;
+            loop {
+                is_wanted.fetch_and(keep_going(), Relaxed);
+                if started - results.len() < at_once
+                    && is_wanted.load(Relaxed)
+                    && let Some((key, wasm)) = sources.next()
+                {
+                    let sender = sender.clone();
+                    scope.spawn(move || {
+                        let result = self.compile(sandbox, &wasm, &|| is_wanted.load(Relaxed));
+                        let _ = sender.send((key, result));
+                    });
+                    started += 1;
+                } else if started == results.len() {
+                    break;
+                } else if let Ok(result) = finished.recv_timeout(CHECK_INTERVAL) {
+                    results.push(result);
+                }
+            }
+        });
+        results
     }
 
     /// Removes the cached code of all other modules and engine versions.
@@ -175,7 +216,7 @@ fn supervise(
             if reader.is_err() {
                 break transient("could not be compiled: no thread could be started".into());
             }
-            if let Ok(output) = receiver.recv_timeout(Duration::from_millis(20)) {
+            if let Ok(output) = receiver.recv_timeout(CHECK_INTERVAL) {
                 return Ok(output);
             }
             if !keep_going() {

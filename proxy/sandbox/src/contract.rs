@@ -4,6 +4,7 @@ use namegate_core::diagnostic::ParseError;
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, InstancePre};
 
+use crate::compact;
 use crate::host::HostState;
 use crate::{Sandbox, alias_hook, query_hook, response_hook};
 
@@ -18,6 +19,7 @@ pub struct CompiledModule {
     pub(crate) query_hook: query_hook::GuestIndices,
     pub(crate) response_hook: Option<response_hook::GuestIndices>,
     pub(crate) alias_hook: Option<alias_hook::GuestIndices>,
+    pub(crate) compact: Option<compact::Indices>,
 }
 
 /// The full names of what a component imports and exports.
@@ -26,6 +28,8 @@ pub struct Interfaces {
     pub exports: Vec<String>,
     /// Whether it imports the host's `ask`.
     pub can_ask: bool,
+    /// Whether it imports the host's `client-question`.
+    pub can_see_question: bool,
 }
 
 impl CompiledModule {
@@ -55,7 +59,13 @@ impl CompiledModule {
         if interfaces.hooks().contains(&"alias") {
             alias_hook = Some(alias_hook::GuestIndices::new(&linked)?);
         }
+        let is_compact =
+            |name: &&String| split_name(name).is_some_and(|(it, _)| it == "compact-calls");
+        let compact = interfaces.exports.iter().find(is_compact);
         Ok(Self {
+            compact: compact
+                .map(|name| compact::Indices::new(component, name))
+                .transpose()?,
             interfaces,
             alias_hook,
             query_hook: query_hook::GuestIndices::new(&linked)?,
@@ -86,12 +96,15 @@ impl Interfaces {
     fn of(component: &Component) -> Self {
         let engine = component.engine();
         let outline = component.component_type();
-        let can_ask = outline.imports(engine).any(|(_, import)| match import.ty {
-            ComponentItem::ComponentInstance(it) => it.get_export(engine, "ask").is_some(),
-            _ => false,
-        });
+        let imports = |function| {
+            outline.imports(engine).any(|(_, import)| match import.ty {
+                ComponentItem::ComponentInstance(it) => it.get_export(engine, function).is_some(),
+                _ => false,
+            })
+        };
         Self {
-            can_ask,
+            can_ask: imports("ask"),
+            can_see_question: imports("client-question"),
             imports: outline
                 .imports(engine)
                 .map(|(name, _)| name.into())

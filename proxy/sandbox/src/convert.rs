@@ -104,7 +104,7 @@ impl From<query_hook::Verdict> for Verdict {
     fn from(verdict: query_hook::Verdict) -> Self {
         match verdict {
             query_hook::Verdict::Pass => Self::Pass,
-            query_hook::Verdict::Pool(pool) => Self::Pool(pool),
+            query_hook::Verdict::Pool(pool) => Self::Pool(pool.into()),
             query_hook::Verdict::Refuse(refusal) => refusal.into(),
             query_hook::Verdict::Drop => Self::Drop,
             query_hook::Verdict::Truncate => Self::Truncate,

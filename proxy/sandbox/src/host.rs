@@ -11,11 +11,12 @@ use namegate_core::ids::{PoolSlot, TenantSlot};
 use namegate_core::list::List;
 use namegate_core::name::{self, Name};
 use namegate_core::policy::PolicyCall;
+use namegate_core::rules::ConfigName;
 use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
 use namegate_core::verdict::Question;
 use namegate_core::wire::{self, Answer, Record, edns};
-use wasmtime::{Result, StoreLimits, StoreLimitsBuilder, Trap, bail, format_err};
+use wasmtime::{ResourceLimiter, Result, StoreLimits, StoreLimitsBuilder, Trap, bail, format_err};
 
 use crate::bindings::namegate::policy::host::{self, Host, Listing};
 use crate::bindings::namegate::policy::types::{
@@ -41,10 +42,14 @@ pub enum Effects {
 pub(crate) type LocalSnapshot = Rc<Arc<Snapshot>>;
 
 pub(crate) struct HostState {
-    lists: Lists,
-    limits: StoreLimits,
+    /// By slot.
+    lists: Vec<Lists>,
+    slot: usize,
+    limits: Limits,
     /// A module that cannot ask is spared the copy of the replies.
     can_ask: bool,
+    /// One that cannot see the client's question is spared the copy of its name.
+    can_see_question: bool,
     /// `None` between calls, and during `configure`.
     context: Option<Context>,
     /// The query's OPT data.
@@ -57,6 +62,56 @@ pub(crate) struct HostState {
     panic: Option<String>,
     /// Scratch space for a name to look up.
     wire_name: Vec<u8>,
+}
+
+/// The limits on an instance, and the size that its memory has reached.
+pub(crate) struct Limits {
+    fixed: StoreLimits,
+    memory_bytes: usize,
+}
+
+impl ResourceLimiter for Limits {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> Result<bool> {
+        let is_allowed = self.fixed.memory_growing(current, desired, maximum)?;
+        if is_allowed {
+            self.memory_bytes = desired;
+        }
+        Ok(is_allowed)
+    }
+
+    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> Result<()> {
+        self.fixed.memory_grow_failed(error)
+    }
+
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> Result<bool> {
+        self.fixed.table_growing(current, desired, maximum)
+    }
+
+    fn table_grow_failed(&mut self, error: wasmtime::Error) -> Result<()> {
+        self.fixed.table_grow_failed(error)
+    }
+
+    fn instances(&self) -> usize {
+        self.fixed.instances()
+    }
+
+    fn tables(&self) -> usize {
+        self.fixed.tables()
+    }
+
+    fn memories(&self) -> usize {
+        self.fixed.memories()
+    }
 }
 
 /// The query at hand. A store cannot borrow, so this is an owned [`PolicyCall`].
@@ -100,9 +155,14 @@ impl HostState {
             .instances(8)
             .trap_on_grow_failure(true);
         Self {
-            lists: policy.lists.clone(),
-            limits: limits.build(),
+            lists: Vec::new(),
+            slot: 0,
+            limits: Limits {
+                fixed: limits.build(),
+                memory_bytes: 0,
+            },
             can_ask: policy.module.interfaces.can_ask,
+            can_see_question: policy.module.interfaces.can_see_question,
             context: None,
             options: Vec::new(),
             client_name: Vec::new(),
@@ -113,12 +173,32 @@ impl HostState {
         }
     }
 
-    pub fn limits(&mut self) -> &mut StoreLimits {
+    pub fn limits(&mut self) -> &mut Limits {
         &mut self.limits
     }
 
-    pub fn set_lists(&mut self, policy: &ConfiguredPolicy) {
-        self.lists = policy.lists.clone();
+    pub fn memory_bytes(&self) -> usize {
+        self.limits.memory_bytes
+    }
+
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
+    pub fn select(&mut self, slot: usize) {
+        self.slot = slot;
+    }
+
+    pub fn set_lists(&mut self, slot: usize, lists: Lists) {
+        if self.lists.len() <= slot {
+            self.lists.resize(slot + 1, Lists::default());
+        }
+        self.lists[slot] = lists;
+    }
+
+    /// None before `configure`.
+    fn own_lists(&self) -> &[(ConfigName, Arc<List>)] {
+        self.lists.get(self.slot).map_or(&[], |lists| lists)
     }
 
     pub fn fuel(&self) -> u64 {
@@ -140,7 +220,10 @@ impl HostState {
         call: &PolicyCall<'_>,
         effects: Effects,
     ) {
-        call.query.options().clone_into(&mut self.options);
+        self.options.clear();
+        if !call.query.options().is_empty() {
+            self.options.extend_from_slice(call.query.options());
+        }
         let mut client_name = call.query.name();
         let mut client_qtype = call.query.qtype();
         let mut replies = Vec::new();
@@ -152,7 +235,10 @@ impl HostState {
                 replies = history.replies().to_vec();
             }
         }
-        client_name.clone_into(&mut self.client_name);
+        self.client_name.clear();
+        if self.can_see_question {
+            self.client_name.extend_from_slice(client_name);
+        }
         self.context = Some(Context {
             snapshot: snapshot.clone(),
             tenant: call.tenant.slot,
@@ -209,7 +295,7 @@ impl HostState {
     }
 
     fn list(&self, index: u32) -> Result<&List> {
-        let Some((_, list)) = self.lists.get(index as usize) else {
+        let Some((_, list)) = self.own_lists().get(index as usize) else {
             bail!("it has no list {index}")
         };
         Ok(list)
@@ -363,9 +449,9 @@ impl Host for HostState {
     }
 
     fn lists(&mut self) -> Result<Vec<String>> {
-        self.spend(self.lists.len() * 200)?;
+        self.spend(self.own_lists().len() * 200)?;
         Ok(self
-            .lists
+            .own_lists()
             .iter()
             .map(|(name, _)| name.to_string())
             .collect())

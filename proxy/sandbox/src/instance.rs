@@ -4,11 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use namegate_core::diagnostic::printable;
+use namegate_core::name;
+use namegate_core::policy::PolicyCall;
+use namegate_core::rules::ConfigName;
 use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
 use wasmtime::{Store, Trap};
 
 use crate::bindings::namegate::policy::types::Query;
+use crate::compact::{self, Compact};
 use crate::host::HostState;
 use crate::{
     ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, alias_hook,
@@ -42,6 +46,9 @@ pub(crate) struct Instance {
     query_hook: query_hook::Guest,
     response_hook: Option<response_hook::Guest>,
     alias_hook: Option<alias_hook::Guest>,
+    compact: Option<Compact>,
+    /// By slot, as `configure` listed them.
+    pools: Vec<Box<[ConfigName]>>,
 }
 
 pub(crate) enum StartError {
@@ -88,31 +95,41 @@ impl Instance {
                 Some(hook) => Some(hook.load(&mut *store, &instance)?),
                 None => None,
             };
+            let compact = match &module.compact {
+                Some(calls) => Some(calls.load(store, &instance)?),
+                None => None,
+            };
             Ok((
                 module.query_hook.load(store, &instance)?,
                 response_hook,
                 alias_hook,
+                compact,
             ))
         });
-        let (query_hook, response_hook, alias_hook) = hooks.map_err(StartError::Failed)?;
+        let (query_hook, response_hook, alias_hook, compact) = hooks.map_err(StartError::Failed)?;
         let mut instance = Self {
             store,
             query_hook,
             response_hook,
             alias_hook,
+            compact,
+            pools: Vec::new(),
         };
-        let declaration = instance.configure(policy, fuel)?;
+        let declaration = instance.configure(0, policy, fuel)?;
         Ok((instance, declaration))
     }
 
-    /// `policy` must be of the module that this instance was started from.
+    /// `policy` must be of the module that this instance was started from. Only a module with
+    /// compact calls has any slot but 0.
     pub fn configure(
         &mut self,
+        slot: usize,
         policy: &ConfiguredPolicy,
         fuel: &mut u64,
     ) -> Result<Declaration, StartError> {
-        self.host().set_lists(policy);
+        self.host().set_lists(slot, policy.lists.clone());
         let declared = metered(&mut self.store, START_FUEL, fuel, |store| {
+            compact::select(self.compact.as_ref(), store, slot)?;
             let pools = match self
                 .query_hook
                 .call_configure(&mut *store, policy.settings.json())?
@@ -126,7 +143,20 @@ impl Instance {
             };
             Ok(Ok(Declaration { pools, interests }))
         });
-        declared.map_err(StartError::Failed)?
+        let declaration: Declaration = declared.map_err(StartError::Failed)??;
+        if self.pools.len() <= slot {
+            self.pools.resize(slot + 1, Box::default());
+        }
+        self.pools[slot] = declaration
+            .pools
+            .iter()
+            .map(|pool| pool.as_str().into())
+            .collect();
+        Ok(declaration)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.store.data().memory_bytes()
     }
 
     pub fn host(&mut self) -> &mut HostState {
@@ -136,7 +166,8 @@ impl Instance {
     /// After a failure the instance is unusable.
     pub fn call(
         &mut self,
-        query: &Query,
+        slot: usize,
+        call: &PolicyCall<'_>,
         hook: Hook<'_>,
         fuel: &mut u64,
     ) -> Result<Verdict, PolicyFailure> {
@@ -146,6 +177,13 @@ impl Instance {
         };
         let allowance = QUERY_FUEL + FUEL_PER_RECORD * shown as u64 + self.host().reply_fuel();
         let verdict = metered(&mut self.store, allowance, fuel, |store| {
+            if let (Hook::Query, Some(compact)) = (hook, &self.compact)
+                && let Some(query) = compact::pack(call)
+            {
+                return compact.on_query(store, slot, query, &self.pools[slot]);
+            }
+            compact::select(self.compact.as_ref(), store, slot)?;
+            let query = &describe_query(call);
             Ok(match (hook, &self.response_hook, &self.alias_hook) {
                 (Hook::Query, ..) => self.query_hook.call_on_query(store, query)?.into(),
                 (Hook::Response(answer), Some(guest), _) => {
@@ -159,6 +197,16 @@ impl Instance {
         })?;
         // A hook that lacked a reply has not decided yet, whatever it returned.
         Ok(self.host().take_question().map_or(verdict, Verdict::Ask))
+    }
+}
+
+fn describe_query(call: &PolicyCall<'_>) -> Query {
+    Query {
+        name: name::to_text(call.query.name()),
+        qtype: call.query.qtype(),
+        qclass: call.query.qclass(),
+        header_flags: call.query.flags(),
+        transport: call.client.transport as u8,
     }
 }
 

@@ -1,81 +1,88 @@
-//! One thread's policy instances. Each is started on first use, and dropped after a failure.
+//! Which instance runs which policy on one thread. Each is started on first use, and dropped after
+//! a failure.
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use lru::LruCache;
+use hashbrown::HashMap;
 use namegate_core::ids::{PolicySerial, PoolSlot, TenantSerial, TenantSlot};
-use namegate_core::name;
-use namegate_core::policy::PolicyCall;
+use namegate_core::policy::{PolicyCall, Usage, fuel_for};
 use namegate_core::rules::Module;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::verdict::{FailureKind, PolicyFailure, Verdict};
 
-use crate::ConfiguredPolicy;
-use crate::bindings::namegate::policy::types::Query;
 use crate::host::{Effects, LocalSnapshot};
 use crate::instance::{Hook, Instance, StartError};
+use crate::running::{InstanceId, Owner, RunningSet};
+use crate::{ConfiguredPolicy, InstanceLimits, Lists};
 
-/// Linux allows 65,530 memory mappings by default.
-const MAPPINGS: usize = 60_000;
-const MAPPINGS_PER_MODULE: usize = 3;
-const MAPPINGS_PER_INSTANCE: usize = 4;
-const MIN_CAPACITY: usize = 64;
+/// Tenants' settings for a bundled module share an instance if they are no larger than this.
+const MAX_SHARED_SETTINGS: usize = 4096;
+/// An instance takes no more settings once it has this many, or this much memory.
+const MAX_SLOTS: usize = 1024;
+const MAX_SHARED_MEMORY: usize = 4 << 20;
 
 pub(crate) struct Instances {
-    workers: usize,
     effects: Effects,
-    capacity: usize,
+    thread_cpu: fn() -> Duration,
     snapshot: LocalSnapshot,
-    running: LruCache<InstanceKey, Running>,
-    /// Kept between calls, so that its name is allocated once.
-    query: Query,
+    running: RunningSet<Running>,
+    placements: HashMap<PolicyKey, Placement>,
+    /// For each bundled module, the instances that may have a slot to spare.
+    with_room: HashMap<Module, Vec<InstanceId>>,
+    /// Settings that made an instance fail, and so share none again.
+    failed: HashMap<PolicyKey, TenantSlot>,
+}
+
+/// Where a policy runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    instance: InstanceId,
+    slot: u32,
 }
 
 /// What one call gave and cost.
 pub(crate) struct Run {
     pub result: Result<Verdict, PolicyFailure>,
     pub fuel: u64,
-    /// The fuel of starting an instance for this call, if the tenant must pay for it.
-    pub start_fuel: u64,
+    /// If the call broke an instance that serves others too, what it takes to start that again.
+    pub restart_fuel: u64,
     pub logs: Vec<String>,
 }
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-struct InstanceKey {
+struct PolicyKey {
     policy: PolicySerial,
-    scope: Scope,
+    /// A tenant's own module shares memory with no other tenant. Platform and bundled policies
+    /// have `None`.
+    private_to: Option<TenantSerial>,
 }
 
-#[derive(Clone, Copy, Eq, Hash, PartialEq)]
-enum Scope {
-    /// Platform and bundled policies: one instance serves all tenants.
-    Shared,
-    /// A tenant's own module shares memory with no other tenant.
-    Tenant(TenantSerial),
+struct Placement {
+    place: Place,
+    /// Where the next snapshot is searched for the policy. `None` for a platform policy.
+    user: Option<TenantSlot>,
 }
 
 struct Running {
     instance: Instance,
-    /// Where the next snapshot is searched for the policy.
-    last_user: TenantSlot,
+    /// Set if it may hold the settings of many tenants.
+    shared_module: Option<Module>,
+    slots: Vec<Option<PolicyKey>>,
+    restart_fuel: u64,
 }
 
 impl Instances {
-    pub fn new(workers: usize, effects: Effects) -> Self {
+    pub fn new(limits: InstanceLimits, thread_cpu: fn() -> Duration, effects: Effects) -> Self {
         Self {
-            workers,
             effects,
-            capacity: 1,
+            thread_cpu,
             snapshot: Rc::default(),
-            running: LruCache::unbounded(),
-            query: Query {
-                name: String::new(),
-                qtype: 0,
-                qclass: 0,
-                header_flags: 0,
-                transport: 0,
-            },
+            running: RunningSet::new(limits),
+            placements: HashMap::new(),
+            with_room: HashMap::new(),
+            failed: HashMap::new(),
         }
     }
 
@@ -83,93 +90,243 @@ impl Instances {
         self.running.len()
     }
 
-    /// `call` must be under the snapshot that was last installed.
-    pub fn call(
+    /// Finds or starts the policy, and sets `usage` to what this tenant must pay for that. `call`
+    /// must be under the snapshot that was last installed.
+    #[inline]
+    pub fn place(
         &mut self,
         policy: &ConfiguredPolicy,
         call: &PolicyCall<'_>,
-        hook: Hook<'_>,
-    ) -> Run {
-        while self.running.len() > self.capacity {
-            self.running.pop_lru();
-        }
-        let key = InstanceKey {
+        usage: &mut Usage,
+    ) -> Result<Place, PolicyFailure> {
+        let config = call.policy();
+        let is_private =
+            config.owner.is_some() && matches!(config.config.module, Module::Stored(_));
+        let key = PolicyKey {
             policy: policy.serial,
-            scope: Scope::of(call),
+            private_to: is_private.then_some(call.tenant.serial),
         };
-        let mut start_fuel = 0;
+        match self.placements.get(&key) {
+            Some(placement) => Ok(placement.place),
+            None => self.place_new(key, policy, call, usage),
+        }
+    }
+
+    /// `place` must be what [`Instances::place`] just gave.
+    #[inline]
+    pub fn call(&mut self, place: Place, call: &PolicyCall<'_>, hook: Hook<'_>) -> Run {
+        let running = self
+            .running
+            .get(place.instance)
+            .expect("it was just placed");
+        let instance = &mut running.instance;
+        let memory_before = instance.memory_bytes();
         let mut fuel = 0;
-        let mut logs = Vec::new();
-        let running = self.running.try_get_or_insert_mut(key, || {
-            let (instance, _) = Instance::start(policy, &mut start_fuel).map_err(start_failure)?;
-            Ok(Running {
-                instance,
-                last_user: call.tenant.slot,
-            })
-        });
-        let result = running.and_then(|running| {
-            running.last_user = call.tenant.slot;
-            describe_query(call, &mut self.query);
-            let instance = &mut running.instance;
-            instance
-                .host()
-                .begin_call(&self.snapshot, call, self.effects);
-            let result = instance.call(&self.query, hook, &mut fuel);
-            logs = instance.host().end_call();
-            result
-        });
+        instance
+            .host()
+            .begin_call(&self.snapshot, call, self.effects);
+        let result = instance.call(place.slot as usize, call, hook, &mut fuel);
+        let logs = instance.host().end_call();
+        let mut restart_fuel = 0;
         if result.is_err() {
-            self.running.pop(&key);
-        } else if key.scope == Scope::Shared {
-            // It is chance which tenant is the first to need a shared instance.
-            start_fuel = 0;
+            restart_fuel = running.restart_fuel;
+            if running.shared_module.is_some()
+                && let Some(key) = running.slots[place.slot as usize]
+            {
+                self.failed.insert(key, call.tenant.slot);
+            }
+            self.drop_instance(place.instance);
+        } else if instance.memory_bytes() != memory_before {
+            let memory = instance.memory_bytes();
+            self.running.set_memory(place.instance, memory);
+            self.make_room(0);
         }
         Run {
             result,
             fuel,
-            start_fuel,
+            restart_fuel,
             logs,
         }
     }
 
-    /// Drops the instances that `snapshot` has no use for.
+    /// Drops what `snapshot` has no use for.
     pub fn install(&mut self, snapshot: &Arc<Snapshot>) {
-        self.snapshot = Rc::new(snapshot.clone());
-        let mappings = MAPPINGS.saturating_sub(MAPPINGS_PER_MODULE * snapshot.modules);
-        self.capacity = (mappings / MAPPINGS_PER_INSTANCE / self.workers).max(MIN_CAPACITY);
-        let unused: Vec<InstanceKey> = self
+        let last = std::mem::replace(&mut self.snapshot, Rc::new(snapshot.clone()));
+        self.running.leave_room_for_modules(snapshot.modules);
+        self.failed
+            .retain(|key, user| key.is_used(snapshot, Some(*user)));
+        let mut unused = Vec::new();
+        for (key, Placement { place, user }) in &self.placements {
+            let is_as_before =
+                user.is_some_and(|user| last.tenants.agrees(&snapshot.tenants, user));
+            if !is_as_before && !key.is_used(snapshot, *user) {
+                unused.push((*key, *place));
+            }
+        }
+        for (key, place) in unused {
+            self.placements.remove(&key);
+            self.free_slot(place);
+        }
+    }
+
+    #[cold]
+    fn place_new(
+        &mut self,
+        key: PolicyKey,
+        policy: &ConfiguredPolicy,
+        call: &PolicyCall<'_>,
+        usage: &mut Usage,
+    ) -> Result<Place, PolicyFailure> {
+        self.make_room(1);
+        let cpu_before = (self.thread_cpu)();
+        let mut fuel = 0;
+        let started = self.start(key, policy, call, &mut fuel);
+        let cpu = (self.thread_cpu)().saturating_sub(cpu_before);
+        let place = started.map_err(|error| {
+            usage.fuel = fuel.max(fuel_for(cpu));
+            usage.has_failed = true;
+            start_failure(error)
+        })?;
+        let running = self
             .running
-            .iter()
-            .filter(|(key, running)| !key.is_used(snapshot, running.last_user))
-            .map(|(key, _)| *key)
-            .collect();
-        for key in unused {
-            self.running.pop(&key);
+            .get(place.instance)
+            .expect("it was just started");
+        running.slots[place.slot as usize] = Some(key);
+        if key.private_to.is_some() {
+            *usage = Usage {
+                fuel,
+                has_failed: false,
+                elapsed: cpu,
+                cpu,
+            };
+        } else {
+            // It is chance which tenant is the first to need it. The one who breaks it pays.
+            running.restart_fuel += fuel.max(fuel_for(cpu));
+        }
+        let memory = running.instance.memory_bytes();
+        self.running.set_memory(place.instance, memory);
+        let user = call.policy().owner.is_some().then_some(call.tenant.slot);
+        self.placements.insert(key, Placement { place, user });
+        Ok(place)
+    }
+
+    fn start(
+        &mut self,
+        key: PolicyKey,
+        policy: &ConfiguredPolicy,
+        call: &PolicyCall<'_>,
+        fuel: &mut u64,
+    ) -> Result<Place, StartError> {
+        let module = call.policy().config.module;
+        let may_share = matches!(module, Module::Builtin(_))
+            && policy.module.compact.is_some()
+            && policy.settings.json().len() <= MAX_SHARED_SETTINGS
+            && !self.failed.contains_key(&key);
+        let owner = match call.policy().owner {
+            None => Owner::Platform,
+            Some(_) if may_share => Owner::Many,
+            Some(_) => Owner::Tenant(call.tenant.serial),
+        };
+        let shared_module = matches!(owner, Owner::Many).then_some(module);
+        if let Some(place) = shared_module.and_then(|module| self.spare_slot(module)) {
+            let running = self.running.get(place.instance).expect("it has a slot");
+            if let Err(error) = running
+                .instance
+                .configure(place.slot as usize, policy, fuel)
+            {
+                self.failed.insert(key, call.tenant.slot);
+                self.drop_instance(place.instance);
+                return Err(error);
+            }
+            return Ok(place);
+        }
+        let (instance, _) = Instance::start(policy, fuel)?;
+        let running = Running {
+            instance,
+            shared_module,
+            slots: vec![None],
+            restart_fuel: 0,
+        };
+        let id = self.running.insert(running, owner);
+        if let Some(module) = shared_module {
+            self.with_room.entry(module).or_default().push(id);
+        }
+        Ok(Place {
+            instance: id,
+            slot: 0,
+        })
+    }
+
+    fn spare_slot(&mut self, module: Module) -> Option<Place> {
+        let candidates = self.with_room.get_mut(&module)?;
+        loop {
+            let instance = *candidates.last()?;
+            if let Some(running) = self.running.get(instance)
+                && running.instance.memory_bytes() < MAX_SHARED_MEMORY
+            {
+                let slots = &mut running.slots;
+                let slot = slots
+                    .iter()
+                    .position(Option::is_none)
+                    .unwrap_or(slots.len());
+                if slot < MAX_SLOTS {
+                    slots.resize(slots.len().max(slot + 1), None);
+                    return Some(Place {
+                        instance,
+                        slot: slot as u32,
+                    });
+                }
+            }
+            candidates.pop();
+        }
+    }
+
+    fn free_slot(&mut self, place: Place) {
+        let running = self
+            .running
+            .get(place.instance)
+            .expect("a placed policy runs");
+        let in_use = running.slots.iter().flatten().count() as u64;
+        running.restart_fuel -= running.restart_fuel / in_use;
+        running.slots[place.slot as usize] = None;
+        running
+            .instance
+            .host()
+            .set_lists(place.slot as usize, Lists::default());
+        if in_use == 1 {
+            self.running.remove(place.instance);
+        } else if let Some(module) = running.shared_module {
+            let candidates = self.with_room.entry(module).or_default();
+            if !candidates.contains(&place.instance) {
+                candidates.push(place.instance);
+            }
+        }
+    }
+
+    fn make_room(&mut self, for_more: usize) {
+        while let Some(id) = self.running.next_to_go(for_more) {
+            self.drop_instance(id);
+        }
+    }
+
+    fn drop_instance(&mut self, id: InstanceId) {
+        let running = self
+            .running
+            .remove(id)
+            .expect("an instance is dropped once");
+        for key in running.slots.iter().flatten() {
+            self.placements.remove(key);
         }
     }
 }
 
-impl InstanceKey {
-    fn is_used(self, snapshot: &Snapshot, last_user: TenantSlot) -> bool {
+impl PolicyKey {
+    fn is_used(self, snapshot: &Snapshot, user: Option<TenantSlot>) -> bool {
         let is_in = |chain| ConfiguredPolicy::is_in(chain, self.policy);
-        let user = snapshot.tenants.get(last_user);
-        match self.scope {
-            Scope::Shared => {
-                user.is_some_and(|user| is_in(&user.chain)) || is_in(&snapshot.platform)
-            }
-            Scope::Tenant(owner) => {
-                user.is_some_and(|user| user.serial == owner && is_in(&user.chain))
-            }
-        }
-    }
-}
-
-impl Scope {
-    fn of(call: &PolicyCall<'_>) -> Self {
-        let policy = call.policy();
-        match (policy.config.module, &policy.owner) {
-            (Module::Stored(_), Some(_)) => Self::Tenant(call.tenant.serial),
-            (Module::Builtin(_), _) | (_, None) => Self::Shared,
+        let user = user.and_then(|user| snapshot.tenants.get(user));
+        match self.private_to {
+            None => user.is_some_and(|user| is_in(&user.chain)) || is_in(&snapshot.platform),
+            Some(owner) => user.is_some_and(|user| user.serial == owner && is_in(&user.chain)),
         }
     }
 }
@@ -179,15 +336,6 @@ pub(crate) fn pool_names(call: &PolicyCall<'_>, pools: &[PoolSlot]) -> Vec<Strin
         .iter()
         .map(|slot| call.snapshot.pools[*slot].name.to_string())
         .collect()
-}
-
-fn describe_query(call: &PolicyCall<'_>, query: &mut Query) {
-    query.name.clear();
-    name::write_text(call.query.name(), &mut query.name);
-    query.qtype = call.query.qtype();
-    query.qclass = call.query.qclass();
-    query.header_flags = call.query.flags();
-    query.transport = call.client.transport as u8;
 }
 
 fn start_failure(error: StartError) -> PolicyFailure {

@@ -5,6 +5,7 @@
 //!
 //! This library exists for the `namegate` binary. It is not a stable interface.
 
+mod compact;
 pub mod compile;
 mod contract;
 mod convert;
@@ -13,6 +14,7 @@ mod instance;
 mod instances;
 mod module_cache;
 mod runner;
+mod running;
 mod tracer;
 
 use std::sync::Arc;
@@ -34,6 +36,7 @@ use self::host::HostState;
 pub use self::instance::HookKind;
 pub use self::module_cache::{LoadError, LoadedPolicy, ModuleCache};
 pub use self::runner::{Clocks, Runner};
+pub use self::running::InstanceLimits;
 pub use self::tracer::{Step, Tracer};
 
 mod bindings {
@@ -53,6 +56,7 @@ const FUEL_PER_REPLY_BYTE: u64 = 200;
 const MAX_REPLY_FUEL: u64 = 8_000_000;
 const START_FUEL: u64 = 20_000_000;
 const MEMORY_BYTES: usize = 16 << 20;
+const GUARD_BYTES: usize = 64 << 10;
 const STACK_BYTES: usize = 256 << 10;
 /// The most that one verdict or one call to the host may copy out of a policy.
 const TRANSFER_BYTES: usize = 128 << 10;
@@ -77,7 +81,7 @@ impl Sandbox {
         // The default reserves 4 GiB of addresses for each instance, and there may be ten thousand.
         config
             .memory_reservation(MEMORY_BYTES as u64)
-            .memory_guard_size(64 << 10)
+            .memory_guard_size(GUARD_BYTES as u64)
             .memory_may_move(false);
         config
             .guard_before_linear_memory(false)

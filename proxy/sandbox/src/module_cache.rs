@@ -67,8 +67,7 @@ pub struct ModuleCache {
     lists: HashMap<Digest, Arc<List>>,
     /// By fingerprint.
     loaded: HashMap<Digest, LoadedPolicy>,
-    /// Modules that failed in this pass, so that a slow one is not compiled again for each tenant
-    /// that names it.
+    /// Modules that failed in this pass.
     failed: HashMap<Module, LoadError>,
     /// A bundled policy can be configured again and again, so one instance checks any number of
     /// settings.
@@ -86,6 +85,35 @@ impl ModuleCache {
             failed: HashMap::new(),
             checkers: HashMap::new(),
         })
+    }
+
+    /// Compiles those of `modules` that are not known yet, several at a time. What goes
+    /// wrong is kept for [`ModuleCache::load`] to report.
+    pub fn compile_all(
+        &mut self,
+        mut modules: HashSet<Module>,
+        files: FileSource<'_>,
+        keep_going: &dyn Fn() -> bool,
+    ) {
+        modules.retain(|module| {
+            !self.modules.contains_key(module) && !self.failed.contains_key(module)
+        });
+        let sources = modules
+            .into_iter()
+            .filter_map(|module| Some((module, source_of(module, files).ok()?)));
+        for (module, result) in self
+            .compiler
+            .compile_many(&self.sandbox, sources, keep_going)
+        {
+            match result {
+                Ok(compiled) => {
+                    self.modules.insert(module, Arc::new(compiled));
+                }
+                Err(error) => {
+                    self.failed.insert(module, error);
+                }
+            }
+        }
     }
 
     pub fn load(
@@ -126,27 +154,17 @@ impl ModuleCache {
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
     ) -> Result<Arc<CompiledModule>, LoadError> {
+        if !self.modules.contains_key(&module) {
+            self.compile_all([module].into(), files, keep_going);
+        }
         if let Some(compiled) = self.modules.get(&module) {
             return Ok(compiled.clone());
         }
         if let Some(error) = self.failed.get(&module) {
             return Err(error.clone());
         }
-        let wasm = match module {
-            Module::Builtin(name) => builtin_bytes(name),
-            Module::Stored(digest) => &fetch(&digest, files)?,
-        };
-        match self.compiler.compile(&self.sandbox, wasm, keep_going) {
-            Ok(compiled) => {
-                let compiled = Arc::new(compiled);
-                self.modules.insert(module, compiled.clone());
-                Ok(compiled)
-            }
-            Err(error) => {
-                self.failed.insert(module, error.clone());
-                Err(error)
-            }
-        }
+        // It was not compiled because its file is missing, or because time ran out.
+        source_of(module, files).and(Err(LoadError::Interrupted))
     }
 
     fn list(&mut self, digest: &Digest, files: FileSource<'_>) -> Result<Arc<List>, LoadError> {
@@ -167,7 +185,7 @@ impl ModuleCache {
     ) -> Result<LoadedPolicy, LoadError> {
         let (instance, declaration) = match self.checkers.remove(&module) {
             Some(mut instance) => {
-                let declaration = instance.configure(&policy, &mut 0)?;
+                let declaration = instance.configure(0, &policy, &mut 0)?;
                 (instance, declaration)
             }
             None => Instance::start(&policy, &mut 0)?,
@@ -216,6 +234,13 @@ fn split_cause_and_fix(message: &str) -> ParseError {
     match message.split_once("; ") {
         Some((cause, fix)) => ParseError::new(cause, fix),
         None => ParseError::new(message, "correct its `settings`"),
+    }
+}
+
+fn source_of(module: Module, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadError> {
+    match module {
+        Module::Builtin(name) => Ok(builtin_bytes(name).into()),
+        Module::Stored(digest) => fetch(&digest, files),
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use namegate_core::ids::{PoolSlot, TenantSerial, TenantSlot};
+use namegate_core::limits::Bucket;
 use namegate_core::name;
 use namegate_core::policy::{BudgetClass, Policies, PolicyCall, Quota, Usage};
 use namegate_core::rules::{Mode, Module};
@@ -13,10 +14,10 @@ use namegate_core::time::Time;
 use namegate_core::verdict::{PolicyFailure, Verdict};
 use namegate_core::wire::{Answer, type_text};
 
-use crate::ConfiguredPolicy;
 use crate::host::Effects;
 use crate::instance::Hook;
 use crate::instances::{Instances, pool_names};
+use crate::{ConfiguredPolicy, InstanceLimits};
 
 /// The clocks by which a call that takes longer than its fuel explains is noticed and charged.
 #[derive(Clone, Copy)]
@@ -32,14 +33,16 @@ pub struct Runner {
     /// Only tenants whose policies have burnt much, failed or logged have one. The slot says where
     /// to look for the tenant in the next snapshot.
     quotas: HashMap<TenantSerial, (TenantSlot, Quota)>,
+    /// The lines of all tenants together.
+    logs: Bucket,
 }
 
 impl Runner {
-    /// For one of `workers`, which share the process's room for instances.
-    pub fn new(workers: usize, clocks: Clocks) -> Self {
+    pub fn new(limits: InstanceLimits, clocks: Clocks) -> Self {
         Self {
             clocks,
-            instances: Instances::new(workers, Effects::Apply),
+            instances: Instances::new(limits, clocks.thread_cpu, Effects::Apply),
+            logs: Bucket::default(),
             quotas: HashMap::new(),
         }
     }
@@ -54,33 +57,36 @@ impl Runner {
         let class = BudgetClass::of(policy);
         // The bundled policies cost what their fuel says, so they are spared the clocks.
         let is_timed = !matches!(policy.config.module, Module::Builtin(_));
-        let mut cpu_before = None;
+        let mut measures_cpu = false;
         if let Some((_, quota)) = self.quotas.get(&call.tenant.serial) {
             quota.admit(configured.serial, class, call.now)?;
-            if is_timed && quota.measures_cpu(call.now) {
-                cpu_before = Some((self.clocks.thread_cpu)());
+            measures_cpu = is_timed && quota.measures_cpu(call.now);
+        }
+        let mut usage = Usage::default();
+        let place = match self.instances.place(configured, call, &mut usage) {
+            Ok(place) => place,
+            Err(failure) => {
+                self.quota(call).charge(class, usage, call.now);
+                return Err(failure);
             }
-        }
-        let started = is_timed.then(self.clocks.monotonic);
-
-        let run = self.instances.call(configured, call, hook);
-
-        let mut usage = Usage {
-            fuel: run.fuel + run.start_fuel,
-            has_failed: run.result.is_err(),
-            ..Usage::default()
         };
+        let cpu_before = measures_cpu.then(self.clocks.thread_cpu);
+        let started = is_timed.then(self.clocks.monotonic);
+        let run = self.instances.call(place, call, hook);
+        usage.fuel += run.fuel + run.restart_fuel;
+        usage.has_failed = run.result.is_err();
         if let Some(started) = started {
-            usage.elapsed = (self.clocks.monotonic)() - started;
+            usage.elapsed += (self.clocks.monotonic)() - started;
         }
-        if let Some(before) = cpu_before {
-            usage.cpu = (self.clocks.thread_cpu)().saturating_sub(before);
-        }
+        usage.cpu = match cpu_before {
+            Some(before) => usage.cpu + (self.clocks.thread_cpu)().saturating_sub(before),
+            None => Duration::ZERO,
+        };
         if !usage.is_free() {
             self.quota(call).charge(class, usage, call.now);
         }
         for message in run.logs {
-            if self.quota(call).may_log(call.now) {
+            if self.may_log(call) {
                 tracing::info!(
                     tenant = %call.tenant.name,
                     policy = %policy.config.name,
@@ -99,6 +105,13 @@ impl Runner {
             .1
     }
 
+    fn may_log(&mut self, call: &PolicyCall<'_>) -> bool {
+        let mut all = self.logs;
+        let is_allowed = self.quota(call).may_log(&mut all, call.now);
+        self.logs = all;
+        is_allowed
+    }
+
     fn report_verdict(&mut self, call: &PolicyCall<'_>, verdict: &Verdict) {
         let policy = call.policy();
         if let Some((_, quota)) = self.quotas.get_mut(&call.tenant.serial)
@@ -110,7 +123,7 @@ impl Runner {
             return;
         }
         policy.stats.count_shadow_verdict(verdict.kind());
-        if *verdict != Verdict::Pass && self.quota(call).may_log(call.now) {
+        if *verdict != Verdict::Pass && self.may_log(call) {
             tracing::info!(
                 tenant = %call.tenant.name,
                 policy = %policy.config.name,
@@ -134,7 +147,7 @@ impl Runner {
                 call.now,
             );
         }
-        if quota.may_log(call.now) {
+        if self.may_log(call) {
             tracing::warn!(
                 tenant = %call.tenant.name,
                 policy = %policy.config.name,

@@ -1,11 +1,12 @@
 //! Policies as the tools run them: each call is written down, and none is budgeted or logged.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use namegate_core::diagnostic::printable;
 use namegate_core::history::History;
 use namegate_core::ids::PoolSlot;
-use namegate_core::policy::{Policies, PolicyCall};
+use namegate_core::policy::{Policies, PolicyCall, Usage};
 use namegate_core::rules::Mode;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::verdict::{PolicyFailure, Verdict};
@@ -13,10 +14,10 @@ use namegate_core::wire::{Answer, rcode_text, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ConfiguredPolicy;
 use crate::host::Effects;
 use crate::instance::{Hook, HookKind};
 use crate::instances::{Instances, pool_names};
+use crate::{ConfiguredPolicy, InstanceLimits};
 
 pub struct Tracer {
     instances: Instances,
@@ -47,7 +48,7 @@ pub struct Step {
 impl Tracer {
     pub fn new(effects: Effects) -> Self {
         Self {
-            instances: Instances::new(1, effects),
+            instances: Instances::new(InstanceLimits::default(), || Duration::ZERO, effects),
             steps: Vec::new(),
         }
     }
@@ -67,7 +68,10 @@ impl Tracer {
             ..Step::default()
         };
         let result = ConfiguredPolicy::of(policy).and_then(|configured| {
-            let run = self.instances.call(configured, call, hook);
+            let place = self
+                .instances
+                .place(configured, call, &mut Usage::default())?;
+            let run = self.instances.call(place, call, hook);
             step.fuel = run.fuel;
             step.logs = run.logs;
             run.result

@@ -1,5 +1,6 @@
 //! Accepts HTTP connections, within their limits.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,15 +9,16 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use namegate_core::shares::Shares;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{AdminState, request, router};
 
-/// For each of the two sockets.
-const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD_BYTES: usize = 256 << 10;
 /// For the head of a request, which is also how long an idle connection lasts.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,7 +31,9 @@ pub(crate) async fn serve_admin(
     listener: UnixListener,
     mut is_open: watch::Receiver<bool>,
 ) {
-    let connections = Connections::new(router::build(router::all_routes(), state));
+    let limit = state.budget.http_connections;
+    let router = TowerToHyperService::new(router::build(router::all_routes(), state));
+    let tasks = TaskTracker::new();
     while is_open.wait_for(|is_open| *is_open).await.is_ok() {
         let accepted = tokio::select! {
             biased;
@@ -37,49 +41,54 @@ pub(crate) async fn serve_admin(
             accepted = listener.accept() => accepted,
         };
         match accepted {
-            Ok((stream, _)) => connections.serve(stream),
+            // Ending an older one could cut an apply short.
+            Ok(_) if tasks.len() >= limit => {}
+            Ok((stream, _)) => {
+                tasks.spawn(serve(stream, router.clone()));
+            }
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
+/// A new connection always gets in, so that health checks do. At the limit, the address that has
+/// most loses its oldest.
 pub(crate) async fn serve_metrics(state: Arc<AdminState>, listener: TcpListener) {
-    let connections = Connections::new(router::build(router::public_routes(), state));
+    let open = Shares::<IpAddr, CancellationToken>::new(state.budget.http_connections);
+    let open = Arc::new(Mutex::new(open));
+    let router = TowerToHyperService::new(router::build(router::public_routes(), state));
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => connections.serve(stream),
-            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        let Ok((stream, peer)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let evicted = CancellationToken::new();
+        let claim = open.lock().claim(peer.ip(), 1, evicted.clone());
+        if let Some(oldest) = open.lock().take_excess() {
+            oldest.cancel();
         }
+        let serving = serve(stream, router.clone());
+        let open = open.clone();
+        tokio::spawn(async move {
+            evicted.run_until_cancelled(serving).await;
+            open.lock().release(claim);
+        });
+        // The one that gave way closes its descriptor before another is taken.
+        tokio::task::yield_now().await;
     }
 }
 
-struct Connections {
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     router: TowerToHyperService<Router>,
-    /// One task for each open connection.
-    tasks: TaskTracker,
-}
-
-impl Connections {
-    fn new(router: Router) -> Self {
-        Self {
-            router: TowerToHyperService::new(router),
-            tasks: TaskTracker::new(),
-        }
-    }
-
-    /// Closes `stream` at once if there are too many.
-    fn serve(&self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
-        if self.tasks.len() >= MAX_CONNECTIONS {
-            return;
-        }
-        let router = self.router.clone();
-        let service = service_fn(move |request| router.call(request::normalize_path(request)));
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_TIMEOUT)
-            .max_buf_size(MAX_HEAD_BYTES)
-            .half_close(true)
-            .serve_connection(TokioIo::new(stream), service);
-        self.tasks.spawn(connection);
-    }
+) {
+    let service = service_fn(move |request| router.call(request::normalize_path(request)));
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), service);
+    // The client has been told of its own mistakes, and no other can be mended.
+    let _ = connection.await;
 }

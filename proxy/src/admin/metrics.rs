@@ -153,7 +153,13 @@ impl Scrape<'_> {
             "namegate_client_connections",
             "Client connections that are open.",
             &[],
-            open.into(),
+            open as f64,
+        );
+        self.gauge(
+            "namegate_unsent_bytes",
+            "Memory that counts against `limits.unsent_mb`.",
+            &[],
+            self.state.permits.unsent_bytes() as f64,
         );
         self.gauge(
             "namegate_queries_in_flight",

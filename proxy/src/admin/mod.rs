@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 pub(crate) use self::connections::{serve_admin, serve_metrics};
 use crate::active_rules::ActiveRules;
+use crate::budget::Budget;
 use crate::control::{ControlHandle, Uploads};
 use crate::health::Health;
 use crate::sockets::Sockets;
@@ -41,6 +42,7 @@ pub(crate) struct AdminState {
     pub dnstap: Option<Arc<Dnstap>>,
     pub sockets: Arc<Sockets>,
     pub started_at: String,
+    pub budget: Budget,
 }
 
 type Admin = axum::extract::State<Arc<AdminState>>;

@@ -4,6 +4,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use tokio::sync::Mutex;
 use utoipa::IntoResponses;
 
 use super::openapi::{self, Responses};
@@ -19,6 +20,9 @@ use crate::api::HealthReport;
     responses((status = OK, description = "OK", content_type = "text/plain")),
 )]
 pub(super) async fn metrics(State(state): Admin) -> impl IntoResponse {
+    // One at a time, so that many scrapers cannot take the CPU from the workers.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
     // A ping also makes each worker write down the gauges that it does not keep up to date.
     state.workers.ping().await;
     let text = off_thread(move || super::metrics::render(&state)).await;

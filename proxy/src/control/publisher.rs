@@ -70,9 +70,9 @@ impl Runtime for Publisher {
         }
         for tenant in snapshot.tenants.iter() {
             let mut pools = tenant.grants.iter().map(|slot| &snapshot.pools[*slot]);
-            let caches = pools.any(|pool| pool.config.cache);
-            let quota = if caches { snapshot.cache_quota } else { 0 };
-            tenant.state.cache.shrink_to(quota);
+            if !pools.any(|pool| pool.config.cache) {
+                tenant.state.cache.flush(None);
+            }
         }
         installed
     }

@@ -10,6 +10,7 @@ use namegate_core::readiness::{
 use namegate_core::snapshot::Backend;
 use namegate_core::time::Time;
 use namegate_core::wire::{build_query, class, rcode, rtype};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use super::Health;
@@ -17,6 +18,8 @@ use super::exchange::ProbeClient;
 use super::probe::Probe;
 use crate::egress;
 
+/// With fewer permits left than this, probes keep no connection, so that every backend gets a turn.
+const SPARE_PERMITS: usize = 16;
 /// For all the names together, and again for `. SOA`.
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
 /// After this `. SOA` is asked as well, so that a silent backend is not waited for twice.
@@ -27,6 +30,8 @@ pub(super) struct BackendProbe {
     /// Two, since the backend may close the connection on `. SOA`.
     name_client: ProbeClient,
     root_client: ProbeClient,
+    /// Held while they keep their connections.
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 /// How the queries for `health.name` went.
@@ -41,19 +46,12 @@ impl BackendProbe {
         Self {
             name_client: ProbeClient::to_backend(&backend),
             root_client: ProbeClient::to_backend(&backend),
+            permit: None,
             backend,
         }
     }
-}
 
-impl Probe for BackendProbe {
-    type Result = BackendResult;
-
-    fn subject(&self) -> Subject {
-        Subject::Backend(self.backend.serial)
-    }
-
-    async fn run(&mut self, health: &Health) -> BackendResult {
+    async fn ask(&mut self, health: &Health) -> BackendResult {
         let queries = health.read(|readiness| readiness.name_queries(self.backend.serial));
         let mut ask_names = pin!(ask_names(&mut self.name_client, queries));
         let root_query = build_query(fastrand::u16(..), 0, &[0], rtype::SOA, class::IN);
@@ -77,6 +75,28 @@ impl Probe for BackendProbe {
             unanswered: names.unanswered,
             reply,
         }
+    }
+}
+
+impl Probe for BackendProbe {
+    type Result = BackendResult;
+
+    fn subject(&self) -> Subject {
+        Subject::Backend(self.backend.serial)
+    }
+
+    async fn run(&mut self, health: &Health) -> BackendResult {
+        let permits = &health.backend_permits;
+        if self.permit.is_none() {
+            self.permit = permits.clone().acquire_owned().await.ok();
+        }
+        let result = self.ask(health).await;
+        if permits.available_permits() < SPARE_PERMITS {
+            self.name_client.disconnect();
+            self.root_client.disconnect();
+            self.permit = None;
+        }
+        result
     }
 
     fn record(&self, result: BackendResult, readiness: &mut Readiness, _: Time) {

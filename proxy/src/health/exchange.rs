@@ -44,6 +44,10 @@ impl ProbeClient {
         Self::new(target)
     }
 
+    pub fn disconnect(&mut self) {
+        self.kept = None;
+    }
+
     pub async fn ask_directly(&mut self, mut query: DirectQuery, limit: Duration) -> ProbeReply {
         // A connection speaks for the one tenant that its header named.
         if self.target.header != query.header {

@@ -15,7 +15,7 @@ use namegate_core::readiness::{GRACE, Listener, Questions, Readiness, Subject};
 use namegate_core::snapshot::Snapshot;
 use namegate_core::time::Time;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::backend::BackendProbe;
@@ -24,6 +24,7 @@ use self::loops::LoopProbe;
 use self::pool::PoolProbe;
 use self::probe::Probe;
 use crate::api::HealthReport;
+use crate::budget::{Budget, DESCRIPTORS_PER_PROBE};
 use crate::clock;
 use crate::sockets;
 use crate::worker::Workers;
@@ -32,6 +33,8 @@ type Task = AbortOnDropHandle<()>;
 
 pub struct Health {
     workers: Workers,
+    /// One for each backend whose probe may have connections open.
+    backend_permits: Arc<Semaphore>,
     /// Where the probes run.
     runtime: tokio::runtime::Handle,
     state: Mutex<State>,
@@ -59,9 +62,12 @@ struct Tasks {
 }
 
 impl Health {
-    pub fn new(listeners: usize, workers: Workers) -> Self {
+    pub fn new(listeners: usize, workers: Workers, budget: &Budget) -> Self {
         Self {
             workers,
+            backend_permits: Arc::new(Semaphore::new(
+                budget.probe_descriptors / DESCRIPTORS_PER_PROBE,
+            )),
             runtime: tokio::runtime::Handle::current(),
             state: Mutex::new(State {
                 readiness: Readiness::new(listeners),

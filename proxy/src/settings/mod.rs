@@ -123,6 +123,11 @@ table! {
         pub handshake_timeout_ms: Number<100, 60_000, 5000>,
         /// For all tenants together.
         pub cache_mb: Number<1, 1_000_000, 64>,
+        /// Replies that wait for TCP, DoT, DoH and DoQ clients to take them. Default: a sixteenth of
+        /// the memory limit, from 4 to 128.
+        pub unsent_mb: Option<Bounded<u32, 1, 1_000_000>>,
+        /// The memory of all policies on all workers. Default: a quarter of the memory limit.
+        pub policy_memory_mb: Option<Bounded<u32, 1, 1_000_000>>,
         /// Make every DoQ client prove its address first. Otherwise that is asked only while many
         /// handshakes are open.
         pub quic_retry: bool,

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 
+use super::spare::SpareSockets;
 use super::{LocalAddress, Outgoing, Sender, supports_gso};
 
 /// Linux takes 64 datagrams in a GSO batch, and under 64 KiB.
@@ -16,6 +17,7 @@ pub struct Datagrams {
     queue: Vec<Outgoing>,
     count: usize,
     uses_gso: bool,
+    spares: Option<SpareSockets>,
 }
 
 impl Datagrams {
@@ -25,6 +27,15 @@ impl Datagrams {
         Self {
             uses_gso: supports_gso(),
             ..Self::default()
+        }
+    }
+
+    /// For the replies of the listener at this address, whose socket must allow its port to be
+    /// shared. None is then lost because that socket's buffer is full.
+    pub fn with_spares(self, listener: SocketAddr) -> Self {
+        Self {
+            spares: Some(SpareSockets::new(listener)),
+            ..self
         }
     }
 
@@ -68,7 +79,13 @@ impl Datagrams {
     ) {
         let mut sent = 0;
         while sent < self.queue.len() {
-            let error = match self.sender.send(socket, &self.bytes, &self.queue[sent..]) {
+            let mut result = self.sender.send(socket, &self.bytes, &self.queue[sent..]);
+            if let (Err(error), Some(spares)) = (&result, &mut self.spares)
+                && error.kind() == io::ErrorKind::WouldBlock
+            {
+                result = spares.send(&mut self.sender, &self.bytes, &self.queue[sent]);
+            }
+            let error = match result {
                 Ok(count) => {
                     sent += count.max(1);
                     continue;

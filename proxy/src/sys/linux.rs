@@ -3,7 +3,7 @@
 
 use std::io;
 use std::mem::{size_of, zeroed};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -184,6 +184,9 @@ impl Receiver {
 }
 
 pub(super) struct Sender(Box<Batch>);
+
+// SAFETY: its pointers are set before each system call, and mean nothing between calls.
+unsafe impl Send for Sender {}
 
 impl Default for Sender {
     fn default() -> Self {
@@ -410,8 +413,42 @@ pub fn tune_listener(socket: &Socket, domain: Domain) {
     }
 }
 
+/// A socket that sends from `port` of any local address of this family, and receives nothing.
+pub(super) fn spare_socket(family: IpAddr, port: u16) -> io::Result<UdpSocket> {
+    // Neither address is ever a destination (RFC 7600 §4.8, RFC 6666).
+    let address = match family {
+        IpAddr::V4(_) => SocketAddr::from((Ipv4Addr::new(192, 0, 0, 8), port)),
+        IpAddr::V6(_) => SocketAddr::from((Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 0x53), port)),
+    };
+    let domain = Domain::for_address(address);
+    let socket = Socket::new(domain, socket2::Type::DGRAM, None)?;
+    socket.set_reuse_port(true)?;
+    socket.set_freebind_v4(true)?;
+    tune_listener(&socket, domain);
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+/// Keeps what a slow client has not taken in the proxy, where it is counted, and not in the kernel.
+/// Connections inherit this from their listener.
+pub fn limit_unsent(listener: &Socket) {
+    let _ = listener.set_tcp_notsent_lowat(16 << 10);
+}
+
 /// How many datagrams the kernel dropped because this socket's buffer was full.
 pub fn kernel_drops(socket: BorrowedFd<'_>) -> u64 {
+    memory_figures(socket)[libc::SK_MEMINFO_DROPS as usize].into()
+}
+
+/// The part of this socket's receive buffer that is free, from 0 to 1.
+pub fn free_receive_buffer(socket: BorrowedFd<'_>) -> f64 {
+    let figures = memory_figures(socket);
+    let used = f64::from(figures[libc::SK_MEMINFO_RMEM_ALLOC as usize]);
+    let size = f64::from(figures[libc::SK_MEMINFO_RCVBUF as usize].max(1));
+    (1.0 - used / size).max(0.0)
+}
+
+fn memory_figures(socket: BorrowedFd<'_>) -> [u32; libc::SK_MEMINFO_DROPS as usize + 1] {
     let mut figures = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let mut length = size_of_val(&figures) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `figures`.
@@ -424,7 +461,7 @@ pub fn kernel_drops(socket: BorrowedFd<'_>) -> u64 {
             &raw mut length,
         )
     };
-    figures[libc::SK_MEMINFO_DROPS as usize].into()
+    figures
 }
 
 /// A backend that uses Nagle's algorithm holds its next reply until the last is acknowledged,

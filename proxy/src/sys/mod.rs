@@ -10,6 +10,7 @@ mod linux;
     expect(dead_code, reason = "built here only to keep it compiling")
 )]
 mod portable;
+mod spare;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};

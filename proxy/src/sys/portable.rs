@@ -1,7 +1,7 @@
 //! One datagram for each system call, and no wildcard listeners.
 
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -77,6 +77,16 @@ pub fn interface_with(_: Ipv6Addr) -> Option<u32> {
 
 pub fn tune_listener(socket: &Socket, _: Domain) {
     let _ = socket.set_recv_buffer_size(4 << 20);
+}
+
+pub(super) fn spare_socket(_: IpAddr, _: u16) -> io::Result<UdpSocket> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn limit_unsent(_: &Socket) {}
+
+pub fn free_receive_buffer(_: BorrowedFd<'_>) -> f64 {
+    1.0
 }
 
 pub fn kernel_drops(_: BorrowedFd<'_>) -> u64 {

@@ -121,6 +121,8 @@ impl BackendConnection {
         let connecting = async { timeout(CONNECT_TIMEOUT, connecting).await? };
         let stream = self.unless_closed(connecting).await?;
         stream.set_nodelay(true)?;
+        // However this task ends, it leaves no port waiting unless the engine asks for that.
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         Ok(stream)
     }
 
@@ -155,8 +157,8 @@ impl BackendConnection {
             self.poll_read(&mut stream, context)
         });
         let result = self.unless_closed(exchange).await;
-        if self.signal.closed.get() == Some(CloseMode::Reset) {
-            SockRef::from(&stream.socket()).set_linger(Some(Duration::ZERO))?;
+        if self.signal.closed.get() == Some(CloseMode::Graceful) {
+            SockRef::from(&stream.socket()).set_linger(None)?;
         }
         result
     }

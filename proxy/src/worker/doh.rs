@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::error::Error as _;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine as _;
@@ -21,7 +22,6 @@ use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use namegate_core::client::Client;
 use namegate_core::wire::{MAX_MESSAGE, MAX_QUERY, MessageRef, Section, flag, is_query, rcode};
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 use tokio_rustls::server::TlsStream;
@@ -29,6 +29,8 @@ use tokio_rustls::server::TlsStream;
 use super::activity::Activity;
 use super::io::ReplyTarget;
 use super::partial::malformed_query;
+use super::permits::{ConnectionMemory, Permit};
+use super::turns::ClientStream;
 use super::{RejectReason, Worker};
 use crate::client::{DNS_MESSAGE, DOH_PATH};
 
@@ -42,13 +44,15 @@ const LONGEST_MAX_AGE: u32 = 7 * 86_400;
 
 pub(super) async fn serve(
     worker: &Rc<Worker>,
-    tls: TlsStream<TcpStream>,
+    tls: TlsStream<ClientStream>,
     client: Client,
+    permit: &Permit,
 ) -> Result<(), RejectReason> {
     let session = Rc::new(Session {
         worker: worker.clone(),
         client,
         activity: Activity::new(worker.idle_timeout()),
+        memory: permit.memory().clone(),
     });
     let service = service_fn(|request| session.clone().respond(request));
     let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -99,6 +103,7 @@ struct Session {
     worker: Rc<Worker>,
     client: Client,
     activity: Activity,
+    memory: Arc<ConnectionMemory>,
 }
 
 impl Session {
@@ -128,7 +133,7 @@ impl Session {
     ) -> Result<Response<Full<Bytes>>, Infallible> {
         let is_head = request.method() == Method::HEAD;
         let mut response = match self.exchange(request).await {
-            Ok(reply) => dns_response(reply),
+            Ok(reply) => dns_response(self.memory.hold(reply)),
             Err(refusal) => error_response(refusal),
         };
         if is_head {
@@ -160,7 +165,10 @@ impl Session {
         let body = if body.is_end_stream() {
             Vec::new()
         } else {
-            let reading = timeout(self.worker.handshake_timeout(), read_body(body));
+            let reading = timeout(
+                self.worker.handshake_timeout(),
+                read_body(body, &self.memory),
+            );
             reading.await.map_err(|_| Refusal::Timeout)??
         };
         if head.uri.path() != DOH_PATH {
@@ -177,9 +185,10 @@ impl Session {
 }
 
 /// Reads as much as a DNS message may have, but keeps only as much as a query may.
-async fn read_body(mut body: Incoming) -> Result<Vec<u8>, Refusal> {
+async fn read_body(mut body: Incoming, memory: &Arc<ConnectionMemory>) -> Result<Vec<u8>, Refusal> {
     let mut kept = Vec::new();
     let mut length = 0;
+    let mut _charge = None;
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|_| Refusal::NotAQuery)?;
         let Some(data) = frame.data_ref() else {
@@ -191,6 +200,9 @@ async fn read_body(mut body: Incoming) -> Result<Vec<u8>, Refusal> {
         }
         let room = MAX_QUERY - kept.len();
         kept.extend_from_slice(&data[..data.len().min(room)]);
+        if !body.is_end_stream() {
+            _charge = Some(memory.charge(kept.len()));
+        }
     }
     if length > kept.len() {
         return Ok(malformed_query(&kept));
@@ -225,7 +237,7 @@ fn is_dns_message(headers: &HeaderMap) -> bool {
     media_type.trim().eq_ignore_ascii_case(DNS_MESSAGE)
 }
 
-fn dns_response(reply: Vec<u8>) -> Response<Full<Bytes>> {
+fn dns_response(reply: Bytes) -> Response<Full<Bytes>> {
     // Another tenant's address gives another answer, so no shared cache may keep this one.
     let caching = format!("private, max-age={}", max_age(&reply));
     let mut response = Response::new(Full::from(reply));

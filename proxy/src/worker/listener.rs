@@ -11,16 +11,20 @@ use namegate_core::client::{Client, Transport};
 use rustls::ServerConfig;
 use socket2::Socket;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use super::permits::Permit;
+use super::permits::{Holder, Permit};
 use super::proxy_header::TrustedProxies;
+use super::turns::ClientStream;
 use super::{RejectReason, Worker, WorkerContext, doh, doq, stream, udp};
 use crate::sockets::Listener;
+use crate::sys;
 
 /// How long to leave connections in the kernel's queue when there is no descriptor for them.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const ACCEPTS_PER_TURN: usize = 4;
 
 /// What all connections of one listener have in common.
 pub(super) struct ListenerConfig {
@@ -79,6 +83,7 @@ impl BoundListener {
             Transport::Udp => udp::start(worker, socket.into(), config),
             Transport::Doq => doq::start(worker, socket.into(), config),
             Transport::Tcp | Transport::Dot | Transport::Doh => {
+                sys::limit_unsent(&socket);
                 let listener = TcpListener::from_std(socket.into())?;
                 let accepting = accept(worker.clone(), listener, Rc::new(config));
                 worker.tasks.spawn_local(accepting);
@@ -89,6 +94,7 @@ impl BoundListener {
 }
 
 async fn accept(worker: Rc<Worker>, listener: TcpListener, config: Rc<ListenerConfig>) {
+    let mut accepted_in_turn = 0;
     loop {
         let accepted = tokio::select! {
             biased;
@@ -104,19 +110,20 @@ async fn accept(worker: Rc<Worker>, listener: TcpListener, config: Rc<ListenerCo
                 continue;
             }
         };
-        let Some(permit) = worker.context.permits.acquire() else {
-            worker.stats.count_rejected(RejectReason::Limit);
-            continue;
-        };
         worker.tasks.spawn_local({
             let worker = worker.clone();
             let config = config.clone();
             async move {
-                if let Err(reason) = serve(&worker, &config, tcp, peer, permit).await {
+                if let Err(reason) = serve(&worker, &config, tcp, peer).await {
                     worker.stats.count_rejected(reason);
                 }
             }
         });
+        accepted_in_turn = (accepted_in_turn + 1) % ACCEPTS_PER_TURN;
+        // Those that are refused, or that give way, close their descriptors before many more are taken.
+        if accepted_in_turn == 0 {
+            yield_now().await;
+        }
     }
 }
 
@@ -125,40 +132,70 @@ async fn serve(
     config: &ListenerConfig,
     mut tcp: TcpStream,
     peer: SocketAddr,
-    permit: Permit,
 ) -> Result<(), RejectReason> {
+    let permits = &worker.context.permits;
     let deadline = Instant::now() + worker.handshake_timeout();
     let destination = tcp.local_addr().map_err(|_| RejectReason::Handshake)?;
-    let mut client = Client::new(config.transport, peer, destination);
+    let peer = Client::new(config.transport, peer, destination);
+    let mut client = peer;
     if let Some(proxies) = &config.proxies {
-        match timeout_at(deadline, proxies.read_client(client, &mut tcp)).await {
-            Ok(Some(real_client)) => client = real_client,
-            _ => return Err(RejectReason::ProxyHeader),
+        let reading = async {
+            let client = timeout_at(deadline, proxies.read_client(peer, &mut tcp)).await;
+            client.ok().flatten().ok_or(RejectReason::ProxyHeader)
+        };
+        if !proxies.may_send_header(&peer) {
+            return Err(RejectReason::ProxyHeader);
         }
+        client = permits
+            .acquire(Holder::Unknown, None)?
+            .unless_revoked(reading)
+            .await?;
     }
-    let _permit = permit
-        .assign(&worker.context.rules.load(), &client)
-        .ok_or(RejectReason::Limit)?;
+    let holder = match Holder::of(&worker.context.rules.load(), &client) {
+        // A load balancer that speaks for itself is checking this listener.
+        Holder::Nobody if config.proxies.is_some() && client == peer => Holder::ThisHost,
+        Holder::Nobody if config.tls.is_some() => return Err(RejectReason::NoTenant),
+        holder => holder,
+    };
+    let permit = permits.admit(holder, &mut client)?;
     worker.stats.count_accepted(config.transport);
-    match config.tls.clone() {
-        // Boxed, so that plain connections do not pay for the size of a TLS session.
-        Some(tls) => Box::pin(serve_tls(worker, tls.into(), tcp, client, deadline)).await,
-        None => stream::serve(worker, tcp, client).await,
-    }
+    let stream = ClientStream {
+        tcp,
+        ticket: worker.turns.ticket(permit.holder()),
+    };
+    let serving = async {
+        match config.tls.clone() {
+            // Boxed, so that plain connections do not pay for the size of a TLS session.
+            Some(tls) => {
+                Box::pin(serve_tls(
+                    worker,
+                    tls.into(),
+                    stream,
+                    client,
+                    &permit,
+                    deadline,
+                ))
+                .await
+            }
+            None => stream::serve(worker, stream, client, &permit).await,
+        }
+    };
+    permit.unless_revoked(serving).await
 }
 
 async fn serve_tls(
     worker: &Rc<Worker>,
     acceptor: TlsAcceptor,
-    tcp: TcpStream,
+    stream: ClientStream,
     client: Client,
+    permit: &Permit,
     handshake_deadline: Instant,
 ) -> Result<(), RejectReason> {
-    let Ok(Ok(tls)) = timeout_at(handshake_deadline, acceptor.accept(tcp)).await else {
+    let Ok(Ok(tls)) = timeout_at(handshake_deadline, acceptor.accept(stream)).await else {
         return Err(RejectReason::Handshake);
     };
     match client.transport {
-        Transport::Doh => doh::serve(worker, tls, client).await,
-        _ => stream::serve(worker, tls, client).await,
+        Transport::Doh => doh::serve(worker, tls, client, permit).await,
+        _ => stream::serve(worker, tls, client, permit).await,
     }
 }

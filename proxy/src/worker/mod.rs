@@ -11,11 +11,13 @@ mod doq;
 mod handle;
 mod io;
 mod listener;
+mod overload;
 mod partial;
 mod permits;
 mod proxy_header;
 mod stats;
 mod stream;
+mod turns;
 mod udp;
 mod waker;
 
@@ -42,8 +44,10 @@ use self::listener::BoundListener;
 pub use self::permits::Permits;
 pub use self::proxy_header::read_proxy_header;
 pub use self::stats::{ListenerStats, RejectReason};
+use self::turns::Turns;
 use self::udp::ReplyQueues;
 use crate::active_rules::ActiveRules;
+use crate::budget::Budget;
 use crate::clock;
 use crate::settings::Limits;
 use crate::sockets::Listener;
@@ -57,6 +61,7 @@ const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 pub struct WorkerContext {
     pub rules: ActiveRules,
     pub limits: Limits,
+    pub budget: Budget,
     pub permits: Arc<Permits>,
     pub tap: Arc<Tap>,
     /// Shared, so that a session ticket from one worker is good with all.
@@ -90,6 +95,7 @@ struct Worker {
     context: Arc<WorkerContext>,
     stats: Arc<ListenerStats>,
     udp_replies: Rc<ReplyQueues>,
+    turns: Rc<Turns>,
     /// One buffer serves every stream, since each read is dealt with before the next.
     read_buffer: RefCell<Box<[u8]>>,
     /// When the timer will next fire. It is never after the engine's next deadline.
@@ -109,7 +115,7 @@ impl Worker {
             index: index as u32,
             workers: handles.len() as u32,
         };
-        let policies = Runner::new(handles.len(), clock::FOR_POLICIES);
+        let policies = Runner::new(context.budget.policies, clock::FOR_POLICIES);
         let udp_replies = Rc::new(ReplyQueues::new(handle.listeners.clone()));
         Rc::new_cyclic(|worker| {
             let io = WorkerIo::new(worker.clone(), context.tap.clone(), udp_replies.clone());
@@ -120,6 +126,7 @@ impl Worker {
                 context: context.clone(),
                 stats: handle.listeners.clone(),
                 udp_replies,
+                turns: Rc::default(),
                 read_buffer: RefCell::new(vec![0; READ_BUFFER_BYTES].into()),
                 timer_deadline: Cell::new(Time::NEVER),
                 timer_moved: Notify::new(),
@@ -156,7 +163,11 @@ impl Worker {
 
     fn install(&self) {
         let snapshot = self.context.rules.load_full();
-        self.feed(|engine, now| engine.install(snapshot, now));
+        let sockets = self.context.budget.backend_sockets(snapshot.backends.len());
+        self.feed(|engine, now| {
+            engine.limit_sockets(sockets);
+            engine.install(snapshot, now);
+        });
     }
 
     fn start_listeners(self: &Rc<Self>, listeners: Vec<BoundListener>) -> std::io::Result<()> {
@@ -253,6 +264,7 @@ fn spawn(
                 let worker = Worker::new(context, index);
                 worker.install();
                 spawn_local(worker.clone().run_timer());
+                spawn_local(worker.turns.clone().run());
                 let _ = started.send(worker.start_listeners(other_listeners));
                 worker.run_commands(commands, quic_listeners).await;
             }),

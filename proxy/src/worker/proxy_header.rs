@@ -21,15 +21,16 @@ pub async fn read_proxy_header(stream: &mut (impl AsyncRead + Unpin)) -> Option<
 pub(super) struct TrustedProxies(pub Arc<[Prefix]>);
 
 impl TrustedProxies {
+    pub fn may_send_header(&self, peer: &Client) -> bool {
+        self.trusts(peer) || peer.is_this_host()
+    }
+
     /// The client that `peer` speaks for on this stream.
     pub async fn read_client(
         &self,
         peer: Client,
         stream: &mut (impl AsyncRead + Unpin),
     ) -> Option<Client> {
-        if !self.trusts(&peer) && !peer.is_this_host() {
-            return None;
-        }
         self.client(peer, &read_proxy_header(stream).await?)
     }
 

@@ -13,6 +13,12 @@ namegate_core::keywords! {
         ProxyHeader = "proxy_header",
         Protocol = "protocol",
         SlowReader = "slow_reader",
+        /// It was no tenant's, and wanted a handshake.
+        NoTenant = "no_tenant",
+        /// Its tenant held most of the connections, or of the unsent replies, when those ran out.
+        Evicted = "evicted",
+        /// Its tenant sent most of the datagrams that were filling a listener's buffer.
+        Overload = "overload",
     }
 }
 

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use super::activity::{Activity, CloseReason};
 use super::io::ReplyTarget;
+use super::permits::{ConnectionMemory, Permit};
 use super::waker::TaskWaker;
 use super::{RejectReason, Worker};
 
@@ -22,8 +24,7 @@ use super::{RejectReason, Worker};
 const PAUSE_AT_BYTES: usize = 64 << 10;
 /// With this much unsent, the client is not reading, and is dropped.
 const MAX_UNSENT_BYTES: usize = 2 << 20;
-/// One read takes no more, so that one client's burst cannot hold the worker for long.
-const READ_BYTES: usize = 16 << 10;
+const KEPT_CAPACITY: usize = 16 << 10;
 /// In a drain, a connection closes once it has been quiet this long.
 const DRAIN_QUIET: Duration = Duration::from_millis(200);
 /// In a drain, a connection that is never quiet is read for this long.
@@ -35,10 +36,12 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     worker: &Worker,
     stream: S,
     client: Client,
+    permit: &Permit,
 ) -> Result<(), RejectReason> {
     let outbox = Rc::new(Outbox {
         activity: Activity::new(worker.idle_timeout()),
         frames: RefCell::default(),
+        memory: permit.memory().clone(),
         is_closed: Cell::new(false),
         waker: TaskWaker::default(),
     });
@@ -56,7 +59,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     if reason == CloseReason::Drain {
         reason = session.drain().await;
     }
-    outbox.is_closed.set(true);
+    outbox.close();
     if reason == CloseReason::SlowReader {
         return Err(RejectReason::SlowReader);
     }
@@ -68,6 +71,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
 pub(super) struct Outbox {
     activity: Activity,
     frames: RefCell<Vec<u8>>,
+    memory: Arc<ConnectionMemory>,
     is_closed: Cell<bool>,
     waker: TaskWaker,
 }
@@ -89,8 +93,15 @@ impl Outbox {
         if let Some(message) = message {
             write_frame(&mut frames, message);
             self.activity.add_unsent(2 + message.len());
+            self.memory.add(2 + message.len());
         }
         true
+    }
+
+    /// Queries in flight keep the outbox, so what it holds goes now.
+    fn close(&self) {
+        self.is_closed.set(true);
+        self.memory.remove(self.frames.take().len());
     }
 
     fn has_room(&self, worker: &Worker) -> bool {
@@ -109,6 +120,12 @@ struct Session<'a, S> {
     is_reading: bool,
     /// The size of the last write. TLS may still hold it, so it counts as unsent until a flush.
     unflushed_bytes: usize,
+}
+
+impl<S> Drop for Session<'_, S> {
+    fn drop(&mut self) {
+        self.outbox.close();
+    }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
@@ -163,11 +180,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
                 return Ok(());
             };
             frames.drain(..written);
+            self.outbox.memory.remove(written);
+            // What is counted is the length, so the capacity must stay near it.
+            if frames.capacity() > KEPT_CAPACITY + 2 * frames.len() {
+                frames.shrink_to_fit();
+            }
             activity.remove_unsent(self.unflushed_bytes);
             self.unflushed_bytes = written;
             activity.record_progress(Instant::now());
         }
-        frames.shrink_to(PAUSE_AT_BYTES);
+
         if self.unflushed_bytes > 0 && stream.poll_flush(context)?.is_ready() {
             activity.remove_unsent(self.unflushed_bytes);
             self.unflushed_bytes = 0;
@@ -182,7 +204,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
         let worker = self.worker;
         while self.is_reading && self.outbox.has_room(worker) {
             let mut buffer = worker.read_buffer.borrow_mut();
-            let mut read = ReadBuf::new(&mut buffer[..READ_BYTES]);
+            let mut read = ReadBuf::new(&mut buffer);
             match Pin::new(&mut self.stream).poll_read(context, &mut read) {
                 Poll::Pending => break,
                 Poll::Ready(Ok(())) if !read.filled().is_empty() => {
@@ -193,11 +215,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
                 }
                 // It may be a half close, so the replies are still sent.
                 Poll::Ready(_) => self.is_reading = false,
-            }
-            if read.remaining() == 0 {
-                // There may be more, but other tasks go first.
-                context.waker().wake_by_ref();
-                break;
             }
         }
         Ok(())

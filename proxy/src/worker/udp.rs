@@ -5,11 +5,13 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 
 use namegate_core::client::{Client, Transport};
+use namegate_core::snapshot::Snapshot;
 use namegate_core::wire::{MessageRef, ResponseBuilder, flag, set_u16};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -17,13 +19,17 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::io::ReplyTarget;
 use super::listener::ListenerConfig;
+use super::overload::Dropped;
 use super::partial::malformed_query;
+use super::permits::Holder;
 use super::waker::TaskWaker;
 use super::{ListenerStats, RejectReason, Worker};
 use crate::sys::{self, BATCH, Datagrams, Incoming, LocalAddress, Receiver};
 
 /// Full batches read before other tasks get a turn. Replies must not wait behind a flood.
 const BATCHES_PER_TURN: usize = 2;
+/// With less of the socket's buffer free than this, the largest senders give way.
+const DROP_BELOW_FREE: f64 = 0.5;
 /// What is queued when a drain begins was sent before it, so this much of it is still read.
 const BATCHES_IN_DRAIN: usize = 128;
 
@@ -33,7 +39,9 @@ pub(super) fn start(
     config: ListenerConfig,
 ) -> io::Result<()> {
     let socket = Rc::new(sys::register(socket, Interest::READABLE)?);
-    let queue = worker.udp_replies.add_socket(socket.clone());
+    let queue = worker
+        .udp_replies
+        .add_socket(socket.clone(), config.address);
     spawn_local(worker.udp_replies.clone().send_forever(queue));
     let reader = Reader {
         worker: worker.clone(),
@@ -41,6 +49,7 @@ pub(super) fn start(
         queue,
         config,
         receiver: Receiver::default(),
+        free_buffer: 1.0,
     };
     worker.tasks.spawn_local(reader.run());
     Ok(())
@@ -69,6 +78,8 @@ struct Reader {
     queue: QueueIndex,
     config: ListenerConfig,
     receiver: Receiver,
+    /// The part of the socket's buffer that was free after the last turn.
+    free_buffer: f64,
 }
 
 impl Reader {
@@ -86,8 +97,14 @@ impl Reader {
         let socket = self.socket.clone();
         while let Ok(mut ready) = poll_fn(|context| socket.poll_read_ready(context)).await {
             match self.read_batches(BATCHES_PER_TURN) {
-                SocketState::Empty => ready.clear_ready(),
-                SocketState::MayHaveMore => yield_now().await,
+                SocketState::Empty => {
+                    self.free_buffer = 1.0;
+                    ready.clear_ready();
+                }
+                SocketState::MayHaveMore => {
+                    self.free_buffer = sys::free_receive_buffer(socket.as_fd());
+                    yield_now().await;
+                }
             }
         }
     }
@@ -107,7 +124,12 @@ impl Reader {
 
     fn take_queries(&self) {
         self.worker.feed(|engine, now| {
-            for datagram in self.receiver.datagrams() {
+            let dropped = self.choose_dropped(engine.snapshot());
+            for (position, datagram) in self.receiver.datagrams().enumerate() {
+                if dropped.contains(position) {
+                    self.worker.stats.count_rejected(RejectReason::Overload);
+                    continue;
+                }
                 let Some((query, client)) = self.identify(&datagram) else {
                     self.worker.stats.count_rejected(RejectReason::ProxyHeader);
                     continue;
@@ -125,6 +147,21 @@ impl Reader {
                 }
             }
         });
+    }
+
+    fn choose_dropped(&self, snapshot: &Snapshot) -> Dropped {
+        // A lone tenant has nobody to give way to, and the kernel drops its excess for less.
+        if self.free_buffer > DROP_BELOW_FREE || snapshot.rules.tenants.len() < 2 {
+            return Dropped::default();
+        }
+        let senders = self
+            .receiver
+            .datagrams()
+            .map(|datagram| match self.identify(&datagram) {
+                Some((_, client)) => Holder::of(snapshot, &client),
+                None => Holder::Nobody,
+            });
+        Dropped::choose(senders, self.free_buffer)
     }
 
     fn identify<'a>(&self, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {
@@ -176,12 +213,12 @@ impl ReplyQueues {
         }
     }
 
-    fn add_socket(&self, socket: Rc<AsyncFd<UdpSocket>>) -> QueueIndex {
+    fn add_socket(&self, socket: Rc<AsyncFd<UdpSocket>>, address: SocketAddr) -> QueueIndex {
         let mut queues = self.queues.borrow_mut();
         let index = QueueIndex(queues.len() as u16);
         queues.push(ReplyQueue {
             socket,
-            replies: Datagrams::with_gso(),
+            replies: Datagrams::with_gso().with_spares(address),
             waker: TaskWaker::default(),
         });
         index

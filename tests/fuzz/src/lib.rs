@@ -49,7 +49,7 @@ pub fn message(bytes: &[u8]) {
 
     if is_sound && query.opcode() == 0 {
         let tenant_option = Some((65431, &b"key"[..], [10, 0, 0, 1].into()));
-        let mut frame = Vec::new();
+        let mut sent = Vec::new();
         Outbound {
             query,
             tenant_option_codes: &[65431],
@@ -59,8 +59,8 @@ pub fn message(bytes: &[u8]) {
             shared: false,
             omits_opt: false,
         }
-        .write_frame(&mut frame, 7);
-        let relayed = MessageRef::parse(&frame[2..]).expect("what a backend gets is sound");
+        .write(&mut sent, 7);
+        let relayed = MessageRef::parse(&sent).expect("what a backend gets is sound");
         assert_eq!((relayed.id(), relayed.question()), (7, query.question()));
     }
 }

@@ -50,18 +50,25 @@ pub struct Connection {
     pub opened_at: Time,
     /// [`Time::NEVER`] while it is open.
     pub closed_at: Cell<Time>,
+    /// Whether the proxy closed it gracefully, which keeps its port for a minute.
+    pub keeps_its_port: Cell<bool>,
 }
 
 impl Connection {
     /// The source and the destination in its header.
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        match proxy::parse(&self.header)? {
-            Origin::Client {
-                source,
-                destination,
-            } => Some((source, destination)),
-            Origin::Local => None,
-        }
+        addresses_in(&self.header)
+    }
+}
+
+/// The source and the destination in a PROXY header.
+pub(crate) fn addresses_in(header: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
+    match proxy::parse(header)? {
+        Origin::Client {
+            source,
+            destination,
+        } => Some((source, destination)),
+        Origin::Local => None,
     }
 }
 
@@ -70,6 +77,8 @@ pub struct BackendQuery {
     /// How many were sent before it, to any backend.
     pub index: usize,
     pub connection: Rc<Connection>,
+    /// The PROXY header of its datagram, or else of its connection. Empty if there is none.
+    pub header: Vec<u8>,
     pub bytes: Vec<u8>,
     pub at: Time,
     /// How many snapshots its worker had installed.
@@ -82,8 +91,12 @@ impl BackendQuery {
     }
 
     /// The tenant's address that the backend was told of, by a header or by an option.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        addresses_in(&self.header)
+    }
+
     pub fn told(&self) -> Option<IpAddr> {
-        if let Some((_, destination)) = self.connection.addresses() {
+        if let Some((_, destination)) = self.addresses() {
             return Some(destination.ip());
         }
         let option = edns::find(self.view().options(), KEYED_CODE)?;

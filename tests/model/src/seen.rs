@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 
-use namegate_core::wire::proxy::{self, Origin};
 use namegate_core::wire::rcode::{NXDOMAIN, SERVFAIL};
 use namegate_core::wire::{MessageRef, edns, flag, rtype, set_u16};
 
@@ -14,7 +13,7 @@ pub const KEYED_CODE: u16 = 65431;
 pub struct Seen {
     pub bytes: Vec<u8>,
     pub name: String,
-    /// Empty if the connection began without one.
+    /// The PROXY header of its datagram or its connection. Empty if there is none.
     pub header: Vec<u8>,
     /// The proxy's end, which tells connections apart.
     pub peer: SocketAddr,
@@ -40,15 +39,7 @@ impl Seen {
     }
 
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        if let Origin::Client {
-            source,
-            destination,
-        } = proxy::parse(&self.header)?
-        {
-            Some((source, destination))
-        } else {
-            None
-        }
+        crate::history::addresses_in(&self.header)
     }
 
     /// A reply with these answer and authority records, and with `options` if the query had an OPT.

@@ -16,7 +16,7 @@ use namegate_core::snapshot::Snapshot;
 use namegate_core::state::Controller;
 use namegate_core::stats::Stats;
 use namegate_core::time::Time;
-use namegate_core::wire::{frames, write_frame};
+use namegate_core::wire::{frames, proxy, write_frame};
 
 use crate::history::{BackendQuery, ClientQuery, Connection, Decision, Ending};
 use crate::{ScriptedPolicies, SimulatedDisk, SimulatedRuntime};
@@ -95,6 +95,26 @@ impl<B: Backends> World<B> {
 
     pub fn workers(&self) -> usize {
         self.workers.len()
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    /// Sets how many sockets each worker may have.
+    pub fn limit_sockets(&mut self, limit: usize) {
+        for worker in &mut self.workers {
+            worker.engine.limit_sockets(limit);
+        }
+    }
+
+    /// The most that any worker has now.
+    pub fn open_sockets(&self) -> usize {
+        self.workers
+            .iter()
+            .map(|it| it.open.len())
+            .max()
+            .unwrap_or(0)
     }
 
     /// The sum of one counter over the workers.
@@ -307,6 +327,7 @@ impl<B: Backends> World<B> {
                     header: params.header,
                     opened_at: self.now,
                     closed_at: Cell::new(Time::NEVER),
+                    keeps_its_port: Cell::new(false),
                 });
                 if let Some((after, delivery)) = self.backends.connect(&connection) {
                     self.schedule(worker, id, after, delivery);
@@ -318,10 +339,13 @@ impl<B: Backends> World<B> {
                 };
                 self.workers[worker].open.insert(id, open);
             }
-            Call::Close(id) => {
+            Call::Close(id, mode) => {
                 let open = self.workers[worker].open.remove(&id);
                 let open = open.expect("a connection closes once");
                 open.connection.closed_at.set(self.now);
+                open.connection
+                    .keeps_its_port
+                    .set(mode == CloseMode::Graceful);
             }
         }
     }
@@ -338,9 +362,14 @@ impl<B: Backends> World<B> {
             let written = engine.output(id).to_vec();
             engine.consume_output(id, written.len());
             for message in frames(&written) {
+                let (header, message) = match proxy::header_size(message) {
+                    Some(size) if open.connection.is_udp => message.split_at(size),
+                    _ => (&open.connection.header[..], message),
+                };
                 let query = BackendQuery {
                     index: self.sends.len(),
                     connection: open.connection.clone(),
+                    header: header.into(),
                     bytes: message.into(),
                     at: self.now,
                     generation: install_times.len(),
@@ -392,7 +421,7 @@ enum Call {
         decision: Option<Decision>,
     },
     Open(ConnectionId, ConnectParams),
-    Close(ConnectionId),
+    Close(ConnectionId, CloseMode),
 }
 
 impl Io for Calls {
@@ -413,8 +442,8 @@ impl Io for Calls {
 
     fn wake(&mut self, _: ConnectionId) {}
 
-    fn close(&mut self, id: ConnectionId, _: CloseMode) {
-        self.0.push(Call::Close(id));
+    fn close(&mut self, id: ConnectionId, mode: CloseMode) {
+        self.0.push(Call::Close(id, mode));
     }
 
     fn is_observed(&self) -> bool {

@@ -58,7 +58,7 @@ impl<'a> CacheEntry<'a> {
         };
         let request = Request {
             now,
-            quota: snapshot.cache_quota,
+
             stale_for: Duration::from_secs(stale_seconds.into()),
             timeout: pool.timeout(),
             pool_is_down: false,

@@ -2,11 +2,11 @@
 //!
 //! Moving a query from a backend that failed to one that is answering is free: it is the load that
 //! failover would bring anyway. Every other retry draws on the pool's budget, so that retries
-//! cannot swamp a sick pool.
+//! cannot swamp a sick pool. Each tenant also has a small budget that no other can spend.
 
 use super::Engine;
 use super::balancer::Selection;
-use super::connections::{BackendId, Displaced, Encode, FailedSend, GroupKey, Isolation, Lost};
+use super::connections::{BackendId, Encode, FailedSend, GroupKey, Isolation, Lost};
 use super::in_flight::{CacheRole, InFlight, InFlightQuery, Timeout};
 use super::io::{ConnectionId, Io};
 use super::loop_guard::LoopCheck;
@@ -17,7 +17,8 @@ use crate::rules::BackendTransport;
 use crate::snapshot::Snapshot;
 use crate::stats::Retry;
 use crate::time::Time;
-use crate::upstream::outbound;
+use crate::upstream::{fits_a_datagram, outbound, write_datagram_header};
+use crate::wire::write_frame_with;
 
 /// Whether a retry draws on the pool's budget.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -33,10 +34,15 @@ pub(super) struct Encoder<'a, T> {
 
 impl<T> Encode for Encoder<'_, T> {
     #[inline]
-    fn write_frame(&self, query: QueryId, id: u16, out: &mut Vec<u8>) {
-        self.in_flight[query]
-            .outbound(self.snapshot)
-            .write_frame(out, id);
+    fn write_frame(&self, query: QueryId, id: u16, is_datagram: bool, out: &mut Vec<u8>) {
+        let query = &self.in_flight[query];
+        write_frame_with(out, |out| {
+            if is_datagram {
+                let identity = self.snapshot.pools[query.pool()].config.identity;
+                write_datagram_header(identity, query.client(), out);
+            }
+            query.outbound(self.snapshot).write(out, id);
+        });
     }
 }
 
@@ -47,6 +53,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
             return;
         };
         for &id in &lost.queries {
+            // Ending one may start a follow-up, to which another has to give way.
+            if self.in_flight.get(id).is_none() {
+                continue;
+            }
             if lost.was_reached {
                 self.retry_after_close(id, lost.backend, now);
             } else {
@@ -97,7 +107,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
     }
 
-    /// Puts a query in flight, or ends it if its tenant has too many.
+    /// Puts a query in flight, or ends it if there is no room for it.
     #[inline]
     pub(super) fn start(
         &mut self,
@@ -108,7 +118,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
     ) -> Option<QueryId> {
         let tenant = &self.snapshot.tenants[context.matched.tenant.expect("its tenant was found")];
         // One tenant's flood must not make a pool look unverified.
-        if !self.in_flight.has_room(tenant) && !matches!(reply_to, ReplyTo::Probe(_)) {
+        if !self.in_flight.has_room(tenant)
+            && !matches!(reply_to, ReplyTo::Probe(_))
+            && !self.make_room(context)
+        {
             self.abandon_fetch(context, cache_role, now);
             self.respond_locally(context, reply_to, Reason::InFlightLimit.into(), now);
             return None;
@@ -122,6 +135,31 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let id = self.in_flight.insert(query, now);
         self.connections.add_query(id);
         Some(id)
+    }
+
+    /// Takes the place of a larger holder's query, if there is one.
+    #[cold]
+    fn make_room(&mut self, context: &QueryContext<'_>) -> bool {
+        let tenant = &self.snapshot.tenants[context.matched.tenant.expect("its tenant was found")];
+        let pool = context.pool.expect("its pool was chosen");
+        let Some(id) = self.in_flight.gives_way_to(tenant, pool) else {
+            return false;
+        };
+        let query = self.remove(id);
+        self.evicted.push(query);
+        true
+    }
+
+    #[cold]
+    pub(super) fn end_evicted(&mut self, mut query: InFlightQuery<I::ReplyTarget>, now: Time) {
+        let reply_to = query.take_reply_to();
+        self.abandon_fetch(&query.context(), query.cache_role(), now);
+        self.respond_locally(
+            &query.context(),
+            reply_to,
+            Reason::InFlightLimit.into(),
+            now,
+        );
     }
 
     /// Takes a query out of flight. Replies that still come for it are discarded.
@@ -171,7 +209,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 Timeout::Hedge => self.hedge(id, now),
             }
         }
-        self.in_flight.end_scan(now);
+        self.in_flight.end_timeouts(now);
     }
 
     #[inline]
@@ -206,17 +244,28 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let query = &self.in_flight[id];
         let pool = &self.snapshot.pools[query.pool()].config;
         let transport = match pool.transport {
-            BackendTransport::Udp if query.needs_stream() => BackendTransport::Tcp,
+            BackendTransport::Udp
+                if query.needs_stream() || !fits_a_datagram(pool.identity, &query.message()) =>
+            {
+                BackendTransport::Tcp
+            }
             own => own,
         };
         let tenant = &self.snapshot.tenants[query.tenant()];
-        let key = GroupKey::new(backend, pool, transport, tenant, query.client());
+        let mut key = GroupKey::new(backend, pool, transport, tenant, query.client());
+        if isolation != Isolation::Pipelined || query.is_kept_apart() {
+            key.set_owner(tenant);
+        }
+        let is_probe = query.is_probe();
         let encoder = Encoder {
             in_flight: &self.in_flight,
             snapshot: &self.snapshot,
         };
         self.connections
             .submit(id, key, isolation, &mut self.io, &encoder, now);
+        if is_probe {
+            self.connections.hurry(id);
+        }
     }
 
     /// Ends a query that no backend answered. An error that one gave counts before `reason`.
@@ -246,10 +295,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         query.exclude(self.balancer.positions_of(query.pool(), lost.backend));
         if self.connections.sends(id).is_stranded() {
             self.stats.count_retry(Retry::Unreachable);
-            self.displaced.push_back(Displaced {
-                query: id,
-                isolation: lost.isolation,
-            });
+            self.connections.displace(id, lost.isolation);
         }
     }
 
@@ -266,7 +312,13 @@ impl<I: Io, P: Policies> Engine<I, P> {
             _ => Isolation::RetryOnly,
         };
         if let Some(backend) = self.pick(id, Some(closed_by), now)
-            && self.may_retry(id, Retry::Closed, self.failover_cost(id, backend, now), now)
+            && self.may_retry(
+                id,
+                backend,
+                Retry::Closed,
+                self.failover_cost(id, backend, now),
+                now,
+            )
         {
             self.send(id, backend, isolation, now);
         } else {
@@ -277,7 +329,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
     fn retry_head_of_line(&mut self, id: QueryId, now: Time) {
         if let Some(backend) = self.connections.blocked_head_of_line(id)
             && self.connections.backend(backend).is_answering(now)
-            && self.may_retry(id, Retry::Queued, RetryCost::Budgeted, now)
+            && self.may_retry(id, backend, Retry::Queued, RetryCost::Budgeted, now)
         {
             self.send(id, backend, Isolation::Dedicated, now);
         }
@@ -294,15 +346,16 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let Some(backend) = self.pick(id, last_backend, now) else {
             return;
         };
+        // Another socket to the same backend is no better than a silent one.
+        let is_way_out = is_connection_silent
+            && (Some(backend) != last_backend || !self.connections.was_last_a_datagram(id));
         let cost = if !is_outstanding {
             // It still waits for a connection, and gains nothing by joining the same queue again.
             if Some(backend) == last_backend {
                 return;
             }
             RetryCost::Free
-        } else if is_connection_silent
-            || last_backend.is_some_and(|last| self.is_set_aside(id, last))
-        {
+        } else if is_way_out || last_backend.is_some_and(|last| self.is_set_aside(id, last)) {
             self.failover_cost(id, backend, now)
         } else {
             RetryCost::Budgeted
@@ -312,7 +365,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
             Some(Isolation::RetryOnly) => Isolation::Dedicated,
             _ => Isolation::Pipelined,
         };
-        if self.may_retry(id, Retry::Silent, cost, now) {
+        if self.may_retry(id, backend, Retry::Silent, cost, now) {
             self.send(id, backend, isolation, now);
         }
     }
@@ -355,11 +408,34 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
     }
 
-    fn may_retry(&mut self, id: QueryId, why: Retry, cost: RetryCost, now: Time) -> bool {
-        let is_allowed =
-            cost == RetryCost::Free || self.balancer.take_retry(self.in_flight[id].pool(), now);
+    fn may_retry(
+        &mut self,
+        id: QueryId,
+        to: BackendId,
+        why: Retry,
+        cost: RetryCost,
+        now: Time,
+    ) -> bool {
+        let is_allowed = cost == RetryCost::Free
+            || self.in_flight[id].is_probe()
+            || self.take_retry(id, to, now);
         self.stats
             .count_retry(if is_allowed { why } else { Retry::OverBudget });
         is_allowed
+    }
+
+    /// When the pool's budget is spent and the backend is well, some tenant's names are to blame.
+    /// The others then live on their own budgets.
+    fn take_retry(&mut self, id: QueryId, to: BackendId, now: Time) -> bool {
+        let has_common = self.balancer.take_retry(self.in_flight[id].pool(), now);
+        let usage = self.in_flight.usage_of(id);
+        let has_own = usage.take_retry(now);
+        if has_common || !self.connections.backend(to).seems_well(now) {
+            return has_common;
+        }
+        if !has_own {
+            usage.keep_apart(now);
+        }
+        has_own
     }
 }

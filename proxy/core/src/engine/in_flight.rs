@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use slotmap::SlotMap;
+use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
 use super::connections::BackendId;
 use super::query::{QueryContext, QueryId, ReplyTo};
+use super::timeouts::Timeouts;
+use super::usage::{PoolUsage, Usage};
 use crate::cache::FetchLock;
 use crate::client::{Client, Transport};
-use crate::ids::{PoolSlot, Slot, TenantSlot};
+use crate::ids::{PoolSlot, TenantSlot};
 use crate::outliers::BackendSet;
 use crate::pipeline::MatchResult;
 use crate::snapshot::{CompiledTenant, Snapshot};
@@ -21,8 +23,6 @@ use crate::wire::{Layout, MessageRef, Outbound, Response};
 pub const MAX_IN_FLIGHT: usize = 65_536;
 /// RFC 8767 §5.
 const STALE_AFTER: Duration = Duration::from_millis(1800);
-/// Looking over all queries takes time, so it is done no more often than this.
-const SCAN_INTERVAL: Duration = Duration::from_millis(4);
 
 /// What a query in flight has to do with the cache.
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +68,12 @@ pub(super) struct InFlightQuery<T> {
     deadline: Time,
     next_timeout: Timeout,
     due: Time,
+    /// Whether [`Timeouts`] has it sorted by `due`.
+    is_sorted: bool,
+    /// Its neighbours among its tenant's queries to its pool. Null at either end.
+    older: QueryId,
+    newer: QueryId,
+    is_kept_apart: bool,
     excluded: BackendSet,
     held_error: Option<Box<HeldError>>,
     needs_stream: bool,
@@ -96,6 +102,10 @@ impl<T> InFlightQuery<T> {
             deadline,
             next_timeout: Timeout::Deadline,
             due: Time::NEVER,
+            is_sorted: false,
+            older: QueryId::null(),
+            newer: QueryId::null(),
+            is_kept_apart: false,
             excluded: BackendSet::default(),
             held_error: None,
             omits_opt: false,
@@ -156,6 +166,11 @@ impl<T> InFlightQuery<T> {
 
     pub fn is_probe(&self) -> bool {
         matches!(self.reply_to, ReplyTo::Probe(_))
+    }
+
+    /// Whether it must stay off the connections that tenants share.
+    pub fn is_kept_apart(&self) -> bool {
+        self.is_kept_apart
     }
 
     /// The backends of its pool that it has failed to reach, or that gave it an error.
@@ -225,18 +240,16 @@ impl<T> InFlightQuery<T> {
 /// whose tenant or pool it changes.
 pub(super) struct InFlight<T> {
     queries: SlotMap<QueryId, InFlightQuery<T>>,
-    /// By tenant slot.
-    counts: Vec<u32>,
-    /// No query is due before this, give or take [`SCAN_INTERVAL`].
-    next_scan: Time,
+    usage: Usage,
+    timeouts: Timeouts,
 }
 
 impl<T> InFlight<T> {
     pub fn new() -> Self {
         Self {
             queries: SlotMap::default(),
-            counts: Vec::new(),
-            next_scan: Time::NEVER,
+            usage: Usage::default(),
+            timeouts: Timeouts::new(),
         }
     }
 
@@ -245,7 +258,7 @@ impl<T> InFlight<T> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.queries.is_empty() && self.counts.iter().all(|count| *count == 0)
+        self.queries.is_empty() && self.usage.is_empty() && self.timeouts.is_empty()
     }
 
     pub fn get(&self, id: QueryId) -> Option<&InFlightQuery<T>> {
@@ -256,64 +269,135 @@ impl<T> InFlight<T> {
         self.queries.iter()
     }
 
-    pub fn install(&mut self, snapshot: &Snapshot) {
-        self.counts.resize(snapshot.tenants.span(), 0);
+    pub fn install(&mut self, last: &Snapshot, next: &Snapshot) {
+        self.usage.install(last, next);
     }
 
+    /// Its tenant's use of its pool.
+    pub fn usage_of(&mut self, id: QueryId) -> &mut PoolUsage {
+        let query = &self.queries[id];
+        self.usage.of(query.tenant, query.pool)
+    }
+
+    #[inline]
     pub fn has_room(&self, tenant: &CompiledTenant) -> bool {
-        self.counts[tenant.slot.index()] < tenant.config.limits.in_flight.0
+        self.usage.in_flight(tenant.slot) < tenant.config.limits.in_flight.0
             && self.queries.len() < MAX_IN_FLIGHT
+    }
+
+    /// For a query that finds no room: the oldest query of the largest holder, unless that is the
+    /// one who asks. At its own limit, a tenant's pools are the holders.
+    pub fn gives_way_to(&mut self, tenant: &CompiledTenant, pool: PoolSlot) -> Option<QueryId> {
+        let held = self.usage.in_flight(tenant.slot);
+        let held_for_pool = self.usage.of(tenant.slot, pool).in_flight();
+        let mut largest = tenant.slot;
+        if held < tenant.config.limits.in_flight.0 {
+            let any = || Some(self.queries[self.timeouts.due_by(Time::NEVER).next()?].tenant);
+            let other = self.usage.largest_tenant().or_else(any)?;
+            if self.usage.in_flight(other) > held + 1 || held == 0 {
+                largest = other;
+            }
+        }
+        let usage = self.usage.largest_pool(largest)?;
+        if largest == tenant.slot && usage.in_flight() <= held_for_pool + 1 {
+            return None;
+        }
+        let mut id = usage.oldest;
+        while self.queries.get(id)?.is_probe() {
+            id = self.queries[id].newer;
+        }
+        Some(id)
     }
 
     #[inline]
     pub fn insert(&mut self, mut query: InFlightQuery<T>, now: Time) -> QueryId {
         query.schedule(now);
-        self.next_scan = self.next_scan.min(query.due);
-        self.counts[query.tenant.index()] += 1;
-        self.queries.insert(query)
+        let usage = self.usage.add_query(query.tenant, query.pool);
+        query.is_kept_apart = usage.is_kept_apart(now);
+        query.older = usage.newest;
+        let due = query.due;
+        let id = self.queries.insert(query);
+        match self.queries.get_mut(usage.newest) {
+            Some(older) => older.newer = id,
+            None => usage.oldest = id,
+        }
+        usage.newest = id;
+        if self.timeouts.note(id, due) {
+            let noted = self.timeouts.take_older_half();
+            self.sort(noted);
+        }
+        id
     }
 
     #[inline]
     pub fn remove(&mut self, id: QueryId) -> InFlightQuery<T> {
-        let query = self.queries.remove(id).expect("a query ends once");
-        self.counts[query.tenant.index()] -= 1;
-        query
+        let query = &self.queries[id];
+        if query.is_sorted {
+            self.timeouts.remove(id, query.due);
+        }
+        let usage = self.usage.remove_query(query.tenant, query.pool);
+        let InFlightQuery { older, newer, .. } = *query;
+        match self.queries.get_mut(older) {
+            Some(query) => query.newer = newer,
+            None => usage.oldest = newer,
+        }
+        match self.queries.get_mut(newer) {
+            Some(query) => query.older = older,
+            None => usage.newest = older,
+        }
+        self.queries.remove(id).expect("a query ends once")
     }
 
     /// Makes a query's deadline `deadline`, if that is sooner.
     pub fn shorten_deadline(&mut self, id: QueryId, deadline: Time, now: Time) {
         let query = &mut self.queries[id];
         query.deadline = query.deadline.min(deadline);
-        query.schedule(now);
-        self.next_scan = self.next_scan.min(query.due);
+        self.reschedule(id, now);
     }
 
-    pub fn next_scan(&self) -> Time {
-        self.next_scan
+    pub fn next_timeout(&self) -> Time {
+        self.timeouts.next()
     }
 
-    /// Starts a scan. One pass over all queries takes the place of a timer for each; while backends
-    /// answer, it runs twice a second.
-    pub fn due(&self, now: Time) -> Vec<QueryId> {
-        let due = self.queries.iter().filter(|(_, query)| query.due <= now);
-        due.map(|(id, _)| id).collect()
+    /// The caller gives each to [`InFlight::take_timeout`], and then calls
+    /// [`InFlight::end_timeouts`].
+    pub fn due(&mut self, now: Time) -> Vec<QueryId> {
+        let noted = self.timeouts.take_noted(now);
+        self.sort(noted);
+        self.timeouts.due_by(now).collect()
     }
 
     /// Says what is due for a query, and schedules what comes after. Gives nothing if it has ended.
     pub fn take_timeout(&mut self, id: QueryId, now: Time) -> Option<Timeout> {
-        let query = self.queries.get_mut(id)?;
-        let timeout = query.next_timeout;
-        query.schedule(query.due);
-        Some(if now >= query.deadline {
+        let query = self.queries.get(id)?;
+        let timeout = if now >= query.deadline {
             Timeout::Deadline
         } else {
-            timeout
-        })
+            query.next_timeout
+        };
+        self.reschedule(id, query.due);
+        Some(timeout)
     }
 
-    pub fn end_scan(&mut self, now: Time) {
-        let next = self.queries.values().map(|query| query.due).min();
-        self.next_scan = next.map_or(Time::NEVER, |next| next.max(now + SCAN_INTERVAL));
+    pub fn end_timeouts(&mut self, now: Time) {
+        self.timeouts.advance(now);
+    }
+
+    fn reschedule(&mut self, id: QueryId, after: Time) {
+        let query = &mut self.queries[id];
+        self.timeouts.remove(id, query.due);
+        query.schedule(after);
+        query.is_sorted = true;
+        self.timeouts.insert(id, query.due);
+    }
+
+    fn sort(&mut self, noted: Vec<QueryId>) {
+        for id in noted {
+            if let Some(query) = self.queries.get_mut(id) {
+                query.is_sorted = true;
+                self.timeouts.insert(id, query.due);
+            }
+        }
     }
 }
 

@@ -48,7 +48,7 @@ pub struct ConnectParams {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum CloseMode {
     Graceful,
-    /// A TCP reset, so that a connection which makes way for another leaves no port waiting.
+    /// A TCP reset, which leaves no local port waiting.
     Reset,
 }
 

@@ -21,8 +21,9 @@ mod ready_query;
 mod replies;
 mod responding;
 mod response_writer;
+mod timeouts;
+mod usage;
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -64,8 +65,9 @@ pub struct Engine<I: Io, P> {
     coalescer: Coalescer,
     writer: ResponseWriter,
     loop_guard: LoopGuard,
-    /// Empty after [`Engine::process_pending`]. A query here may have ended since.
-    displaced: VecDeque<Displaced>,
+    /// Those that gave up their place in flight, and whose clients have yet to be told. Empty after
+    /// [`Engine::process_pending`].
+    evicted: Vec<InFlightQuery<I::ReplyTarget>>,
 }
 
 impl<I: Io, P: Policies> Engine<I, P> {
@@ -81,7 +83,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
             coalescer: Coalescer::new(),
             writer: ResponseWriter::default(),
             loop_guard: LoopGuard::default(),
-            displaced: VecDeque::new(),
+            evicted: Vec::new(),
             stats,
         }
     }
@@ -104,6 +106,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     pub fn in_flight(&self) -> usize {
         self.in_flight.len()
+    }
+
+    /// Sets how many sockets it may have to all backends together.
+    pub fn limit_sockets(&mut self, limit: usize) {
+        self.connections.limit_sockets(limit);
     }
 
     /// Whether it holds no query, connection or queue.
@@ -185,21 +192,18 @@ impl<I: Io, P: Policies> Engine<I, P> {
     /// Call it after each batch of inputs.
     pub fn process_pending(&mut self, now: Time) {
         loop {
-            while let Some(Displaced { query, isolation }) = self.displaced.pop_front() {
-                if self.in_flight.get(query).is_some() {
-                    self.dispatch(query, isolation, now);
-                }
+            while let Some(query) = self.evicted.pop() {
+                self.end_evicted(query, now);
+            }
+            while let Some(Displaced { query, isolation }) = self.connections.next_displaced() {
+                self.dispatch(query, isolation, now);
             }
             let encoder = Encoder {
                 in_flight: &self.in_flight,
                 snapshot: &self.snapshot,
             };
-            match self
-                .connections
-                .serve_next_wait_queue(&mut self.io, &encoder, now)
-            {
-                Some(displaced) => self.displaced.extend(displaced),
-                None => break,
+            if !self.connections.share_out(&mut self.io, &encoder, now) && self.evicted.is_empty() {
+                break;
             }
         }
         self.stats.in_flight.set(self.in_flight.len() as u64);
@@ -207,12 +211,15 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
     /// When [`Engine::on_time`] next has work.
     pub fn next_deadline(&self) -> Time {
-        let queries = self.in_flight.next_scan().min(self.coalescer.next_look());
+        let queries = self
+            .in_flight
+            .next_timeout()
+            .min(self.coalescer.next_look());
         queries.min(self.connections.next_deadline())
     }
 
     pub fn on_time(&mut self, now: Time) {
-        if now >= self.in_flight.next_scan() {
+        if now >= self.in_flight.next_timeout() {
             self.handle_timeouts(now);
         }
         if now >= self.coalescer.next_look() {
@@ -241,7 +248,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
 
         self.snapshot = Rc::new(next.clone());
         self.policies.install(&next);
-        self.in_flight.install(&next);
+        self.in_flight.install(&last, &next);
         let backend_ids = self.connections.install(&next, &mut self.io, now);
         self.balancer.resize(next.pools.span());
         for pool in next.pools.iter() {

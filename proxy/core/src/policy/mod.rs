@@ -4,7 +4,7 @@ mod quota;
 
 use std::sync::Arc;
 
-pub use self::quota::{BudgetClass, FREE_FUEL, FUEL_PER_SECOND, Quota, Usage};
+pub use self::quota::{BudgetClass, FREE_FUEL, FUEL_PER_SECOND, Quota, Usage, fuel_for};
 use crate::client::Client;
 use crate::history::History;
 use crate::ids::PoolSlot;

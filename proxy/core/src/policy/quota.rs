@@ -21,6 +21,8 @@ const BURST: Duration = Duration::from_millis(100);
 const FAILURE_FUEL: u64 = 200_000;
 const FAILURES_TO_OPEN_BREAKER: u32 = 16;
 const LOGS_PER_SECOND: u64 = 10;
+/// For all tenants on one worker, so that the process's own lines find room.
+const ALL_LOGS_PER_SECOND: u64 = 200;
 
 /// Fuel misses some costs, such as page faults. After a call this slow, a tenant's calls are
 /// charged by CPU time for a while. That call itself is not: the worker may have been descheduled.
@@ -64,6 +66,11 @@ pub struct Usage {
 struct Breaker {
     failures_in_a_row: u32,
     open_until: Time,
+}
+
+/// The fuel that this much CPU time is worth.
+pub fn fuel_for(cpu: Duration) -> u64 {
+    cpu.as_nanos() as u64 * FUEL_PER_NANOSECOND
 }
 
 impl BudgetClass {
@@ -124,7 +131,7 @@ impl Quota {
         if usage.elapsed > SLOW_CALL {
             self.measure_cpu_until = now + MEASURE_CPU_FOR;
             if usage.cpu > SLOW_CALL {
-                fuel = fuel.max(usage.cpu.as_nanos() as u64 * FUEL_PER_NANOSECOND);
+                fuel = fuel.max(fuel_for(usage.cpu));
             }
         }
         self.spend(class, fuel, now);
@@ -159,9 +166,13 @@ impl Quota {
         }
     }
 
-    /// Takes one line from the tenant's allowance, if one is left.
-    pub fn may_log(&mut self, now: Time) -> bool {
+    /// Takes one line from the tenant's allowance and from `all`, the worker's. Half of that is kept
+    /// for tenants that have not just logged.
+    pub fn may_log(&mut self, all: &mut Bucket, now: Time) -> bool {
+        let is_quiet = self.logs.debt(now).is_zero();
+        let burst = ALL_LOGS_PER_SECOND * if is_quiet { 2 } else { 1 };
         self.logs.take(now, LOGS_PER_SECOND, LOGS_PER_SECOND)
+            && all.take(now, ALL_LOGS_PER_SECOND, burst)
     }
 
     /// Forgets the failures of policies that the tenant no longer has.
@@ -328,10 +339,27 @@ mod tests {
     #[test]
     fn ten_lines_a_second_are_logged() {
         let mut quota = Quota::default();
+        let all = &mut Bucket::default();
         for _ in 0..10 {
-            assert!(quota.may_log(START));
+            assert!(quota.may_log(all, START));
         }
-        assert!(!quota.may_log(after(99)));
-        assert!(quota.may_log(after(100)));
+        assert!(!quota.may_log(all, after(99)));
+        assert!(quota.may_log(all, after(100)));
+    }
+
+    #[test]
+    fn many_tenants_that_flood_the_log_are_bounded_together_and_leave_room_for_a_quiet_one() {
+        let all = &mut Bucket::default();
+        let mut flooding = Vec::from_iter((0..100).map(|_| Quota::default()));
+        let mut lines = 0;
+        for millis in (0..5000).step_by(50) {
+            for quota in &mut flooding {
+                for _ in 0..20 {
+                    lines += usize::from(quota.may_log(all, after(millis)));
+                }
+            }
+            assert!(Quota::default().may_log(all, after(millis)));
+        }
+        assert!((1000..1400).contains(&lines), "{lines}");
     }
 }

@@ -3,8 +3,9 @@
 use std::net::SocketAddr;
 
 use crate::client::{Client, Transport};
+use crate::rules::BackendTransport;
 use crate::snapshot::{CompiledPool, CompiledTenant, Snapshot};
-use crate::upstream::{header_addresses, outbound};
+use crate::upstream::{header_addresses, outbound, write_datagram_header};
 use crate::wire::{MessageRef, build_query, class, flag, proxy};
 
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -36,13 +37,16 @@ impl DirectQuery {
         };
         let address = SocketAddr::new(prefix.first(), 53);
         let client = Client::new(Transport::Udp, address, address);
-        if let Some((source, destination)) = header_addresses(pool.config.identity, &client) {
+        if pool.config.transport == BackendTransport::Udp {
+            write_datagram_header(pool.config.identity, &client, &mut query.header);
+        } else if let Some((source, destination)) = header_addresses(pool.config.identity, &client)
+        {
             query.header = proxy::header(source, destination);
         }
         let message = MessageRef::parse(&query.message).expect("it was built just now");
-        let mut frame = Vec::new();
-        outbound(snapshot, pool, message, &client).write_frame(&mut frame, 0);
-        query.message = frame.split_off(2);
+        let mut edited = Vec::new();
+        outbound(snapshot, pool, message, &client).write(&mut edited, 0);
+        query.message = edited;
         query
     }
 }

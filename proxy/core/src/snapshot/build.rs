@@ -8,8 +8,9 @@ use hashbrown::{HashMap, HashSet};
 
 use super::{
     Backend, BackendKey, CompiledBackend, CompiledPolicy, CompiledPool, CompiledTenant, Resources,
-    RouteTable, Slots, Snapshot, WeightedBackend,
+    RouteTable, Slots, Snapshot, TenantState, WeightedBackend,
 };
+use crate::cache::CacheMemory;
 use crate::digest::Digest;
 use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
 use crate::rules::{
@@ -29,8 +30,13 @@ impl Snapshot {
         resources: &Resources,
         cache_bytes: usize,
     ) -> Self {
+        let cache_memory = self
+            .cache_memory
+            .clone()
+            .unwrap_or_else(|| Arc::new(CacheMemory::new(cache_bytes)));
         let mut builder = Builder {
             resources,
+            cache_memory: cache_memory.clone(),
             known_backends: HashMap::new(),
         };
         for CompiledBackend { backend, .. } in &self.backends {
@@ -58,11 +64,6 @@ impl Snapshot {
             let prefixes = tenant.config.addresses.iter();
             prefixes.map(|prefix| (*prefix, tenant.slot))
         });
-        let caches = |slot: &PoolSlot| pools[*slot].config.cache;
-        let caching_tenants = tenants
-            .iter()
-            .filter(|tenant| tenant.grants.iter().any(caches))
-            .count();
         let modules: HashSet<_> = rules.all_policies().map(|policy| policy.module).collect();
         Self {
             version,
@@ -72,7 +73,7 @@ impl Snapshot {
             addresses: Arc::new(addresses.collect()),
             backends: distinct_backends(&pools),
             tenant_option_codes: tenant_option_codes(&pools),
-            cache_quota: cache_bytes / caching_tenants.max(1),
+            cache_memory: Some(cache_memory),
             gates: HashMap::new(),
             is_provisional: false,
             tenants,
@@ -84,6 +85,7 @@ impl Snapshot {
 
 struct Builder<'a> {
     resources: &'a Resources,
+    cache_memory: Arc<CacheMemory>,
     known_backends: HashMap<BackendKey, Arc<Backend>>,
 }
 
@@ -253,7 +255,10 @@ impl Builder<'_> {
             name: name.clone(),
             slot,
             serial: old.map_or_else(TenantSerial::fresh, |old| old.serial),
-            state: old.map(|old| old.state.clone()).unwrap_or_default(),
+            state: match old {
+                Some(old) => old.state.clone(),
+                None => Arc::new(TenantState::new(self.cache_memory.clone())),
+            },
             has_response_hook: chain.iter().any(|policy| policy.interests().is_some()),
             chain,
             grants: grants.into(),

@@ -29,7 +29,7 @@ use routes::RouteTable;
 pub use routes::{CompiledRoute, RouteTarget};
 pub use slots::Slots;
 
-use crate::cache::Cache;
+use crate::cache::{Cache, CacheMemory};
 use crate::client::Client;
 use crate::digest::Digest;
 use crate::ids::{CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
@@ -86,8 +86,8 @@ pub struct Snapshot {
     pub is_provisional: bool,
     /// The option codes of all `edns` pools.
     pub tenant_option_codes: Vec<u16>,
-    /// Each caching tenant's equal share of the cache, in bytes.
-    pub cache_quota: usize,
+    /// What all tenants' caches draw on. It passes from one snapshot to the next.
+    cache_memory: Option<Arc<CacheMemory>>,
     /// How many distinct modules its policies use.
     pub modules: usize,
     addresses: Arc<AddressMap<TenantSlot>>,
@@ -185,7 +185,6 @@ impl CompiledTenant {
 }
 
 /// What a tenant gathers while it serves. It goes when the tenant does.
-#[derive(Default)]
 pub struct TenantState {
     pub limiter: RateLimiter,
     /// The platform policies', then its own: its own cannot crowd the others out.
@@ -193,6 +192,17 @@ pub struct TenantState {
     pub cache: Cache,
     /// Counted only for tenants that ask for metrics, since all workers write here.
     pub queries: [AtomicU64; Outcome::ALL.len()],
+}
+
+impl TenantState {
+    fn new(cache_memory: Arc<CacheMemory>) -> Self {
+        Self {
+            limiter: RateLimiter::default(),
+            counters: Default::default(),
+            cache: Cache::new(cache_memory),
+            queries: Default::default(),
+        }
+    }
 }
 
 pub struct CompiledPolicy {

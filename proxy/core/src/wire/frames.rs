@@ -1,10 +1,20 @@
 //! The two-byte length prefix that streams put before each message.
 
-use super::get_u16;
+use super::{get_u16, set_u16};
 
 pub fn write_frame(out: &mut Vec<u8>, message: &[u8]) {
     out.extend_from_slice(&(message.len() as u16).to_be_bytes());
     out.extend_from_slice(message);
+}
+
+/// Appends a frame of what `write` appends.
+#[inline]
+pub fn write_frame_with(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend_from_slice(&[0, 0]);
+    write(out);
+    let length = (out.len() - start - 2) as u16;
+    set_u16(out, start, length);
 }
 
 /// The whole messages at the start of `bytes`.

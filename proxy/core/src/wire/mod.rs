@@ -9,7 +9,7 @@ pub mod proxy;
 mod records;
 mod response;
 
-pub use frames::{Deframer, frames, write_frame};
+pub use frames::{Deframer, frames, write_frame, write_frame_with};
 pub use message::{Layout, Malformed, MessageRef, OwnedMessage, RawRecord, Section};
 pub use outbound::{Outbound, build_query};
 pub use records::{Answer, Record, parse_rcode, parse_type, rcode_text, type_text};

@@ -60,9 +60,8 @@ impl Outbound<'_> {
         self.sends_opt() && self.tenant_option.is_none() && !self.query.layout.signed
     }
 
-    /// Appends the query for the backend, with its length before it.
-    pub fn write_frame(&self, out: &mut Vec<u8>, id: u16) {
-        out.extend_from_slice(&[0, 0]);
+    /// Appends the query for the backend.
+    pub fn write(&self, out: &mut Vec<u8>, id: u16) {
         let start = out.len();
         if self.query.layout.signed {
             out.extend_from_slice(self.query.bytes);
@@ -78,8 +77,7 @@ impl Outbound<'_> {
                 });
             }
         }
-        let length = (out.len() - start) as u16;
-        set_u16(out, start - 2, length);
+
         set_u16(out, start, id);
     }
 

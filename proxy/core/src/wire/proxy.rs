@@ -2,7 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ppp::v2::{Addresses, Builder, Command, Header, Protocol, Type, Version};
+use ppp::v2::{AddressFamily, Addresses, Builder, Command, Header, Protocol, Type, Version};
+
+use crate::net::address_bits;
 
 /// The signature, command, family and length.
 pub const FIXED_SIZE: usize = 16;
@@ -12,18 +14,42 @@ const TLV_HEAD_SIZE: usize = 3;
 
 /// A header that says a stream from `source` reached `destination`.
 pub fn header(source: SocketAddr, destination: SocketAddr) -> Vec<u8> {
-    // A header has one family. A mixed pair is written as IPv6, since UNSPEC would hide who is
-    // asking.
-    let one_family = |address: SocketAddr| match address.ip() {
-        IpAddr::V4(v4) if source.is_ipv6() || destination.is_ipv6() => {
-            (v4.to_ipv6_mapped(), address.port()).into()
-        }
-        _ => address,
-    };
-    let addresses = (one_family(source), one_family(destination));
-    let builder =
-        Builder::with_addresses(Version::Two | Command::Proxy, Protocol::Stream, addresses);
-    builder.build().expect("two addresses fit a header")
+    let mut header = Vec::new();
+    write_header(Protocol::Stream, source, destination, &mut header);
+    header
+}
+
+/// Appends a header that says a datagram from `source` reached `destination`.
+#[inline]
+pub fn write_datagram_header(source: SocketAddr, destination: SocketAddr, out: &mut Vec<u8>) {
+    write_header(Protocol::Datagram, source, destination, out);
+}
+
+/// `ppp`'s builder allocates, and over UDP every query comes here.
+#[inline]
+fn write_header(
+    protocol: Protocol,
+    source: SocketAddr,
+    destination: SocketAddr,
+    out: &mut Vec<u8>,
+) {
+    out.extend_from_slice(ppp::v2::PROTOCOL_PREFIX);
+    let command = Version::Two | Command::Proxy;
+    if let (IpAddr::V4(from), IpAddr::V4(to)) = (source.ip(), destination.ip()) {
+        out.extend_from_slice(&[command, AddressFamily::IPv4 | protocol, 0, 12]);
+        out.extend_from_slice([from.octets(), to.octets()].as_flattened());
+    } else {
+        // A header has one family. A mixed pair is written as IPv6, since UNSPEC would hide who is
+        // asking.
+        out.extend_from_slice(&[command, AddressFamily::IPv6 | protocol, 0, 36]);
+        let addresses = [source, destination].map(|it| address_bits(it.ip()).to_be_bytes());
+        out.extend_from_slice(addresses.as_flattened());
+    }
+    out.extend_from_slice(
+        [source, destination]
+            .map(|it| it.port().to_be_bytes())
+            .as_flattened(),
+    );
 }
 
 /// A header that says the proxy speaks for itself.

@@ -178,7 +178,7 @@ fn time_rounds(harness: &Harness, question: &Question) -> anyhow::Result<Vec<f64
         history: None,
         now: clock::now(),
     };
-    let mut runner = Runner::new(1, clock::FOR_POLICIES);
+    let mut runner = Runner::new(Default::default(), clock::FOR_POLICIES);
     runner.install(harness.snapshot());
     let mut rounds = Vec::new();
     let started = Instant::now();

@@ -30,6 +30,7 @@ pub(super) fn load_all(
         load.report(0, "the rule set", error);
         return Ok(());
     }
+    modules.compile_all(distinct, load.files, keep_going);
     let result = load_each(modules, load, keep_going);
     modules.end_pass();
     result

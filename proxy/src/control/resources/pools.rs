@@ -270,11 +270,14 @@ impl PoolLoader {
         for (name, pool) in &rules.pools {
             let count = addresses.get(&**name).copied().unwrap_or(0);
             let limit = pool.max_connections.0;
-            if pool.identity.uses_header() && count * workers > limit as usize {
+            if pool.identity.uses_header()
+                && pool.transport != BackendTransport::Udp
+                && count * workers > limit as usize
+            {
                 load.warn(&format!(
                     "pool {name:?}: {count} addresses times {workers} workers exceed \
                      max_connections ({limit}), so tenants will take turns. Raise it, or use \
-                     identity \"{}\".",
+                     transport \"udp\" or identity \"{}\", which let tenants share sockets.",
                     Identity::Edns
                 ));
             }

@@ -1,14 +1,15 @@
 //! One DoQ connection. Each stream carries one query and its reply.
 
 use std::borrow::Cow;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use namegate_core::client::{Client, Transport};
+use namegate_core::client::Client;
+use namegate_core::snapshot::Snapshot;
 use namegate_core::wire::{MAX_QUERY, MessageRef, edns, get_u16, is_query, write_frame};
 use quinn::{Connection, ReadError, RecvStream, SendStream, VarInt};
 use tokio::task::spawn_local;
@@ -18,6 +19,8 @@ use crate::clock;
 use crate::worker::activity::Activity;
 use crate::worker::io::ReplyTarget;
 use crate::worker::partial::malformed_query;
+use crate::worker::permits::{ConnectionMemory, Holder, Permit};
+use crate::worker::turns::Ticket;
 use crate::worker::{RejectReason, Worker};
 
 // RFC 9250 §4.3.
@@ -25,24 +28,33 @@ const NO_ERROR: VarInt = VarInt::from_u32(0);
 const INTERNAL_ERROR: VarInt = VarInt::from_u32(1);
 const PROTOCOL_ERROR: VarInt = VarInt::from_u32(2);
 const CANCELLED: VarInt = VarInt::from_u32(3);
+pub(super) const EXCESSIVE_LOAD: VarInt = VarInt::from_u32(4);
+const STREAMS_PER_TURN: usize = 32;
 
 /// Closing discards what is unsent, so in a drain the last replies get two round trips to arrive,
 /// within these bounds.
 const SHORTEST_LINGER: Duration = Duration::from_millis(20);
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
 
-pub(super) async fn serve(worker: Rc<Worker>, connection: Connection, destination: SocketAddr) {
+pub(super) async fn serve(
+    worker: Rc<Worker>,
+    connection: Connection,
+    client: Client,
+    permit: &Permit,
+    ticket: Ticket,
+) -> Result<(), RejectReason> {
     let session = Rc::new(Session {
         activity: Activity::new(worker.idle_timeout()),
         worker,
         connection,
-        destination,
+        client,
+        memory: permit.memory().clone(),
     });
     let connection = &session.connection;
     let draining = &session.worker.draining;
     tokio::select! {
         biased;
-        () = session.accept_streams() => {}
+        () = session.accept_streams(ticket) => {}
         opened = connection.accept_uni() => {
             if opened.is_ok() {
                 session.close_for_violation("a unidirectional stream");
@@ -59,21 +71,51 @@ pub(super) async fn serve(worker: Rc<Worker>, connection: Connection, destinatio
         sleep((2 * connection.rtt()).clamp(SHORTEST_LINGER, LONGEST_LINGER)).await;
     }
     connection.close(NO_ERROR, b"reconnect");
+    Ok(())
 }
 
 /// What the streams of one connection share.
 struct Session {
     worker: Rc<Worker>,
     connection: Connection,
-    destination: SocketAddr,
+    /// As the handshake proved it.
+    client: Client,
     activity: Activity,
+    memory: Arc<ConnectionMemory>,
 }
 
 impl Session {
-    async fn accept_streams(self: &Rc<Self>) {
-        while let Ok((send, receive)) = self.connection.accept_bi().await {
-            Responder::new(self.clone(), send).read_query(receive);
+    async fn accept_streams(self: &Rc<Self>, ticket: Ticket) {
+        loop {
+            for _ in 0..STREAMS_PER_TURN {
+                let Ok((send, receive)) = self.connection.accept_bi().await else {
+                    return;
+                };
+                Responder::new(self.clone(), send).read_query(receive);
+            }
+            ticket.turn().await;
         }
+    }
+
+    /// One forged packet gives a connection another address until QUIC finds it false. So a new
+    /// address can take access away, but gives none, and no backend is told of it.
+    fn client_now(&self, snapshot: &Snapshot) -> Client {
+        let Client {
+            transport,
+            source,
+            destination,
+            ..
+        } = self.client;
+        let moved = Client::new(transport, self.connection.remote_address(), destination);
+        if moved.source.ip() == source.ip() {
+            return self.client;
+        }
+        let gates = snapshot
+            .tenant_at(destination.ip())
+            .and_then(|tenant| snapshot.gates.get(&tenant.slot));
+        let is_admitted = matches!(Holder::of(snapshot, &moved), Holder::Tenant(_))
+            && !gates.is_some_and(|gated| gated.stops_client(&moved));
+        if is_admitted { self.client } else { moved }
     }
 
     fn close_for_violation(&self, violation: &str) {
@@ -99,7 +141,7 @@ impl Responder {
         };
         let mut frame = Vec::with_capacity(2 + message.len());
         write_frame(&mut frame, message);
-        let mut unsent = [Bytes::from(frame)];
+        let mut unsent = [self.session.memory.hold(frame)];
         match poll_once(self.send.write_all_chunks(&mut unsent)) {
             Poll::Ready(Ok(())) => true,
             Poll::Ready(Err(_)) => {
@@ -128,6 +170,7 @@ impl Responder {
             return;
         }
         spawn_local(async move {
+            let _charge = self.session.memory.charge(MAX_QUERY);
             let limit = self.session.worker.handshake_timeout();
             match timeout(limit, read_to_end(&mut receive, &mut frame)).await {
                 Ok(Ok(())) => self.submit(&frame),
@@ -143,11 +186,9 @@ impl Responder {
             Ok(query) => query,
             Err(violation) => return session.close_for_violation(violation),
         };
-        // The client may have migrated, so its address is read for each query.
-        let source = session.connection.remote_address();
-        let client = Client::new(Transport::Doq, source, session.destination);
         session.worker.feed(|engine, now| {
             session.activity.record_progress(clock::instant(now));
+            let client = session.client_now(engine.snapshot());
             engine.on_query(&query, &client, ReplyTarget::Quic(self), now);
         });
     }

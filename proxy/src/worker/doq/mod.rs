@@ -2,10 +2,10 @@
 //! workers: with a socket for each worker, a client whose port changed would reach the wrong one.
 
 mod connection;
-mod wildcard;
+mod socket;
 
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -17,9 +17,9 @@ use quinn::{Endpoint, ServerConfig, TransportConfig, VarInt};
 use tokio::time::timeout;
 
 pub(super) use self::connection::Responder;
-use self::wildcard::WildcardSocket;
+use self::socket::ListenerSocket;
 use super::listener::ListenerConfig;
-use super::permits::Permit;
+use super::permits::{Holder, Permit};
 use super::{Command, RejectReason, Worker};
 use crate::settings::Limits;
 
@@ -33,8 +33,7 @@ const SEND_WINDOW: u64 = 2 << 20;
 /// A connection on its way from the endpoint's worker to the one that will serve it.
 pub(super) struct IncomingConnection {
     incoming: quinn::Incoming,
-    /// Fixed for the life of the connection.
-    destination: SocketAddr,
+    client: Client,
     permit: Permit,
     /// The endpoint's count, which includes this connection until its handshake ends.
     open_handshakes: Arc<AtomicUsize>,
@@ -52,27 +51,44 @@ pub(super) fn start(
         .transport_config(Arc::new(transport_config(worker.limits())))
         .max_incoming(MAX_INCOMING);
     let runtime = Arc::new(quinn::TokioRuntime);
-    let endpoint = if config.address.ip() == Ipv6Addr::UNSPECIFIED {
-        let socket = Arc::new(WildcardSocket::new(socket)?);
-        Endpoint::new_with_abstract_socket(Default::default(), Some(server), socket, runtime)?
-    } else {
-        Endpoint::new(Default::default(), Some(server), socket, runtime)?
-    };
+    let socket = Arc::new(ListenerSocket::new(socket, config.address)?);
+    let endpoint =
+        Endpoint::new_with_abstract_socket(Default::default(), Some(server), socket, runtime)?;
     let accepting = accept(worker.clone(), endpoint, config.address);
     worker.tasks.spawn_local(accepting);
     Ok(())
 }
 
 pub(super) async fn serve(worker: Rc<Worker>, accepted: IncomingConnection) {
-    let _permit = accepted.permit;
-    let handshake = timeout(worker.handshake_timeout(), accepted.incoming).await;
-    accepted.open_handshakes.fetch_sub(1, Relaxed);
-    let Ok(Ok(connection)) = handshake else {
-        worker.stats.count_rejected(RejectReason::Handshake);
-        return;
+    let IncomingConnection {
+        incoming,
+        client,
+        permit,
+        open_handshakes,
+    } = accepted;
+    let ticket = worker.turns.ticket(permit.holder());
+    let handshake = async {
+        ticket.turn().await;
+        let connection = timeout(worker.handshake_timeout(), incoming).await;
+        connection
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(RejectReason::Handshake)
     };
-    worker.stats.count_accepted(Transport::Doq);
-    connection::serve(worker, connection, accepted.destination).await;
+    let mut result = permit.unless_revoked(handshake).await;
+    open_handshakes.fetch_sub(1, Relaxed);
+    if let Ok(connection) = &result {
+        worker.stats.count_accepted(Transport::Doq);
+        let serving =
+            connection::serve(worker.clone(), connection.clone(), client, &permit, ticket);
+        if let Err(reason) = permit.unless_revoked(serving).await {
+            connection.close(connection::EXCESSIVE_LOAD, b"this tenant holds too much");
+            result = Err(reason);
+        }
+    }
+    if let Err(reason) = result {
+        worker.stats.count_rejected(reason);
+    }
 }
 
 /// Replies are padded by EDNS. `pad_to_mtu` must stay off: it pads bare ACKs too, which then fill
@@ -107,25 +123,32 @@ async fn dispatch(worker: &Worker, endpoint: &Endpoint, address: SocketAddr) {
     let open_handshakes = Arc::new(AtomicUsize::new(0));
     let mut workers = context.workers.handles().iter().cycle();
     while let Some(incoming) = endpoint.accept().await {
-        let needs_validation =
-            context.limits.quic_retry || open_handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
-        if needs_validation && !incoming.remote_address_validated() {
-            let _ = incoming.retry();
-            continue;
-        }
         let local_ip = incoming.local_ip().unwrap_or(address.ip());
         let destination = SocketAddr::new(local_ip, address.port());
-        let client = Client::new(Transport::Doq, incoming.remote_address(), destination);
-        let permit = context.permits.acquire();
-        let Some(permit) = permit.and_then(|it| it.assign(&context.rules.load(), &client)) else {
-            worker.stats.count_rejected(RejectReason::Limit);
-            incoming.refuse();
-            continue;
+        let mut client = Client::new(Transport::Doq, incoming.remote_address(), destination);
+        let holder = Holder::of(&context.rules.load(), &client);
+        let needs_validation =
+            context.limits.quic_retry || open_handshakes.load(Relaxed) >= HANDSHAKES_BEFORE_RETRY;
+        let permit = match holder {
+            Holder::Nobody => Err(RejectReason::NoTenant),
+            _ if needs_validation && !incoming.remote_address_validated() => {
+                let _ = incoming.retry();
+                continue;
+            }
+            _ => context.permits.admit(holder, &mut client),
+        };
+        let permit = match permit {
+            Ok(permit) => permit,
+            Err(reason) => {
+                worker.stats.count_rejected(reason);
+                incoming.refuse();
+                continue;
+            }
         };
         open_handshakes.fetch_add(1, Relaxed);
         let accepted = IncomingConnection {
             incoming,
-            destination,
+            client,
             permit,
             open_handshakes: open_handshakes.clone(),
         };

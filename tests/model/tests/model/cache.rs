@@ -1,8 +1,9 @@
 //! The cache through its own interface, and its shares among many tenants.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use namegate_core::cache::{Cache, FetchLock, FetchResult, Lookup, Request, Stored};
+use namegate_core::cache::{Cache, CacheMemory, FetchLock, FetchResult, Lookup, Request, Stored};
 use namegate_core::digest::Digest;
 use namegate_core::outcome::Reason;
 use namegate_core::snapshot::{Resources, Snapshot};
@@ -15,11 +16,15 @@ const TTL: u32 = 100;
 fn at(millis: u64) -> Request {
     Request {
         now: Time(0) + Duration::from_millis(millis),
-        quota: 1 << 20,
+
         stale_for: Duration::from_secs(3600),
         timeout: Duration::from_secs(2),
         pool_is_down: false,
     }
+}
+
+fn cache_of(bytes: usize) -> Cache {
+    Cache::new(Arc::new(CacheMemory::new(bytes)))
 }
 
 fn key(number: u8) -> [u8; 3] {
@@ -60,7 +65,7 @@ fn holds(cache: &Cache, number: u8) -> bool {
 
 #[test]
 fn a_lock_passes_on_when_its_time_is_up_and_the_old_holder_stores_nothing() {
-    let cache = Cache::default();
+    let cache = cache_of(1 << 20);
     let first = lock(&cache, 1, &at(0));
     assert_eq!(look_up(&cache, 1, &at(1999)), Lookup::Wait(first));
     let second = lock(&cache, 1, &at(2000));
@@ -73,7 +78,7 @@ fn a_lock_passes_on_when_its_time_is_up_and_the_old_holder_stores_nothing() {
 #[test]
 fn a_failure_is_remembered_for_longer_each_time_and_longest_beside_a_stale_answer() {
     for (has_stale, seconds) in [(false, [1, 2, 4, 4, 4, 4]), (true, [1, 2, 4, 8, 16, 30])] {
-        let cache = Cache::default();
+        let cache = cache_of(1 << 20);
         if has_stale {
             fill(&cache, 1, 1, &at(0));
         }
@@ -100,7 +105,7 @@ fn a_failure_is_remembered_for_longer_each_time_and_longest_beside_a_stale_answe
 
 #[test]
 fn an_answer_that_may_not_be_kept_ends_the_stale_one() {
-    let cache = Cache::default();
+    let cache = cache_of(1 << 20);
     fill(&cache, 1, 1, &at(0));
     let later = at(200_000);
     let lock = lock(&cache, 1, &later);
@@ -111,11 +116,8 @@ fn an_answer_that_may_not_be_kept_ends_the_stale_one() {
 
 #[test]
 fn the_least_recently_used_goes_first_and_one_too_large_displaces_nothing() {
-    let cache = Cache::default();
-    let request = Request {
-        quota: 35_000,
-        ..at(0)
-    };
+    let cache = cache_of(35_000);
+    let request = at(0);
     for number in [1, 2, 3, 1, 4] {
         fill(&cache, number, 10_000, &request);
     }
@@ -127,13 +129,10 @@ fn the_least_recently_used_goes_first_and_one_too_large_displaces_nothing() {
 #[test]
 fn its_size_stays_within_the_quota_and_returns_to_zero() {
     for_seeds(200, |random| {
-        let cache = Cache::default();
         let quota = random.usize(..20_000);
+        let cache = cache_of(quota);
         for step in 0..100 {
-            let request = Request {
-                quota,
-                ..at(step * 7000)
-            };
+            let request = at(step * 7000);
             let number = random.u8(b'a'..b'q');
             if let Lookup::Fetch(lock) = look_up(&cache, number, &request) {
                 let result = match random.u8(..6) {
@@ -149,6 +148,34 @@ fn its_size_stays_within_the_quota_and_returns_to_zero() {
         cache.flush(Some(&".".parse().unwrap()));
         assert_eq!(cache.size(), (0, 0));
     });
+}
+
+#[test]
+fn a_tenant_that_is_gone_leaves_its_memory_to_the_others() {
+    let memory = Arc::new(CacheMemory::new(35_000));
+    let [gone, staying] = [(); 2].map(|()| Cache::new(memory.clone()));
+    fill(&gone, 1, 10_000, &at(0));
+    drop(gone);
+    for number in 1..=3 {
+        fill(&staying, number, 10_000, &at(0));
+    }
+    assert_eq!(staying.size().0, 3);
+}
+
+#[test]
+fn a_flush_keeps_other_zones_in_their_order_of_use() {
+    let cache = cache_of(200 * 400);
+    for number in 0..=200 {
+        fill(&cache, number, 1, &at(0));
+    }
+    let (entries, bytes) = cache.size();
+    assert_eq!(cache.flush(Some(&"a".parse().unwrap())), 1);
+    assert_eq!(cache.size(), (entries - 1, bytes / entries * (entries - 1)));
+    fill(&cache, 201, 40_000, &at(0));
+    assert_eq!(
+        [0, b'a', 200].map(|number| holds(&cache, number)),
+        [false, false, true]
+    );
 }
 
 #[test]
@@ -169,16 +196,7 @@ fn a_thousand_busy_tenants_each_keep_a_share_and_together_stay_within_the_cache(
     let rules = valid_rules(&rules.to_string()).rules.into();
     let resources = Resources::default();
     let snapshot = Snapshot::default().next(1, Digest::default(), rules, &resources, CACHE_BYTES);
-    assert_eq!(
-        snapshot.cache_quota,
-        CACHE_BYTES / 1000,
-        "only caching tenants have a share"
-    );
-
-    let request = Request {
-        quota: snapshot.cache_quota,
-        ..at(0)
-    };
+    let request = at(0);
     let caching = snapshot
         .tenants
         .iter()

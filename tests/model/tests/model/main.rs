@@ -8,6 +8,7 @@ mod chains;
 mod checks;
 mod layers;
 mod limits;
+mod neighbours;
 mod parsers;
 mod policy_inputs;
 mod readiness;

@@ -241,7 +241,7 @@ impl Subject for Send<'_> {
             "send" => self.number.to_string(),
             "connection" => (connection.index + 1).to_string(),
             "told" => or_none(self.query.told()),
-            "source" => or_none(connection.addresses().map(|(source, _)| source.ip())),
+            "source" => or_none(self.query.addresses().map(|(source, _)| source.ip())),
             "at" => since_start(self.query.at),
             "worker" => connection.worker.to_string(),
             _ => return self.query.view().fact(fact),

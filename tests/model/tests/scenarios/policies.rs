@@ -55,7 +55,7 @@ enum Hook {
 fn read_result(step: &mut Step) -> Result<PolicyResult> {
     let verdict = match step.right.word("the verdict after =>")?.as_str() {
         "pass" => Verdict::Pass,
-        "pool" => Verdict::Pool(step.right.word("the pool")?),
+        "pool" => Verdict::Pool(step.right.word("the pool")?.into()),
         "drop" => Verdict::Drop,
         "truncate" => Verdict::Truncate,
         "refuse" => Verdict::Refuse {

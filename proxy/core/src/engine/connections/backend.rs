@@ -4,11 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashMap;
-
 use super::WorkerIndex;
 use crate::engine::io::ConnectionId;
 use crate::ids::TenantSerial;
+use crate::shares::Holdings;
 use crate::snapshot::{Backend, CompiledBackend, Liveness};
 use crate::time::Time;
 
@@ -35,8 +34,8 @@ pub(in crate::engine) struct BackendState {
     worker: WorkerIndex,
     /// Oldest first. UDP sockets are no connections: they have no cap, and are not here.
     connections: Vec<ConnectionId>,
-    /// How many of them each tenant has; `None` stands for those that tenants share. No count is 0.
-    connections_of: HashMap<Option<TenantSerial>, u32>,
+    /// How many of them each tenant has; `None` stands for those that tenants share.
+    holdings: Holdings<Option<TenantSerial>>,
     /// Until then this worker opens no connection, to let another worker have one.
     yields_until: Time,
     /// With fewer connections than workers: since when this one has had one, or one after another.
@@ -57,7 +56,7 @@ impl BackendState {
             max_connections: compiled.max_connections,
             worker,
             connections: Vec::new(),
-            connections_of: HashMap::new(),
+            holdings: Holdings::default(),
             yields_until: Time::default(),
             holding_since: None,
             outstanding: 0,
@@ -85,6 +84,11 @@ impl BackendState {
         !self.liveness().is_down() && !self.has_just_failed(now)
     }
 
+    /// Whether it passes its health checks, and has lately replied to anything at all.
+    pub fn seems_well(&self, now: Time) -> bool {
+        !self.liveness().is_down() && now - self.replied_at <= SILENCE
+    }
+
     /// Whether health checks and real queries agree that it does not reply.
     pub fn is_surely_dead(&self, now: Time) -> bool {
         self.liveness() == Liveness::Dead && now - self.replied_at > SILENCE
@@ -110,7 +114,7 @@ impl BackendState {
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        self.connections.is_empty() && self.connections_of.is_empty() && self.outstanding == 0
+        self.connections.is_empty() && self.holdings.total() == 0 && self.outstanding == 0
     }
 
     pub(super) fn record_send(&mut self) {
@@ -149,8 +153,8 @@ impl BackendState {
         &self.connections
     }
 
-    pub(super) fn connections_of(&self, tenant: Option<TenantSerial>) -> u32 {
-        self.connections_of.get(&tenant).copied().unwrap_or(0)
+    pub(super) fn holdings(&self) -> &Holdings<Option<TenantSerial>> {
+        &self.holdings
     }
 
     /// This worker's equal part of the cap, but at least one.
@@ -160,6 +164,10 @@ impl BackendState {
         (self.max_connections / workers + remainder).max(1) as usize
     }
 
+    pub(super) fn is_at_limit(&self) -> bool {
+        self.connections.len() >= self.worker_limit()
+    }
+
     /// Whether the cap is below the number of workers, which must then pass connections around.
     pub(super) fn is_contended(&self) -> bool {
         self.max_connections < self.worker.workers
@@ -167,7 +175,7 @@ impl BackendState {
 
     /// Claims a connection that nobody holds. The caller must then open one.
     pub(super) fn try_claim(&mut self, now: Time) -> bool {
-        if self.connections.len() >= self.worker_limit() || self.is_yielding(now) {
+        if self.is_at_limit() || self.is_yielding(now) {
             return false;
         }
         let is_claimed = self.backend.claim_connection(self.max_connections);
@@ -184,18 +192,13 @@ impl BackendState {
 
     pub(super) fn add_connection(&mut self, id: ConnectionId, tenant: Option<TenantSerial>) {
         self.connections.push(id);
-        *self.connections_of.entry(tenant).or_default() += 1;
+        self.holdings.add(tenant, 1);
     }
 
     pub(super) fn remove_connection(&mut self, id: ConnectionId, tenant: Option<TenantSerial>) {
         self.connections.retain(|known| *known != id);
         self.backend.release_connection();
-        match self.connections_of.get_mut(&tenant) {
-            Some(count @ 2..) => *count -= 1,
-            _ => {
-                self.connections_of.remove(&tenant);
-            }
-        }
+        self.holdings.remove(tenant, 1);
     }
 
     /// Whether this worker must give up the contended connection that it holds.

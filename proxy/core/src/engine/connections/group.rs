@@ -35,18 +35,11 @@ impl Isolation {
 pub(in crate::engine) struct GroupKey {
     backend: BackendId,
     ids: IdPolicy,
-    /// Without one, all tenants share the group.
-    header: Option<Header>,
-}
-
-/// A PROXY header, and the tenant that it speaks for.
-#[derive(Clone, Copy, Eq, Hash, PartialEq)]
-struct Header {
-    tenant: TenantSlot,
-    /// An address may pass to another tenant, who must not get the connections that go with it.
-    serial: TenantSerial,
-    source: SocketAddr,
-    destination: SocketAddr,
+    /// Who is charged for its connections. Without one, all tenants share the group. An address may
+    /// pass to another tenant, who must not get the connections that go with it.
+    owner: Option<(TenantSlot, TenantSerial)>,
+    /// The source and destination in the PROXY header that starts each connection.
+    header: Option<(SocketAddr, SocketAddr)>,
 }
 
 impl GroupKey {
@@ -64,16 +57,23 @@ impl GroupKey {
             (_, Identity::Edns) => IdPolicy::SingleUse,
             _ => IdPolicy::Sequential,
         };
-        let header = header_addresses(pool.identity, client).map(|(source, destination)| Header {
-            tenant: tenant.slot,
-            serial: tenant.serial,
-            source,
-            destination,
-        });
+        // Each datagram has a header of its own.
+        let header = match transport {
+            BackendTransport::Udp => None,
+            _ => header_addresses(pool.identity, client),
+        };
         Self {
             backend,
             ids,
+            owner: header.map(|_| (tenant.slot, tenant.serial)),
             header,
+        }
+    }
+
+    /// Keeps a query off the connections that tenants share. On a UDP socket it holds up no other.
+    pub fn set_owner(&mut self, tenant: &CompiledTenant) {
+        if !self.is_datagram() {
+            self.owner = Some((tenant.slot, tenant.serial));
         }
     }
 
@@ -91,21 +91,21 @@ impl GroupKey {
 
     /// `None` if all tenants share the group.
     pub(super) fn tenant(&self) -> Option<TenantSerial> {
-        self.header.as_ref().map(|header| header.serial)
+        self.owner.map(|(_, serial)| serial)
     }
 
     /// Whether it belongs to a tenant that `snapshot` no longer has.
     pub(super) fn has_lost_tenant(&self, snapshot: &Snapshot) -> bool {
-        self.header.as_ref().is_some_and(|header| {
-            let tenant = snapshot.tenants.get(header.tenant);
-            tenant.is_none_or(|tenant| tenant.serial != header.serial)
+        self.owner.is_some_and(|(slot, serial)| {
+            let tenant = snapshot.tenants.get(slot);
+            tenant.is_none_or(|tenant| tenant.serial != serial)
         })
     }
 
     /// What each of the group's connections starts with; may be empty.
     pub(super) fn proxy_header(&self) -> Vec<u8> {
-        match &self.header {
-            Some(header) => crate::wire::proxy::header(header.source, header.destination),
+        match self.header {
+            Some((source, destination)) => crate::wire::proxy::header(source, destination),
             None => Vec::new(),
         }
     }

@@ -8,12 +8,13 @@
 
 mod backend;
 mod connection;
+mod descriptors;
 mod group;
 mod message_ids;
 mod sends;
 mod sharing;
-mod wait_queue;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,14 +26,15 @@ use slotmap::{SecondaryMap, SlotMap};
 use self::backend::BackendState;
 pub(super) use self::backend::FailedSend;
 use self::connection::Connection;
+use self::descriptors::Descriptors;
 use self::group::Group;
 pub(super) use self::group::{GroupKey, Isolation};
 use self::message_ids::Attempt;
 use self::sends::Sends;
-use self::wait_queue::WaitQueue;
 use super::io::{CloseMode, ConnectParams, ConnectionId, Io};
 use super::query::QueryId;
-use crate::ids::BackendSerial;
+use crate::ids::{BackendSerial, TenantSerial};
+use crate::shares::FairQueue;
 use crate::snapshot::Snapshot;
 use crate::stats::{Close, Stats};
 use crate::time::Time;
@@ -50,6 +52,9 @@ const DATAGRAM_SOCKET_LIFE: Duration = Duration::from_secs(1);
 const IDLE_LIFE: Duration = Duration::from_secs(20);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The groups that wait for a connection to one backend, by tenant.
+type WaitQueue = FairQueue<Option<TenantSerial>, GroupId>;
+
 /// Which of how many workers this is. Each gets an equal part of a backend's connections.
 #[derive(Clone, Copy)]
 pub struct WorkerIndex {
@@ -60,7 +65,7 @@ pub struct WorkerIndex {
 /// Writes queries out for their backends.
 pub(super) trait Encode {
     /// Appends `query` under the message ID `id`, with its length before it.
-    fn write_frame(&self, query: QueryId, id: u16, out: &mut Vec<u8>);
+    fn write_frame(&self, query: QueryId, id: u16, is_datagram: bool, out: &mut Vec<u8>);
 }
 
 /// A message whose ID was reserved on the connection that it came on.
@@ -111,6 +116,9 @@ pub(super) struct ConnectionPool {
     sends: SecondaryMap<QueryId, Sends>,
     /// Backends whose wait queue may be able to move.
     to_serve: Vec<BackendId>,
+    /// A query here may have ended, or been sent again, since.
+    displaced: VecDeque<Displaced>,
+    descriptors: Descriptors,
     next_queue_check: Time,
     next_idle_check: Time,
 }
@@ -129,6 +137,8 @@ impl ConnectionPool {
             connections: SlotMap::default(),
             sends: SecondaryMap::new(),
             to_serve: Vec::new(),
+            displaced: VecDeque::new(),
+            descriptors: Descriptors::new(),
             next_queue_check: Time::NEVER,
             next_idle_check: Time::NEVER,
         }
@@ -245,6 +255,24 @@ impl ConnectionPool {
         &self.sends[query]
     }
 
+    pub fn displace(&mut self, query: QueryId, isolation: Isolation) {
+        self.displaced.push_back(Displaced { query, isolation });
+    }
+
+    #[inline]
+    pub fn next_displaced(&mut self) -> Option<Displaced> {
+        loop {
+            let displaced = self.displaced.pop_front()?;
+            if self
+                .sends
+                .get(displaced.query)
+                .is_some_and(Sends::is_stranded)
+            {
+                return Some(displaced);
+            }
+        }
+    }
+
     /// Sends a query now, or has it wait for a connection.
     #[inline]
     pub fn submit(
@@ -290,6 +318,11 @@ impl ConnectionPool {
         }
         let group = self.groups.get(sends.waiting_in()?)?;
         Some((group.key.backend(), Isolation::Pipelined))
+    }
+
+    pub fn was_last_a_datagram(&self, query: QueryId) -> bool {
+        let last = self.sends[query].connections().last();
+        last.is_some_and(|(id, _)| self.connections[*id].is_datagram())
     }
 
     /// The query's backend, if that answers in order and has yet to answer an earlier query on the
@@ -425,7 +458,9 @@ impl ConnectionPool {
         if connection.output().is_empty() {
             io.wake(id);
         }
-        let write = |message_id, out: &mut _| encoder.write_frame(query, message_id, out);
+        let is_datagram = connection.is_datagram();
+        let write =
+            |message_id, out: &mut _| encoder.write_frame(query, message_id, is_datagram, out);
         let sequence = connection.send(query, isolation, &mut self.random, now, write);
         self.sends[query].record(id, sequence, now);
         self.backends[connection.backend()].record_send();
@@ -568,6 +603,8 @@ impl ConnectionPool {
             now,
         ));
         group.connections.push(id);
+        self.descriptors
+            .add(id, key.backend(), |id| self.connections.contains_key(*id));
         let backend = &mut self.backends[key.backend()];
         if !key.is_datagram() {
             backend.add_connection(id, key.tenant());
@@ -603,20 +640,20 @@ impl ConnectionPool {
         group.connections.retain(|known| *known != id);
         let backend = &mut self.backends[connection.backend()];
         backend.end_attempts(connection.outstanding());
+        self.descriptors.remove(connection.backend());
         if !connection.is_datagram() {
             backend.remove_connection(id, group.key.tenant());
             self.stats.closed[why as usize].add(1);
+            self.wait_queues[connection.backend()].end_turn(group.key.tenant());
             self.to_serve.push(connection.backend());
         }
-        let makes_way = why == Close::Evicted || connection.is_stalled();
-        io.close(
-            id,
-            if makes_way {
-                CloseMode::Reset
-            } else {
-                CloseMode::Graceful
-            },
-        );
+        // A graceful close keeps its port for a minute. Only closes for idleness are rare enough for that.
+        let mode = if why == Close::Idle && !backend.is_contended() {
+            CloseMode::Graceful
+        } else {
+            CloseMode::Reset
+        };
+        io.close(id, mode);
         self.update_group(group_id);
 
         let mut waiting = Vec::new();

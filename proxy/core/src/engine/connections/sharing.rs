@@ -1,12 +1,13 @@
-//! Shares a backend's `max_connections` among the groups that wait for one, and among workers.
+//! Shares a backend's `max_connections` among the tenants that wait for one, and among workers.
 
 use std::time::Duration;
 
 use super::backend::TIME_SLICE;
-use super::wait_queue::Holding;
-use super::{BackendId, ConnectionPool, Displaced, Encode, GroupId, Isolation};
+use super::connection::Connection;
+use super::{BackendId, ConnectionPool, Encode, GroupId, Isolation};
 use crate::engine::io::{ConnectionId, Io};
 use crate::engine::query::QueryId;
+use crate::ids::TenantSerial;
 use crate::stats::Close;
 use crate::time::Time;
 
@@ -17,26 +18,23 @@ const QUEUE_CHECK_INTERVAL: Duration = Duration::from_millis(4);
 /// reply.
 const MAX_DEDICATED_WITHOUT_REPLY: usize = 16;
 
-/// Whose busy connection may be taken.
+/// Whether the sends on a connection that is taken away are given back to their queries.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Victims {
-    Stalled,
-    /// Also one of a tenant that has several.
-    StalledOrExtra,
+pub(super) enum Refund {
+    Yes,
+    No,
 }
 
 impl ConnectionPool {
-    /// Serves one wait queue that may be able to move. Gives the queries whose connections that
-    /// took, or nothing if there was no such queue.
+    /// Serves one wait queue that may be able to move, and keeps to the limit on sockets. Gives
+    /// whether there may be more to do, such as displaced queries.
     #[inline]
-    pub fn serve_next_wait_queue(
-        &mut self,
-        io: &mut impl Io,
-        encoder: &impl Encode,
-        now: Time,
-    ) -> Option<Vec<Displaced>> {
-        let backend = self.to_serve.pop()?;
-        Some(self.serve_wait_queue(backend, io, encoder, now))
+    pub fn share_out(&mut self, io: &mut impl Io, encoder: &impl Encode, now: Time) -> bool {
+        if let Some(backend) = self.to_serve.pop() {
+            self.serve_wait_queue(backend, io, encoder, now);
+        }
+        self.close_excess_sockets(io);
+        !self.to_serve.is_empty() || !self.displaced.is_empty()
     }
 
     /// A connection of this group gave replies, so it may have room.
@@ -67,6 +65,14 @@ impl ConnectionPool {
         self.update_group(group);
     }
 
+    /// If the query waits for a connection, it gets the next one.
+    pub fn hurry(&mut self, query: QueryId) {
+        if let Some(id) = self.sends[query].waiting_in() {
+            let key = self.groups[id].key;
+            self.wait_queues[key.backend()].hurry(key.tenant(), &id);
+        }
+    }
+
     /// Puts a group in the wait queue if it has queries waiting, and removes it if it has nothing
     /// at all.
     pub(super) fn update_group(&mut self, id: GroupId) {
@@ -77,8 +83,7 @@ impl ConnectionPool {
         if group.has_waiting() {
             group.is_in_wait_queue = true;
             let backend = group.key.backend();
-            let holding = self.holding(id);
-            self.wait_queues[backend].push(holding, id);
+            self.wait_queues[backend].push(group.key.tenant(), id);
             self.to_serve.push(backend);
         } else if group.connections.is_empty() {
             self.group_ids.remove(&group.key);
@@ -88,7 +93,7 @@ impl ConnectionPool {
 
     /// Claims a connection that is free, or that the least recently used idle one holds.
     pub(super) fn claim_spare(&mut self, backend: BackendId, io: &mut impl Io, now: Time) -> bool {
-        if self.backends[backend].try_claim(now) {
+        if self.try_claim(backend, io, now) {
             return true;
         }
         let idle = self
@@ -99,6 +104,12 @@ impl ConnectionPool {
         };
         self.close(oldest, Close::Evicted, io);
         self.backends[backend].try_claim(now)
+    }
+
+    fn try_claim(&mut self, backend: BackendId, io: &mut impl Io, now: Time) -> bool {
+        !self.backends[backend].is_at_limit()
+            && self.may_add_socket(backend, io, now)
+            && self.backends[backend].try_claim(now)
     }
 
     /// Drains what is over this worker's part of the cap.
@@ -142,62 +153,61 @@ impl ConnectionPool {
         io: &mut impl Io,
         encoder: &impl Encode,
         now: Time,
-    ) -> Vec<Displaced> {
-        let mut displaced = Vec::new();
+    ) {
         // A swap may have removed the backend since it was noted.
         if !self.backends.contains_key(backend) {
-            return displaced;
+            return;
         }
-        let mut stuck_queues = 0;
-        while stuck_queues < 2 {
-            let queue = self.wait_queues[backend].alternate();
-            let has_moved = match self.wait_queues[backend].front(queue) {
-                Some(group) => self.serve_group(group, queue, &mut displaced, io, encoder, now),
-                None => false,
-            };
-            stuck_queues = if has_moved { 0 } else { stuck_queues + 1 };
+        let mut passed_over = 0;
+        while passed_over < self.wait_queues[backend].holders()
+            && let Some((tenant, &group)) = self.wait_queues[backend].front()
+        {
+            if self.serve_group(group, io, encoder, now) {
+                continue;
+            }
+            // One that holds less than this tenant may yet get a connection.
+            if self.backends[backend].holdings().of(tenant) == 0 {
+                break;
+            }
+            self.wait_queues[backend].end_turn(tenant);
+            passed_over += 1;
         }
         if !self.wait_queues[backend].is_empty() {
             self.check_queues_soon(now);
             self.end_a_time_slice(backend, io, now);
         }
-        displaced
     }
 
-    /// Serves the group at the front of `queue`, which cannot be removed while it is there. Gives
+    /// Serves the first waiting group of a tenant, which cannot be removed while it is that. Gives
     /// whether the queue moved.
     fn serve_group(
         &mut self,
         group: GroupId,
-        queue: Holding,
-        displaced: &mut Vec<Displaced>,
         io: &mut impl Io,
         encoder: &impl Encode,
         now: Time,
     ) -> bool {
-        let backend = self.groups[group].key.backend();
-        let holding = self.holding(group);
+        let key = self.groups[group].key;
+        let backend = key.backend();
         let stuck = self.send_waiting(group, io, encoder, now);
         if stuck == Some(Isolation::Dedicated)
             && self.without_reply(group) >= MAX_DEDICATED_WITHOUT_REPLY
         {
             // It queues again when one of those connections replies or closes.
-            self.leave_wait_queue(group, queue);
+            self.leave_wait_queue(group);
             return true;
         }
-        // A tenant that has got a connection while it waited as one without goes to the other
-        // queue.
-        let has_changed_queue = queue == Holding::None && holding == Holding::Some;
-        if stuck.is_some() && !has_changed_queue {
-            let victims = match queue {
-                Holding::None => Victims::StalledOrExtra,
-                Holding::Some => Victims::Stalled,
-            };
+        if stuck.is_some() {
             if !self.claim_spare(backend, io, now) {
-                let Some(victim) = self.victim(backend, victims) else {
+                let Some(victim) = self.victim(backend, key.tenant()) else {
                     return false;
                 };
-                displaced.extend(self.evict(victim, io));
+                let refund = if self.connections[victim].is_stalled() {
+                    Refund::No
+                } else {
+                    Refund::Yes
+                };
+                self.evict(victim, refund, io);
                 if !self.backends[backend].try_claim(now) {
                     return false;
                 }
@@ -205,15 +215,15 @@ impl ConnectionPool {
             self.open(group, io, now);
             self.send_waiting(group, io, encoder, now);
         }
-        self.leave_wait_queue(group, queue);
+        self.leave_wait_queue(group);
         self.update_group(group);
         true
     }
 
-    fn leave_wait_queue(&mut self, id: GroupId, queue: Holding) {
+    fn leave_wait_queue(&mut self, id: GroupId) {
         let group = &mut self.groups[id];
         group.is_in_wait_queue = false;
-        self.wait_queues[group.key.backend()].pop(queue);
+        self.wait_queues[group.key.backend()].pop_of(group.key.tenant());
     }
 
     /// Sends what the group's connections can take. Gives the first isolation that still has to
@@ -242,14 +252,16 @@ impl ConnectionPool {
         stuck
     }
 
-    /// The busy connection that is cheapest to take: a stalled one first, then the least busy.
-    fn victim(&self, id: BackendId, victims: Victims) -> Option<ConnectionId> {
-        let backend = &self.backends[id];
+    /// The busy connection that `asker` may take at the least cost: a stalled one, unless its tenant
+    /// holds less than `asker`, and else the least busy of the largest holder.
+    fn victim(&self, id: BackendId, asker: Option<TenantSerial>) -> Option<ConnectionId> {
+        let holdings = self.backends[id].holdings();
+        let largest = holdings.gives_way_to(asker);
         let gives_way = |id: &ConnectionId| {
             let connection = &self.connections[*id];
-            let tenant = self.groups[connection.group()].key.tenant();
-            connection.is_stalled()
-                || (victims == Victims::StalledOrExtra && backend.connections_of(tenant) > 1)
+            let tenant = || self.groups[connection.group()].key.tenant();
+            largest.is_some_and(|largest| largest == tenant())
+                || (connection.is_stalled() && holdings.of(tenant()) >= holdings.of(asker))
         };
         self.connections_to(id).filter(gives_way).min_by_key(|id| {
             let connection = &self.connections[*id];
@@ -257,28 +269,27 @@ impl ConnectionPool {
         })
     }
 
-    /// Closes a busy connection. Gives the queries that must be sent again.
-    fn evict(&mut self, id: ConnectionId, io: &mut impl Io) -> Vec<Displaced> {
+    /// Closes a busy connection, and has its queries sent again.
+    pub(super) fn evict(&mut self, id: ConnectionId, refund: Refund, io: &mut impl Io) {
         let isolation = self.connections[id].isolation();
-        let was_stalled = self.connections[id].is_stalled();
-        let mut displaced = Vec::new();
         for query in self.close(id, Close::Evicted, io) {
-            let sends = &mut self.sends[query];
-            if !was_stalled {
-                sends.refund();
+            if refund == Refund::Yes {
+                self.sends[query].refund();
             }
-            if sends.is_stranded() && sends.left() > 0 {
-                displaced.push(Displaced { query, isolation });
+            if self.sends[query].left() > 0 {
+                self.displace(query, isolation);
             }
         }
-        displaced
     }
 
-    /// Drains the connection that has been held longest, unless enough are draining already.
+    /// Drains the connection that a largest holder has had longest, unless enough are draining
+    /// already.
     fn end_a_time_slice(&mut self, backend: BackendId, io: &mut impl Io, now: Time) {
         let is_draining = |id: &ConnectionId| self.connections[*id].is_draining();
         let draining = self.connections_to(backend).filter(is_draining).count();
-        let oldest = self.connections_to(backend).find(|id| !is_draining(id));
+        let oldest = self
+            .connections_to(backend)
+            .find(|id| !is_draining(id) && self.is_of_largest_holder(&self.connections[*id]));
         if let Some(oldest) = oldest
             && self.connections[oldest].age(now) >= TIME_SLICE
             && draining < self.wait_queues[backend].len()
@@ -308,12 +319,11 @@ impl ConnectionPool {
         self.next_queue_check = self.next_queue_check.min(now + QUEUE_CHECK_INTERVAL);
     }
 
-    fn holding(&self, group: GroupId) -> Holding {
-        let key = &self.groups[group].key;
-        match self.backends[key.backend()].connections_of(key.tenant()) {
-            0 => Holding::None,
-            _ => Holding::Some,
-        }
+    /// Whether no tenant has more connections to its backend than this one's.
+    pub(super) fn is_of_largest_holder(&self, connection: &Connection) -> bool {
+        let holdings = self.backends[connection.backend()].holdings();
+        let held = holdings.of(self.groups[connection.group()].key.tenant());
+        holdings.largest().is_some_and(|(_, most)| held == most)
     }
 
     /// Oldest first.

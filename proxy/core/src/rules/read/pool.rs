@@ -86,11 +86,6 @@ fn pool<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Option<Pool
 
 fn check_combination<'d>(reader: &mut RulesReader<'d, '_>, fields: &Fields<'d>, pool: &Pool) {
     let identity = pool.identity;
-    if pool.transport == BackendTransport::Udp && identity.uses_header() {
-        let cause = format!("identity \"{identity}\" sends a PROXY header, which needs a stream");
-        let fix = "use transport = \"tcp\", or set identity to \"edns\" or \"none\"";
-        reader.problem(fields.place_of("transport"), cause, fix);
-    }
     if identity == Identity::Edns && pool.edns.is_none() {
         let cause = "identity \"edns\" needs an option code and a key";
         let fix = "add edns = { code = 65431, key = \"backends\" }";

@@ -248,7 +248,7 @@ fn random_pool(random: &mut Rng) -> Value {
         "backends": backends,
         "identity": identity,
         "edns": (identity == "edns").then(|| json!({ "code": KEYED_CODE, "key": KEY })),
-        "transport": if identity == "edns" && random.bool() { "udp" } else { "tcp" },
+        "transport": if random.u8(..3) == 0 { "udp" } else { "tcp" },
         "balance": pick(random, &["least-outstanding", "round-robin", "failover", "hash"]),
         "max_connections": pick(random, &[1, 2, 3, 128, 128]),
         "cache": random.bool(),
