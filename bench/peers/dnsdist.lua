@@ -1,7 +1,7 @@
 -- dnsdist for the benchmark, tuned for one core. The harness sets these variables:
 --   PORT, TRANSPORT   where and how it listens
 --   BACKEND           the backend's address
---   WORDS             any of: proxy (PROXY v2 over TCP, in place of the client's own transport), lua, cache
+--   WORDS             any of: proxy (PROXY v2, over TCP unless with udp), udp, tenants, lua, cache
 --   FILES             the directory of its certificate
 local function has(word)
   return os.getenv("WORDS"):find(word) ~= nil
@@ -34,12 +34,24 @@ end
 newServer({
   address = os.getenv("BACKEND"),
   useProxyProtocol = has("proxy"),
-  tcpOnly = has("proxy"),
+  tcpOnly = has("proxy") and not has("udp"),
+  pool = has("tenants") and "main" or "",
   maxInFlight = 1000,
 }):setUp()
 
 if has("cache") then
   getPool(""):setCache(newPacketCache(100000))
+end
+
+if has("tenants") then
+  -- Its fastest way to do what namegate's rules do: one tree holds all 1,000 tenants' addresses.
+  local tenants, zones = newNMG(), newSuffixMatchNode()
+  for host = 1, 1000 do
+    tenants:addMask(string.format("127.1.%d.%d", math.floor(host / 256), host % 256))
+  end
+  zones:add("bench.test")
+  addAction(QTypeRule(DNSQType.ANY), RCodeAction(DNSRCode.REFUSED))
+  addAction(AndRule({ NetmaskGroupRule(tenants, false), SuffixMatchNodeRule(zones) }), PoolAction("main"))
 end
 
 if has("lua") then

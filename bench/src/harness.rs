@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::load::{Pace, Plan, Server, read_queries};
 use crate::machine::{self, Cores};
-use crate::servers::backend::{Backend, KEY, KEYED_CODE};
+use crate::servers::backend::{Backend, Faults, KEY, KEYED_CODE};
 
 pub struct Harness {
     pub namegate: PathBuf,
@@ -32,6 +32,8 @@ pub struct Subject {
     directory: TempDir,
     pub port: u16,
     pub transport: Transport,
+    /// What `ulimit` is given before namegate starts.
+    pub ulimit: Option<String>,
 }
 
 pub fn tenant_address(index: usize) -> Ipv4Addr {
@@ -83,7 +85,7 @@ pub fn rules(backend: SocketAddr, tenants: usize, mut pool: Value) -> Value {
 
 impl Harness {
     pub fn backend(&self) -> anyhow::Result<Backend> {
-        Backend::start(free_port())
+        Backend::start((Ipv4Addr::LOCALHOST, free_port()).into(), Faults::default())
     }
 
     /// 512 queries in flight from 32 sockets, spread evenly over the tenants.
@@ -102,6 +104,7 @@ impl Harness {
             duration: self.duration,
             timeout: Duration::from_millis(2500),
             is_fresh: false,
+            is_stub: false,
         }
     }
 
@@ -130,6 +133,12 @@ impl Harness {
 
     pub fn namegate_command(&self, subject: &Subject, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.namegate);
+        if let Some(limit) = &subject.ulimit {
+            command = Command::new("sh");
+            command
+                .args(["-ec", &format!("ulimit {limit}; exec \"$0\" \"$@\"")])
+                .arg(&self.namegate);
+        }
         command
             .args(arguments)
             .env("NAMEGATE_CONFIG", "namegate.json")
@@ -252,6 +261,7 @@ impl Subject {
             directory: tempfile::tempdir_in(parent)?,
             port: free_port(),
             transport,
+            ulimit: None,
         };
         let (certificate, key) = namegate::tls::self_signed(&["localhost"])?;
         subject
@@ -266,6 +276,22 @@ impl Subject {
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> anyhow::Result<()> {
         Ok(std::fs::write(self.path(name), contents)?)
+    }
+
+    /// Has namegate listen for `transport` too, on the next port.
+    pub fn add_listener(&self, transport: Transport) -> anyhow::Result<()> {
+        let mut settings: Value =
+            serde_json::from_slice(&std::fs::read(self.path("namegate.json"))?)?;
+        let other =
+            json!({ "address": format!("0.0.0.0:{}", self.port + 1), "protocols": [transport] });
+        settings["listen"] = json!([settings["listen"][0], other]);
+        self.write("namegate.json", settings.to_string())
+    }
+
+    pub fn metrics_address(&self) -> anyhow::Result<SocketAddr> {
+        let status: Value =
+            serde_json::from_str(&self.call("GET", "/v1/status", String::new())?)?;
+        Ok(serde_json::from_value(status["metrics"].clone())?)
     }
 
     fn spawn(&mut self, command: &mut Command) -> anyhow::Result<()> {

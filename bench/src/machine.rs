@@ -1,5 +1,9 @@
 //! What Linux says of processes and cores.
 
+use std::fmt::Display;
+use std::io::{Read, Write};
+use std::process::{Child, Command, Stdio};
+
 use anyhow::{Context, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -35,20 +39,63 @@ pub fn pin(cores: &[usize]) -> anyhow::Result<()> {
 }
 
 /// User and system time of `/proc/TASK`, where the task is a process's ID or `self/task/ID`.
-pub fn cpu_seconds(task: impl std::fmt::Display) -> anyhow::Result<f64> {
+pub fn cpu_seconds(task: impl Display) -> anyhow::Result<f64> {
+    Ok(times(task)?.iter().sum())
+}
+
+/// The kernel divides CPU time between user and system by sampling, so this is the rougher figure.
+pub fn user_seconds(task: impl Display) -> anyhow::Result<f64> {
+    Ok(times(task)?[0])
+}
+
+fn times(task: impl Display) -> anyhow::Result<Vec<f64>> {
     let stat = std::fs::read_to_string(format!("/proc/{task}/stat"))?;
     let after_name = stat.rsplit(") ").next().unwrap_or_default();
-    let ticks = after_name
-        .split(' ')
-        .skip(11)
-        .take(2)
-        .map(str::parse::<f64>)
-        .sum::<Result<f64, _>>()?;
-    Ok(ticks / rustix::param::clock_ticks_per_second() as f64)
+    let ticks_per_second = rustix::param::clock_ticks_per_second() as f64;
+    let ticks = after_name.split(' ').skip(11).take(2);
+    ticks
+        .map(|ticks| Ok(ticks.parse::<f64>()? / ticks_per_second))
+        .collect()
+}
+
+/// `perf`, while it counts one process's system calls.
+pub struct SystemCalls(Child);
+
+impl SystemCalls {
+    pub fn start(process: u32) -> Option<Self> {
+        let mut perf = Command::new("perf")
+            .args([
+                "stat",
+                "-x,",
+                "-e",
+                "raw_syscalls:sys_enter",
+                "-p",
+                &process.to_string(),
+                "cat",
+            ])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .ok()?;
+        // It counts for as long as `cat` runs.
+        perf.stdin.as_mut()?.write_all(b"\n").ok()?;
+        perf.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
+        Some(Self(perf))
+    }
+
+    pub fn finish(self) -> Option<f64> {
+        let report = self.0.wait_with_output().ok()?.stderr;
+        String::from_utf8_lossy(&report)
+            .split(',')
+            .next()?
+            .parse()
+            .ok()
+    }
 }
 
 /// A number from `/proc/TASK/status`.
-pub fn status(task: impl std::fmt::Display, key: &str) -> anyhow::Result<f64> {
+pub fn status(task: impl Display, key: &str) -> anyhow::Result<f64> {
     let text = std::fs::read_to_string(format!("/proc/{task}/status"))?;
     let line = text
         .lines()

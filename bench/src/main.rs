@@ -4,6 +4,7 @@ mod cases;
 mod harness;
 mod load;
 mod machine;
+mod network;
 mod report;
 mod servers;
 mod sys;
@@ -38,6 +39,10 @@ enum Helper {
         #[arg(long)]
         gso: bool,
     },
+    UdpRelay {
+        port: u16,
+        backend: SocketAddr,
+    },
     QuicEcho {
         port: u16,
     },
@@ -58,6 +63,9 @@ fn main() -> anyhow::Result<()> {
                 Datagrams::default()
             };
             servers::relay::serve(port, backend, replies)
+        }
+        Command::Helper(Helper::UdpRelay { port, backend }) => {
+            servers::relay::serve_over_udp(port, backend)
         }
         Command::Helper(Helper::QuicEcho { port }) => servers::quic_echo::serve(port),
         Command::Helper(Helper::Steps { step, namegate }) => {

@@ -1,4 +1,4 @@
-//! Open-loop runs: latency against load, overload, and what one tenant costs another.
+//! Open-loop runs: latency against load, and overload.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::throughput::Program;
 use super::{Suite, checked, warmed};
 use crate::harness;
-use crate::load::{self, LoadStats, Pace, Plan, Server};
+use crate::load::{Pace, Plan, Server};
 
 pub const RATES: [u32; 6] = [1000, 5000, 10_000, 25_000, 50_000, 100_000];
 
@@ -106,8 +106,13 @@ pub fn overload(
         };
         let peak = checked(warmed(&plan)?.run()?)?.rate();
 
-        let accounted =
-            || subject.total(&["namegate_queries_total", "namegate_kernel_drops_total"]);
+        let accounted = || {
+            subject.total(&[
+                "namegate_queries_total",
+                "namegate_kernel_drops_total",
+                "namegate_clients_shed_total",
+            ])
+        };
         let before = accounted()?;
         let stats = checked(
             Plan {
@@ -128,71 +133,6 @@ pub fn overload(
             stats.errors as f64 / stats.seconds / peak,
         );
         row.add("uncounted", stats.sent as f64 - (accounted()? - before));
-    }
-    Ok(())
-}
-
-/// A quiet tenant asks 2,000 queries a second, alone and then beside one that misbehaves.
-pub fn neighbours(
-    Suite {
-        harness,
-        results,
-        options,
-        ..
-    }: &mut Suite<'_>,
-) -> anyhow::Result<()> {
-    let backend = harness.backend()?;
-    let mut rules = harness::rules(backend.address, 4, json!({}));
-    rules["tenants"]["t1"]["limits"] = json!({ "qps": 2000 });
-    // Which tenant, what it asks, and how often.
-    let mut troubles = vec![
-        ("flood", "floods at ten times its limit", 1, "www", 20_000),
-        ("hang", "has a backend that hangs", 2, "hang", 2000),
-    ];
-    match &options.misbehaving {
-        Some(module) => {
-            rules["tenants"]["t3"]["policies"] =
-                json!([{ "name": "bad", "module": std::path::absolute(module)? }]);
-            troubles.extend([
-                ("loop", "has a policy that loops for ever", 3, "loop", 2000),
-                (
-                    "burn",
-                    "has a policy that burns just under its fuel",
-                    3,
-                    "burn",
-                    2000,
-                ),
-                ("eat", "has a policy that eats memory", 3, "eat", 2000),
-                ("log", "has a policy that floods the log", 3, "log", 2000),
-            ]);
-        }
-        None => results.leave_out("the misbehaving policy"),
-    }
-    for (id, title, tenant, label, rate) in troubles {
-        let subject = harness.namegate(Udp, 1, &rules)?;
-        let everyone = Plan {
-            connections: 4,
-            ..harness.plan(&subject, 4)
-        };
-        let quiet = Plan {
-            servers: vec![everyone.servers[0]],
-            ..at(2000, &everyone)
-        };
-        let noisy = Plan {
-            servers: vec![everyone.servers[tenant]],
-            queries: harness::queries(label),
-            ..at(rate, &everyone)
-        };
-        let alone = checked(warmed(&quiet)?.run()?)?;
-        let beside: LoadStats = checked(load::run_together(&[&quiet, &noisy])?.remove(0))?;
-        let mut row = results.row(
-            "Beside a bad neighbour",
-            &format!("neighbour-{id}"),
-            title.into(),
-        );
-        row.add("p99 µs alone", alone.micros(0.99))
-            .add("p99 µs beside", beside.micros(0.99));
-        row.add("unanswered", (beside.lost + beside.errors) as f64);
     }
     Ok(())
 }

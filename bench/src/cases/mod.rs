@@ -2,7 +2,9 @@
 //! that a noisy minute falls on every program alike.
 
 mod applies;
+mod headline;
 mod latency;
+mod neighbours;
 mod policies;
 mod sharing;
 pub mod steps;
@@ -24,7 +26,7 @@ pub struct Options {
     /// One short round without the slowest cases, in about two minutes
     #[arg(long)]
     quick: bool,
-    /// Only the sections or throughput cases whose names start like this; may be repeated
+    /// Only the sections or cases whose names start like this; may be repeated
     #[arg(long, value_name = "NAME")]
     only: Vec<String>,
     /// [default: 5, or 1 with --quick]
@@ -56,20 +58,25 @@ pub struct Suite<'a> {
 
 type Section = fn(&mut Suite<'_>) -> anyhow::Result<()>;
 
-const SECTIONS: [(&str, Section); 12] = [
+const SECTIONS: [(&str, Section); 14] = [
+    ("headline", headline::run),
     ("throughput", throughput::run),
     ("dnsperf", throughput::cross_check),
     ("latency", latency::against_load),
     ("overload", latency::overload),
-    ("neighbours", latency::neighbours),
+    ("neighbours", neighbours::run),
     ("idle", applies::idle),
     ("applies", applies::run),
     ("swaps", applies::swaps),
     ("policies", policies::run),
+    ("settings", policies::own_settings),
     ("modules", policies::many_modules),
     ("steps", steps::run),
     ("sharing", sharing::run),
 ];
+
+/// These are always entered, since `--only` can name their cases.
+const WITH_CASES: [&str; 3] = ["headline", "throughput", "neighbours"];
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
     let may_enter = |root: &PathBuf| {
@@ -112,7 +119,7 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         eprintln!("round {round} of {rounds}");
         for (name, section) in SECTIONS
             .into_iter()
-            .filter(|(name, _)| *name == "throughput" || options.wants(name))
+            .filter(|(name, _)| WITH_CASES.contains(name) || options.wants(name))
         {
             section(&mut suite).with_context(|| format!("in the section {name}"))?;
         }

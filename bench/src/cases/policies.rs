@@ -9,7 +9,8 @@ use namegate_sandbox::builtin_bytes;
 use serde_json::{Value, json};
 
 use super::applies::{apply, millis};
-use super::{Suite, checked, warmed};
+use super::headline::Cost;
+use super::{Suite, warmed};
 use crate::harness;
 
 pub fn million_names() -> String {
@@ -79,23 +80,49 @@ pub fn run(
     )?;
     let plan = harness.plan(&subject, tenants);
     let plan = warmed(&plan)?;
-    let before = subject.cpu_seconds()?;
-    let stats = checked(plan.run()?)?;
+    let cost = Cost::of(&subject, plan)?;
     let mappings = std::fs::read_to_string(format!("/proc/{}/maps", subject.id()))?
         .lines()
         .count();
     let mut row = results.row(
         "Policies at scale",
         &format!("own-{tenants}"),
-        format!("{tenants} tenants, each with its own policy"),
+        format!("{tenants} tenants, each with its own module"),
     );
     row.add("apply ms", took)
         .add("MiB", subject.peak_mib()?)
         .add("mappings", mappings as f64);
-    row.add(
-        "CPU µs",
-        (subject.cpu_seconds()? - before) * 1e6 / stats.right as f64,
-    );
+    row.add("CPU µs", cost.cpu_micros);
+    Ok(())
+}
+
+/// Every tenant is asked as often as any other, so that all their settings are in use.
+pub fn own_settings(suite: &mut Suite<'_>) -> anyhow::Result<()> {
+    let backend = suite.harness.backend()?;
+    let sizes: &[usize] = if suite.options.quick {
+        &[1000]
+    } else {
+        &[10_000, 100_000]
+    };
+    for &tenants in sizes {
+        let shared = harness::rules(backend.address, tenants, json!({ "transport": "udp" }));
+        let own = with_own_policies(shared.clone(), |_| "builtin:router".into());
+        for (id, title, rules) in [
+            ("shared", "one `builtin:router` for all", shared),
+            ("own", "each with its own settings for it", own),
+        ] {
+            let subject = suite.harness.namegate(Udp, 1, &rules)?;
+            let plan = suite.harness.plan(&subject, tenants).with_stub_clients();
+            let cost = Cost::of(&subject, warmed(&plan)?)?;
+            let mut row = suite.results.row(
+                "Policies at scale",
+                &format!("settings-{id}-{tenants}"),
+                format!("{tenants} tenants, {title}"),
+            );
+            row.add("MiB", subject.peak_mib()?)
+                .add("CPU µs", cost.cpu_micros);
+        }
+    }
     Ok(())
 }
 

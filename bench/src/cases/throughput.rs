@@ -21,6 +21,7 @@ pub enum Program {
     Dnsdist(&'static str),
     Relay,
     RelayWithGso,
+    RelayOverUdp,
     QuicEcho,
 }
 
@@ -214,18 +215,18 @@ fn cases() -> Vec<Case> {
 }
 
 impl Program {
-    fn name(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
             Self::Namegate(_) => "namegate",
             Self::Dnsdist(_) => "dnsdist",
-            Self::Relay => "bare relay",
+            Self::Relay | Self::RelayOverUdp => "bare relay",
             Self::RelayWithGso => "bare relay with GSO",
             Self::QuicEcho => "quinn echo",
         }
     }
 
     /// What the backend learns.
-    fn tells(&self) -> &'static str {
+    pub fn tells(&self) -> &'static str {
         match self {
             Self::Namegate(pool) => match pool["identity"].as_str() {
                 None => "tenant",
@@ -236,6 +237,7 @@ impl Program {
             },
             Self::Dnsdist(words) if words.contains("proxy") => "tenant, client, port",
             Self::Relay | Self::RelayWithGso => "tenant",
+            Self::RelayOverUdp => "tenant, client, port",
             Self::Dnsdist(_) | Self::QuicEcho => "nothing",
         }
     }
@@ -257,6 +259,9 @@ impl Program {
             Self::Relay => Some(harness.helper(transport, "relay", &[backend.to_string()])?),
             Self::RelayWithGso => {
                 Some(harness.helper(transport, "relay", &[backend.to_string(), "--gso".into()])?)
+            }
+            Self::RelayOverUdp => {
+                Some(harness.helper(transport, "udp-relay", &[backend.to_string()])?)
             }
             Self::QuicEcho => Some(harness.helper(transport, "quic-echo", &[])?),
         };

@@ -113,6 +113,7 @@ impl Arguments {
             duration: Duration::from_secs(self.seconds.into()),
             timeout: Duration::from_secs(5),
             is_fresh: self.fresh,
+            is_stub: false,
         };
         let started = Instant::now();
         let cpu = cpu_seconds("self")?;

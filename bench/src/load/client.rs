@@ -101,6 +101,7 @@ impl Client {
             transport,
             servers,
             queries,
+            is_stub,
             ..
         } = self.plan();
         let mut window = self.window.borrow_mut();
@@ -115,7 +116,8 @@ impl Client {
             } else {
                 self.index
             } % servers.len();
-            let query = (count / servers.len() + server) % queries.len();
+            let passes = if *is_stub { 0 } else { count / servers.len() };
+            let query = (passes + server) % queries.len();
             send(
                 window.first_id.wrapping_add(window.sent.len() as u16),
                 &queries[query],
@@ -173,7 +175,12 @@ impl Client {
     }
 
     fn replace(&self, now: Instant) {
-        if self.run.is_sending.get() && matches!(self.plan().pace, Pace::Closed { .. }) {
+        if !self.run.is_sending.get() || matches!(self.plan().pace, Pace::Open { .. }) {
+            return;
+        }
+        if self.plan().is_stub {
+            self.run.make_next_due(now);
+        } else {
             self.make_due(now);
         }
     }

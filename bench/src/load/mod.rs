@@ -2,11 +2,12 @@
 
 mod arguments;
 mod client;
+mod stubs;
 mod transports;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -38,6 +39,8 @@ pub struct Plan {
     pub timeout: Duration,
     /// Each query gets a socket or a connection of its own.
     pub is_fresh: bool,
+    /// Each query leaves from the next socket, and each entry of `servers` keeps to one query.
+    pub is_stub: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +90,18 @@ struct Run {
     stats: RefCell<LoadStats>,
     is_sending: Cell<bool>,
     answered_at: Cell<Instant>,
+    clients: OnceCell<Weak<[Rc<Client>]>>,
+    next_client: Cell<usize>,
+}
+
+impl Run {
+    /// Clients take turns.
+    fn make_next_due(&self, at: Instant) {
+        if let Some(clients) = self.clients.get().and_then(Weak::upgrade) {
+            let index = self.next_client.replace(self.next_client.get() + 1);
+            clients[index % clients.len()].make_due(at);
+        }
+    }
 }
 
 /// Runs the plans at the same time.
@@ -127,10 +142,13 @@ async fn drive(plan: Plan) -> anyhow::Result<LoadStats> {
         stats,
         is_sending: true.into(),
         answered_at: Instant::now().into(),
+        clients: OnceCell::new(),
+        next_client: Cell::new(0),
     });
     let clients: Rc<[_]> = (0..run.plan.connections)
         .map(|index| Rc::new(Client::new(run.clone(), index)))
         .collect();
+    run.clients.get_or_init(|| Rc::downgrade(&clients));
     for client in clients.iter() {
         let opened = timeout(Duration::from_secs(10), transports::open(client.clone())).await;
         opened
@@ -142,12 +160,12 @@ async fn drive(plan: Plan) -> anyhow::Result<LoadStats> {
     let started = Instant::now();
     match run.plan.pace {
         Pace::Closed { in_flight } => {
-            for client in clients.iter().cycle().take(in_flight) {
-                client.make_due(started);
+            for _ in 0..in_flight {
+                run.make_next_due(started);
             }
         }
         Pace::Open { rate } => {
-            spawn_local(keep_schedule(run.clone(), clients.clone(), rate));
+            spawn_local(keep_schedule(run.clone(), rate));
         }
     }
     loop {
@@ -170,18 +188,18 @@ async fn drive(plan: Plan) -> anyhow::Result<LoadStats> {
 }
 
 /// tokio's timers tick once a millisecond, which would show in every latency.
-async fn keep_schedule(run: Rc<Run>, clients: Rc<[Rc<Client>]>, rate: f64) -> anyhow::Result<()> {
+async fn keep_schedule(run: Rc<Run>, rate: f64) -> anyhow::Result<()> {
     let started = Instant::now();
     let timer = crate::sys::ticker(Duration::from_secs_f64(1.0 / rate).max(SHORTEST_TICK))?;
     let mut ticks = tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(timer)?;
     let mut schedule = (1u64..)
         .map(|count| started + Duration::from_secs_f64(count as f64 / rate))
         .peekable();
-    let mut rotation = clients.iter().cycle();
+
     while ticks.read(&mut [0; 16]).await.is_ok() && run.is_sending.get() {
         let now = Instant::now();
         while let Some(due) = schedule.next_if(|due| *due <= now) {
-            rotation.next().context("there is no client")?.make_due(due);
+            run.make_next_due(due);
         }
         tokio::task::yield_now().await;
     }

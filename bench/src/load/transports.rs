@@ -140,11 +140,7 @@ async fn one_by_one(client: Rc<Client>, mut shared: Option<Connection>) {
             shared = Some(reconnect(|| target.connect()).await);
         }
         client.issue(|id, query, address| {
-            let handle = match &shared {
-                Some(Connection::Quic(connection)) => Some(Connection::Quic(connection.clone())),
-                Some(Connection::Http(sender)) => Some(Connection::Http(sender.clone())),
-                _ => None,
-            };
+            let handle = shared.as_ref().and_then(Connection::share);
             let client = client.clone();
             let query = query.to_vec();
             let endpoint = endpoint.clone();

@@ -71,8 +71,19 @@ fn number(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
+/// The median, with the lowest and highest where they differ.
+fn spread(values: &[f64]) -> String {
+    let values = sorted(values);
+    let [low, median, high] = [0, values.len() / 2, values.len() - 1].map(|at| number(values[at]));
+    if low == high {
+        median
+    } else {
+        format!("{median} ({low} to {high})")
+    }
+}
+
 impl Row {
-    /// The median, with the lowest and highest where they differ. For words, the most frequent.
+    /// For words, the most frequent.
     fn cell(&self, column: &str) -> String {
         if let Some(words) = self.words.get(column) {
             let frequency = |word: &&&str| words.iter().filter(|other| other == word).count();
@@ -83,16 +94,10 @@ impl Row {
                 .unwrap_or_default()
                 .into();
         }
-        let Some(values) = self.figures.get(column).map(|values| sorted(values)) else {
-            return String::new();
-        };
-        let [low, median, high] =
-            [0, values.len() / 2, values.len() - 1].map(|at| number(values[at]));
-        if low == high {
-            median
-        } else {
-            format!("{median} ({low} to {high})")
-        }
+        self.figures
+            .get(column)
+            .map(|values| spread(values))
+            .unwrap_or_default()
     }
 }
 
@@ -122,13 +127,13 @@ impl Results {
         }
     }
 
-    fn values(&self, id: &str, column: &str) -> Option<Vec<f64>> {
-        Some(sorted(self.rows.get(id)?.figures.get(column)?))
+    fn rounds(&self, id: &str, column: &str) -> Option<Vec<f64>> {
+        self.rows.get(id)?.figures.get(column).cloned()
     }
 
     fn median(&self, id: &str, column: &str) -> Option<f64> {
-        self.values(id, column)
-            .map(|values| values[values.len() / 2])
+        self.rounds(id, column)
+            .map(|values| sorted(&values)[values.len() / 2])
     }
 
     pub fn write(&self, directory: &Path) -> anyhow::Result<()> {
@@ -145,7 +150,8 @@ impl Results {
         )?;
         writeln!(
             text,
-            "Each figure is the median of the rounds, with the lowest and the highest."
+            "Each figure is the median of the rounds, with the lowest and the highest. A target is \
+             met only if every round meets it, and undecided if only the median does."
         )?;
         for what in &self.left_out {
             writeln!(
@@ -157,18 +163,22 @@ impl Results {
             text,
             "\n## Targets\n\n| what | target | measured | |\n|---|---:|---:|---|"
         )?;
-        for targets::Judged {
-            what,
-            target,
-            measured,
-            is_met,
-        } in &targets
-        {
+        for judged in &targets {
+            let verdict = match (judged.is_met, judged.is_undecided) {
+                (true, _) => "met",
+                (_, true) => "undecided",
+                _ => "**missed**",
+            };
+            let targets::Judged {
+                what,
+                target,
+                rounds,
+                ..
+            } = judged;
             writeln!(
                 text,
-                "| {what} | {target} | {} | {} |",
-                number(*measured),
-                if *is_met { "met" } else { "**missed**" }
+                "| {what} | {target} | {} | {verdict} |",
+                spread(rounds)
             )?;
         }
         for section in self

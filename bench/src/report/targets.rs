@@ -9,8 +9,14 @@ use super::Results;
 pub struct Judged {
     pub what: String,
     pub target: String,
+    /// The median of the rounds.
     pub measured: f64,
+    /// Sorted.
+    pub rounds: Vec<f64>,
+    /// In every round.
     pub is_met: bool,
+    /// The median meets it, and some round does not.
+    pub is_undecided: bool,
 }
 
 enum Bound {
@@ -21,14 +27,81 @@ enum Bound {
 /// Leaves out the targets whose cases did not run.
 pub fn judge(results: &Results) -> Vec<Judged> {
     use Bound::{AtLeast, AtMost};
-    let get = |id: &str, column| results.median(id, column);
-    let worst = |id: &str, column| results.values(id, column)?.last().copied();
-    let ratio = |top, bottom, column| Some(get(top, column)? / get(bottom, column)?);
+    // Each figure has a value for each round.
+    let get = |id: &str, column| results.rounds(id, column);
+    let worst = |id: &str, column| Some(vec![get(id, column)?.into_iter().reduce(f64::max)?]);
+    let by_round = |[first, second]: [Option<Vec<f64>>; 2], join: fn(f64, f64) -> f64| {
+        Some(
+            first?
+                .into_iter()
+                .zip(second?)
+                .map(|(a, b)| join(a, b))
+                .collect::<Vec<f64>>(),
+        )
+    };
+    let ratio =
+        |top, bottom, column| by_round([get(top, column), get(bottom, column)], |a, b| a / b);
     let cost = |top, bottom| ratio(top, bottom, "CPU µs");
-    let added = |step| Some(get(step, "ns")? - get("step-route", "ns")?);
+    let added =
+        |step, column| by_round([get(step, column), get("step-route", column)], |a, b| a - b);
     let mut all: Vec<(String, _, _)> = [
         (
-            "UDP to PROXY TCP (`proxy-tenant`, which tells less), times dnsdist",
+            "stub clients, PROXY over UDP at the peak, times dnsdist's same",
+            AtLeast(1.7),
+            cost("stub-udp-dnsdist", "stub-udp"),
+        ),
+        (
+            "the same at 5,000 a second",
+            AtLeast(1.1),
+            cost("stub-udp-dnsdist-5000", "stub-udp-5000"),
+        ),
+        (
+            "the same, median latency over dnsdist's",
+            AtMost(1.0),
+            ratio("stub-udp-5000", "stub-udp-dnsdist-5000", "p50 µs"),
+        ),
+        (
+            "PROXY over TCP with a raised cap, times dnsdist over UDP",
+            AtLeast(1.3),
+            cost("stub-udp-dnsdist", "stub-tcp"),
+        ),
+        (
+            "the same, cost over the bare relay's",
+            AtMost(1.2),
+            cost("stub-tcp", "stub-tcp-relay"),
+        ),
+        (
+            "PROXY over TCP at the default cap, times dnsdist over TCP",
+            AtLeast(3.0),
+            cost("stub-tcp-dnsdist", "stub-tcp-capped"),
+        ),
+        (
+            "a cache hit, times dnsdist",
+            AtLeast(1.25),
+            cost("stub-cache-dnsdist", "stub-cache"),
+        ),
+        (
+            "10,000 tenants with their own settings, cost over shared ones",
+            AtMost(1.25),
+            cost("settings-own-10000", "settings-shared-10000"),
+        ),
+        (
+            "the same, MiB",
+            AtMost(120.0),
+            worst("settings-own-10000", "MiB"),
+        ),
+        (
+            "100,000 of them, MiB",
+            AtMost(600.0),
+            worst("settings-own-100000", "MiB"),
+        ),
+        (
+            "one call of `builtin:router`, instructions",
+            AtMost(3200.0),
+            added("step-policy", "instructions"),
+        ),
+        (
+            "one tenant, UDP to PROXY TCP (`proxy-tenant`), times dnsdist",
             AtLeast(10.0),
             cost("udp-dnsdist", "udp"),
         ),
@@ -196,12 +269,12 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         (
             "a routing policy adds, ns",
             AtMost(500.0),
-            added("step-policy"),
+            added("step-policy", "ns"),
         ),
         (
             "a million-name blocklist adds, ns",
             AtMost(1000.0),
-            added("step-blocklist"),
+            added("step-blocklist", "ns"),
         ),
         (
             "it loads in, ms",
@@ -210,7 +283,7 @@ pub fn judge(results: &Results) -> Vec<Judged> {
         ),
         ("it takes, MiB", AtMost(64.0), get("blocklist", "MiB")),
         (
-            "10,000 tenants with own policies, MiB",
+            "10,000 tenants with their own modules, MiB",
             AtMost(512.0),
             worst("own-10000", "MiB"),
         ),
@@ -227,43 +300,52 @@ pub fn judge(results: &Results) -> Vec<Judged> {
     ]
     .map(|(what, bound, measured)| (what.into(), bound, measured))
     .into();
-    for (id, row) in results
-        .rows
-        .iter()
-        .filter(|(id, _)| id.starts_with("neighbour-"))
-    {
-        let growth = get(id, "p99 µs beside")
-            .zip(get(id, "p99 µs alone"))
-            .map(|(beside, alone)| beside / alone);
-        all.push((
-            format!("p99 grows by, when another tenant {}", row.title),
-            AtMost(2.0),
-            growth,
-        ));
-    }
-    let neighbours = results
-        .rows
-        .keys()
-        .filter(|id| id.starts_with("neighbour-"));
+    // Three sends that each lose 5% leave one query in 8,000 unanswered, with no neighbour at all.
+    let is_lossless = |id: &&String| id.starts_with("neighbour-") && *id != "neighbour-retries";
+    let neighbours = results.rows.keys().filter(is_lossless);
     let unanswered = neighbours
         .filter_map(|id| worst(id, "unanswered"))
+        .flatten()
         .reduce(f64::max);
     all.push((
-        "queries unanswered beside any of those".into(),
+        "queries unanswered beside a bad neighbour".into(),
         AtMost(0.0),
-        unanswered,
+        unanswered.map(|most| vec![most]),
     ));
-    let judged = all.into_iter().filter_map(|(what, bound, measured)| {
-        let (target, is_met) = match bound {
-            AtLeast(least) => (format!("at least {least}"), measured? >= least),
-            AtMost(most) => (format!("at most {most}"), measured? <= most),
+    let percent = by_round(
+        [
+            get("neighbour-retries", "unanswered"),
+            get("neighbour-retries", "asked"),
+        ],
+        |a, b| 100.0 * a / b,
+    );
+    all.push((
+        "the same on a backend that loses 5%, in percent".into(),
+        AtMost(0.1),
+        percent,
+    ));
+    let judged = all
+        .into_iter()
+        .filter_map(|(what, bound, rounds)| Some(bound.judge(what, &rounds?)));
+    judged.collect()
+}
+
+impl Bound {
+    fn judge(self, what: String, rounds: &[f64]) -> Judged {
+        let (target, range) = match self {
+            Self::AtLeast(least) => (format!("at least {least}"), least..=f64::INFINITY),
+            Self::AtMost(most) => (format!("at most {most}"), f64::NEG_INFINITY..=most),
         };
-        Some(Judged {
+        let sorted = super::sorted(rounds);
+        let measured = sorted[sorted.len() / 2];
+        let is_met = sorted.iter().all(|value| range.contains(value));
+        Judged {
             what,
             target,
-            measured: measured?,
+            measured,
             is_met,
-        })
-    });
-    judged.collect()
+            is_undecided: !is_met && range.contains(&measured),
+            rounds: sorted,
+        }
+    }
 }
