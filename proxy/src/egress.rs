@@ -52,8 +52,7 @@ pub fn stays_on_host(egress: &Egress, local: SocketAddr) -> bool {
 }
 
 fn open(egress: &Egress, family: IpAddr, kind: Type) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address((family, 0).into()), kind, None)?;
-    socket.set_nonblocking(true)?;
+    let socket = sys::nonblocking_socket(Domain::for_address((family, 0).into()), kind)?;
     if let Some(interface) = &egress.interface {
         sys::bind_to_interface(&socket, interface.as_str()).map_err(|error| {
             let why = match error.raw_os_error() {

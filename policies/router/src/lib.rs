@@ -1,7 +1,8 @@
 //! `builtin:router`: the first rule that matches a query picks its pool, or stops it.
 
 use namegate_policy::{
-    Action, Policy, Prefix, Query, RecordType, Transport, Verdict, Zones, export_policy, host,
+    Action, IndexedVerdict, Policy, Prefix, Query, RecordType, Transport, Verdict, Zones,
+    export_policy, host,
 };
 use serde::Deserialize;
 
@@ -22,9 +23,13 @@ struct Rule {
     transports: Vec<Transport>,
     pool: Option<String>,
     action: Option<Action>,
+    /// How many rules before it name a pool.
+    #[serde(skip)]
+    pool_index: usize,
 }
 
 impl Rule {
+    #[inline(always)]
     fn matches(&self, query: &Query) -> bool {
         // The client comes last, since only it takes a call to the host.
         (self.qtypes.is_empty() || self.qtypes.contains(&RecordType(query.qtype)))
@@ -37,17 +42,35 @@ impl Rule {
             && (self.clients.is_empty() || self.matches_client())
     }
 
+    fn verdict(&self) -> Verdict {
+        match (&self.pool, self.action) {
+            (Some(pool), _) => Verdict::Pool(pool.clone()),
+            (_, Some(action)) => action.verdict(""),
+            _ => Verdict::Pass,
+        }
+    }
+
     fn matches_client(&self) -> bool {
         let client = host::client();
         self.clients.iter().any(|prefix| prefix.contains(client))
     }
 }
 
+impl Router {
+    #[inline(always)]
+    fn first_match(&self, query: &Query) -> Option<&Rule> {
+        self.rules.iter().find(|rule| rule.matches(query))
+    }
+}
+
 impl Policy for Router {
     type Settings = Self;
 
-    fn new(router: Self) -> Result<Self, String> {
-        for (rule, number) in router.rules.iter().zip(1..) {
+    fn new(mut router: Self) -> Result<Self, String> {
+        let mut pools = 0;
+        for (rule, number) in router.rules.iter_mut().zip(1..) {
+            rule.pool_index = pools;
+            pools += usize::from(rule.pool.is_some());
             if rule.pool.is_some() == rule.action.is_some() {
                 return Err(format!(
                     "rule {number} needs either `pool` or `action`, and not both"
@@ -65,15 +88,13 @@ impl Policy for Router {
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
-        match self.rules.iter().find(|rule| rule.matches(query)) {
-            Some(Rule {
-                pool: Some(pool), ..
-            }) => Verdict::Pool(pool.clone()),
-            Some(Rule {
-                action: Some(action),
-                ..
-            }) => action.verdict(""),
-            _ => Verdict::Pass,
+        self.first_match(query).map_or(Verdict::Pass, Rule::verdict)
+    }
+
+    fn on_query_by_index(&mut self, query: &Query) -> IndexedVerdict {
+        match self.first_match(query) {
+            Some(rule) if rule.pool.is_some() => IndexedVerdict::Pool(rule.pool_index),
+            rule => IndexedVerdict::Other(rule.map_or(Verdict::Pass, Rule::verdict)),
         }
     }
 }

@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 use self::aliases::exports::namegate::policy::alias_hook::{self, JoinedVerdict};
 use self::queries::exports::namegate::policy::compact_calls;
 use crate::{
-    AliasPolicy, Interests, Policy, Query, Response, ResponsePolicy, ResponseVerdict, Verdict,
+    AliasPolicy, IndexedVerdict, Interests, Policy, Query, Response, ResponsePolicy,
+    ResponseVerdict, Verdict,
 };
 
 pub mod queries {
@@ -164,15 +165,17 @@ impl<P: Policy> compact_calls::Guest for Export<P> {
                 &mut state.query,
             );
             let slot = configured(&mut state.slots, state.selected);
-            let verdict = slot.policy::<P>().on_query(&state.query);
+            let verdict = match slot.policy::<P>().on_query_by_index(&state.query) {
+                IndexedVerdict::Pool(place) => return 2 + place as u32,
+                IndexedVerdict::Other(Verdict::Pass) => return 0,
+                IndexedVerdict::Other(verdict) => verdict,
+            };
             if let Verdict::Pool(pool) = &verdict
                 && let Some(place) = slot.pools.iter().position(|known| known == pool)
             {
                 return 2 + place as u32;
             }
-            if let Verdict::Pass = verdict {
-                return 0;
-            }
+
             state.last_verdict = verdict;
             1
         })
@@ -190,14 +193,18 @@ fn unpack(head: u64, name: [u64; 10], query: &mut Query) {
     query.qclass = (head >> 16) as u16;
     query.header_flags = (head >> 32) as u16;
     query.transport = (head >> 48) as u8;
-    // SAFETY: every byte that it is left with is ASCII.
-    let text = unsafe { query.name.as_mut_vec() };
-    let length = (head >> 56) as usize;
-    text.clear();
-    for word in name.iter().take(length.div_ceil(8)) {
-        text.extend_from_slice(&(word & ASCII).to_le_bytes());
+    query.name.clear();
+    query.name.reserve(size_of_val(&name));
+    // SAFETY: it has room for all the words, its length is at most theirs, and every byte is ASCII.
+    // A checked copy would burn more fuel than most policies do.
+    unsafe {
+        let text = query.name.as_mut_vec();
+        let words = text.as_mut_ptr().cast::<u64>();
+        for (at, word) in name.into_iter().enumerate() {
+            words.add(at).write_unaligned((word & ASCII).to_le());
+        }
+        text.set_len(size_of_val(&name).min((head >> 56) as usize));
     }
-    text.truncate(length);
 }
 
 impl<P: ResponsePolicy> responses::exports::namegate::policy::response_hook::Guest for Export<P> {

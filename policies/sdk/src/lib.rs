@@ -30,6 +30,19 @@ pub trait Policy: Sized + 'static {
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict;
+
+    /// The proxy calls this in place of [`Policy::on_query`] where it can, so both must decide
+    /// alike. Implement it only to save the copy of a pool's name.
+    #[inline]
+    fn on_query_by_index(&mut self, query: &Query) -> IndexedVerdict {
+        IndexedVerdict::Other(self.on_query(query))
+    }
+}
+
+pub enum IndexedVerdict {
+    /// The pool at this place in [`Policy::pools`].
+    Pool(usize),
+    Other(Verdict),
 }
 
 /// For a policy that also sees replies. Export it with `export_policy!(MyPolicy, responses)`.

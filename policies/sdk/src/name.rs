@@ -4,6 +4,7 @@ const MAX_LABEL_BYTES: usize = 63;
 const MAX_NAME_BYTES: usize = 255;
 
 /// Whether `name` is `zone` or lies below it.
+#[inline]
 pub fn is_within(name: &str, zone: &str) -> bool {
     let zone = zone.as_bytes();
     if matches!(zone, [b'.']) {
@@ -87,6 +88,7 @@ fn unescape(mut label: &[u8], wire: &mut Vec<u8>) -> Option<()> {
 }
 
 /// For texts of one length. WebAssembly's `memcmp` takes a byte at a time, and each costs fuel.
+#[inline]
 fn is_same(a: &[u8], b: &[u8]) -> bool {
     let word = |bytes: &[u8; 8]| u64::from_ne_bytes(*bytes);
     match (a.last_chunk(), b.last_chunk()) {

@@ -16,6 +16,7 @@ use crate::{Verdict, host, rcode};
 pub struct Zone(String);
 
 impl Zone {
+    #[inline]
     pub fn covers(&self, name: &str) -> bool {
         is_within(name, &self.0)
     }
@@ -44,10 +45,12 @@ impl TryFrom<String> for Zone {
 pub struct Zones(Vec<Zone>);
 
 impl Zones {
+    #[inline]
     pub fn cover(&self, name: &str) -> bool {
         self.0.iter().any(|zone| zone.covers(name))
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

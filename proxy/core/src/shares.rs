@@ -110,7 +110,7 @@ impl<K: Holder, T> Shares<K, T> {
 
     /// Whether one more unit is free, or is due to `holder` from a larger one.
     pub fn admits(&self, holder: K) -> bool {
-        self.holdings.total() < self.capacity || self.holdings.gives_way_to(holder).is_some()
+        !self.is_full() || self.holdings.gives_way_to(holder).is_some()
     }
 
     /// It always succeeds. [`Shares::take_excess`] then says who pays for it.
@@ -143,9 +143,16 @@ impl<K: Holder, T> Shares<K, T> {
 
     /// The oldest claim of the largest holder.
     pub fn first_to_give_way(&self) -> Option<(Claim<K>, &T)> {
-        let (holder, _) = self.holdings.largest()?;
+        self.oldest_of(self.holdings.largest()?.0)
+    }
+
+    pub fn oldest_of(&self, holder: K) -> Option<(Claim<K>, &T)> {
         let (claim, (_, value)) = self.claims.range(Claim { holder, number: 0 }..).next()?;
-        Some((*claim, value))
+        (claim.holder == holder).then_some((*claim, value))
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.holdings.total() >= self.capacity
     }
 
     pub fn is_over(&self) -> bool {
@@ -154,9 +161,14 @@ impl<K: Holder, T> Shares<K, T> {
 
     /// While more is claimed than there is, ends the claim that gives way first.
     pub fn take_excess(&mut self) -> Option<T> {
-        if !self.is_over() {
-            return None;
+        if self.is_over() {
+            self.take_from_largest()
+        } else {
+            None
         }
+    }
+
+    pub fn take_from_largest(&mut self) -> Option<T> {
         let (claim, _) = self.first_to_give_way()?;
         self.release(claim)
     }

@@ -58,6 +58,8 @@ pub(crate) struct RunningSet<T> {
     /// gone already.
     candidates: VecDeque<InstanceId>,
     bytes: usize,
+    /// The part of `bytes` that is never dropped.
+    platform_bytes: usize,
     /// The part of `bytes` that is some one tenant's.
     of_tenants: Shares<TenantSerial, InstanceId>,
     claims: SecondaryMap<InstanceId, Claim<TenantSerial>>,
@@ -66,6 +68,7 @@ pub(crate) struct RunningSet<T> {
 struct Entry<T> {
     value: T,
     bytes: usize,
+    is_platform: bool,
     /// Since it was last considered.
     was_used: bool,
 }
@@ -78,6 +81,7 @@ impl<T> RunningSet<T> {
             instances: SlotMap::default(),
             candidates: VecDeque::new(),
             bytes: 0,
+            platform_bytes: 0,
             of_tenants: Shares::new(usize::MAX),
             claims: SecondaryMap::new(),
         };
@@ -104,8 +108,10 @@ impl<T> RunningSet<T> {
     }
 
     pub fn insert(&mut self, value: T, owner: Owner) -> InstanceId {
+        let is_platform = matches!(owner, Owner::Platform);
         let id = self.instances.insert(Entry {
             value,
+            is_platform,
             bytes: 0,
             was_used: true,
         });
@@ -113,7 +119,7 @@ impl<T> RunningSet<T> {
             self.candidates
                 .retain(|id| self.instances.contains_key(*id));
         }
-        if !matches!(owner, Owner::Platform) {
+        if !is_platform {
             self.candidates.push_back(id);
         }
         if let Owner::Tenant(tenant) = owner {
@@ -126,6 +132,9 @@ impl<T> RunningSet<T> {
         let bytes = OVERHEAD_BYTES + memory_bytes.saturating_sub(UNCOUNTED_BYTES);
         let before = std::mem::replace(&mut self.instances[id].bytes, bytes);
         self.bytes = self.bytes - before + bytes;
+        if self.instances[id].is_platform {
+            self.platform_bytes = self.platform_bytes - before + bytes;
+        }
         if let Some(claim) = self.claims.get(id) {
             self.of_tenants.resize(*claim, bytes);
         }
@@ -134,6 +143,9 @@ impl<T> RunningSet<T> {
     pub fn remove(&mut self, id: InstanceId) -> Option<T> {
         let entry = self.instances.remove(id)?;
         self.bytes -= entry.bytes;
+        if entry.is_platform {
+            self.platform_bytes -= entry.bytes;
+        }
         if let Some(claim) = self.claims.remove(id) {
             self.of_tenants.release(claim);
         }
@@ -143,8 +155,10 @@ impl<T> RunningSet<T> {
     /// An instance that must go, if there is not room for `more` beside those that run. One that is
     /// not in use goes first, unless some tenant holds over twice as much as that one's.
     pub fn next_to_go(&mut self, more: usize) -> Option<InstanceId> {
-        let has_room = self.instances.len() + more <= self.max_instances
-            && self.bytes <= self.limits.memory_bytes / self.limits.workers;
+        let limit = self.limits.memory_bytes / self.limits.workers;
+        // The others keep half, however large the platform's policies are.
+        let counted = self.bytes - self.platform_bytes.saturating_sub(limit / 2);
+        let has_room = self.instances.len() + more <= self.max_instances && counted <= limit;
         if has_room {
             return None;
         }

@@ -63,10 +63,15 @@ pub(crate) async fn serve_metrics(state: Arc<AdminState>, listener: TcpListener)
             continue;
         };
         let evicted = CancellationToken::new();
-        let claim = open.lock().claim(peer.ip(), 1, evicted.clone());
-        if let Some(oldest) = open.lock().take_excess() {
-            oldest.cancel();
-        }
+        let claim = {
+            let mut open = open.lock();
+            if open.is_full()
+                && let Some(oldest) = open.take_from_largest()
+            {
+                oldest.cancel();
+            }
+            open.claim(peer.ip(), 1, evicted.clone())
+        };
         let serving = serve(stream, router.clone());
         let open = open.clone();
         tokio::spawn(async move {

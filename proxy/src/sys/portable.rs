@@ -95,6 +95,12 @@ pub fn kernel_drops(_: BorrowedFd<'_>) -> u64 {
 
 pub fn acknowledge_now(_: BorrowedFd<'_>) {}
 
+pub fn nonblocking_socket(domain: Domain, kind: socket2::Type) -> io::Result<Socket> {
+    let socket = Socket::new(domain, kind, None)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
 pub fn bind_to_interface(_: &Socket, _: &str) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }

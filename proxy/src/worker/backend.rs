@@ -18,9 +18,11 @@ use socket2::SockRef;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::task::spawn_local;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Worker;
 use super::partial::truncated_reply;
@@ -219,23 +221,22 @@ impl BackendConnection {
     async fn exchange_datagrams(&self, params: &ConnectParams) -> io::Result<()> {
         let key = &params.backend.key;
         let socket = egress::connect_udp(&key.egress, key.address)?;
-        let socket = sys::register(socket, Interest::READABLE | Interest::ERROR)?;
+        let socket = Rc::new(sys::register(socket, Interest::READABLE | Interest::ERROR)?);
         let exchange = poll_fn(|context| {
             self.send_datagrams(socket.get_ref())?;
             self.poll_datagrams(&socket, context)
         });
-        let unreachable = async {
-            let _ready = socket.ready(Interest::ERROR).await?;
-            Err(io::ErrorKind::ConnectionRefused.into())
-        };
-        self.unless_closed(async {
-            tokio::select! {
-                biased;
-                result = exchange => result,
-                result = unreachable => result,
+        // In a task of its own, so that it is not polled with every query.
+        let _unreachable = AbortOnDropHandle::new(spawn_local({
+            let socket = socket.clone();
+            let worker = self.worker.clone();
+            let id = self.id;
+            async move {
+                let _ready = socket.ready(Interest::ERROR).await;
+                worker.feed(|engine, now| engine.on_closed(id, now));
             }
-        })
-        .await
+        }));
+        self.unless_closed(exchange).await
     }
 
     /// Reads the socket until it is empty. It resolves only with an error.

@@ -52,7 +52,7 @@ pub(super) async fn serve(
         worker: worker.clone(),
         client,
         activity: Activity::new(worker.idle_timeout()),
-        memory: permit.memory().clone(),
+        memory: permit.memory(worker.index),
     });
     let service = service_fn(|request| session.clone().respond(request));
     let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");

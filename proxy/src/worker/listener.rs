@@ -24,6 +24,8 @@ use crate::sys;
 
 /// How long to leave connections in the kernel's queue when there is no descriptor for them.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// What TLS may hold of replies. The rest waits where it is counted.
+const TLS_BUFFER_BYTES: usize = 16 << 10;
 const ACCEPTS_PER_TURN: usize = 4;
 
 /// What all connections of one listener have in common.
@@ -191,7 +193,9 @@ async fn serve_tls(
     permit: &Permit,
     handshake_deadline: Instant,
 ) -> Result<(), RejectReason> {
-    let Ok(Ok(tls)) = timeout_at(handshake_deadline, acceptor.accept(stream)).await else {
+    let handshake =
+        acceptor.accept_with(stream, |tls| tls.set_buffer_limit(Some(TLS_BUFFER_BYTES)));
+    let Ok(Ok(tls)) = timeout_at(handshake_deadline, handshake).await else {
         return Err(RejectReason::Handshake);
     };
     match client.transport {

@@ -90,6 +90,7 @@ enum Command {
 type WorkerEngine = Engine<WorkerIo, Runner>;
 
 struct Worker {
+    index: usize,
     /// Never borrowed across an `await`.
     engine: RefCell<WorkerEngine>,
     context: Arc<WorkerContext>,
@@ -122,6 +123,7 @@ impl Worker {
             let stats = handle.stats.clone();
             let engine = Engine::new(io, policies, worker_index, stats, rand::random());
             Self {
+                index,
                 engine: RefCell::new(engine),
                 context: context.clone(),
                 stats: handle.listeners.clone(),

@@ -21,6 +21,8 @@ use crate::settings::Limits;
 
 /// A connection's memory is counted in whole blocks, so one that keeps up is never counted.
 const BLOCK_BYTES: usize = 16 << 10;
+/// How many connections beyond the cap may wait for their PROXY header.
+const UNKNOWN_OVERDRAFT: usize = 8;
 /// What a DoH or DoQ stream takes beside its message.
 const STREAM_BYTES: usize = 1024;
 
@@ -53,13 +55,16 @@ pub struct Permits {
     cap_per_tenant: usize,
     cap_per_client: u32,
     state: Mutex<State>,
+    /// In blocks, by worker. The allocator keeps each thread's memory apart, so a budget that they
+    /// shared could be used in full by each in turn.
+    memory: Box<[Arc<WorkerMemory>]>,
 }
+
+type WorkerMemory = Mutex<Shares<Holder, CancellationToken>>;
 
 /// Each token ends its connection.
 struct State {
     connections: Shares<Holder, CancellationToken>,
-    /// In blocks.
-    memory: Shares<Holder, CancellationToken>,
     /// Tenants' client addresses overlap, so a client is known by both. No count is 0.
     of_clients: HashMap<(Holder, Option<IpAddr>), u32>,
 }
@@ -68,12 +73,13 @@ struct State {
 pub(super) struct Permit {
     claim: Claim<Holder>,
     client: Option<IpAddr>,
-    memory: Arc<ConnectionMemory>,
+    permits: Arc<Permits>,
+    revoked: CancellationToken,
 }
 
 /// What the proxy holds for one connection: replies that have not left, and parts of queries.
 pub(super) struct ConnectionMemory {
-    permits: Arc<Permits>,
+    shares: Arc<WorkerMemory>,
     holder: Holder,
     revoked: CancellationToken,
     bytes: AtomicUsize,
@@ -88,13 +94,18 @@ pub(super) struct Charge {
 
 impl Permits {
     pub fn new(limits: &Limits, budget: &Budget) -> Self {
+        let workers = budget.policies.workers;
+        let blocks = budget.unsent_bytes / BLOCK_BYTES / workers;
         Self {
+            memory: (0..workers)
+                .map(|_| Arc::new(Mutex::new(Shares::new(blocks))))
+                .collect(),
             cap_in_all: budget.client_connections,
             cap_per_tenant: limits.connections_per_tenant.0 as usize,
             cap_per_client: limits.connections_per_client.0,
             state: Mutex::new(State {
                 connections: Shares::new(budget.client_connections),
-                memory: Shares::new(budget.unsent_bytes / BLOCK_BYTES),
+
                 of_clients: HashMap::new(),
             }),
         }
@@ -105,7 +116,10 @@ impl Permits {
     }
 
     pub fn unsent_bytes(&self) -> usize {
-        self.state.lock().memory.holdings().total() * BLOCK_BYTES
+        self.memory
+            .iter()
+            .map(|it| it.lock().holdings().total() * BLOCK_BYTES)
+            .sum()
     }
 
     /// The proxy's own check of a listener asks from the address that it asks. If that is a
@@ -125,46 +139,59 @@ impl Permits {
         })
     }
 
-    /// When all connections are taken, the largest holder loses its oldest.
     pub(super) fn acquire(
         self: &Arc<Self>,
         holder: Holder,
         client: Option<IpAddr>,
     ) -> Result<Permit, RejectReason> {
         let mut state = self.state.lock();
-        let holdings = state.connections.holdings();
-        let has_room = match holder {
-            Holder::Nobody => holdings.total() < self.cap_in_all,
-            _ => state.connections.admits(holder),
-        };
         let of_client = state
             .of_clients
             .get(&(holder, client))
             .copied()
             .unwrap_or(0);
-        let is_at_cap =
-            holdings.of(holder) >= self.cap_per_tenant || of_client >= self.cap_per_client;
-        if !has_room || (is_at_cap && holder != Holder::Unknown) {
+        let is_at_cap = state.connections.holdings().of(holder) >= self.cap_per_tenant
+            || of_client >= self.cap_per_client;
+        let has_room = match holder {
+            // It takes no tenant's place until it is known to be one.
+            Holder::Unknown => {
+                state.connections.holdings().total() < self.cap_in_all + UNKNOWN_OVERDRAFT
+            }
+            _ => !is_at_cap && state.make_room_for(holder),
+        };
+        if !has_room {
             return Err(RejectReason::Limit);
         }
         state.of_clients.insert((holder, client), of_client + 1);
         let revoked = CancellationToken::new();
         let claim = state.connections.claim(holder, 1, revoked.clone());
-        if let Some(oldest) = state.connections.take_excess() {
-            oldest.cancel();
-        }
-        let memory = Arc::new(ConnectionMemory {
-            permits: self.clone(),
-            holder,
-            revoked,
-            bytes: AtomicUsize::new(0),
-            claim: Mutex::new(None),
-        });
         Ok(Permit {
             claim,
             client,
-            memory,
+            permits: self.clone(),
+            revoked,
         })
+    }
+}
+
+impl State {
+    /// When all connections are taken, a stranger loses one, or else the largest holder.
+    fn make_room_for(&mut self, holder: Holder) -> bool {
+        let connections = &mut self.connections;
+        if !connections.is_full() {
+            return true;
+        }
+        let evicted = match connections.oldest_of(Holder::Nobody) {
+            _ if holder == Holder::Nobody => None,
+            Some((claim, _)) => connections.release(claim),
+            None if connections.admits(holder) => connections.take_from_largest(),
+            None => None,
+        };
+        let Some(evicted) = evicted else {
+            return false;
+        };
+        evicted.cancel();
+        true
     }
 }
 
@@ -173,8 +200,15 @@ impl Permit {
         self.claim.holder
     }
 
-    pub fn memory(&self) -> &Arc<ConnectionMemory> {
-        &self.memory
+    /// Call it once, on the worker that serves the connection.
+    pub fn memory(&self, worker: usize) -> Arc<ConnectionMemory> {
+        Arc::new(ConnectionMemory {
+            shares: self.permits.memory[worker].clone(),
+            holder: self.holder(),
+            revoked: self.revoked.clone(),
+            bytes: AtomicUsize::new(0),
+            claim: Mutex::new(None),
+        })
     }
 
     /// Runs `work`, unless the connection has to give way to another tenant's.
@@ -182,14 +216,14 @@ impl Permit {
         &self,
         work: impl Future<Output = Result<T, RejectReason>>,
     ) -> Result<T, RejectReason> {
-        let result = self.memory.revoked.run_until_cancelled(work).await;
+        let result = self.revoked.run_until_cancelled(work).await;
         result.unwrap_or(Err(RejectReason::Evicted))
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut state = self.memory.permits.state.lock();
+        let mut state = self.permits.state.lock();
         state.connections.release(self.claim);
         if let Entry::Occupied(mut count) = state.of_clients.entry((self.claim.holder, self.client))
         {
@@ -238,7 +272,7 @@ impl ConnectionMemory {
     #[cold]
     fn settle(&self) {
         let mut claim = self.claim.lock();
-        let shares = &mut self.permits.state.lock().memory;
+        let mut shares = self.shares.lock();
         match (*claim, self.bytes.load(Relaxed) / BLOCK_BYTES) {
             (Some(held), 0) => {
                 shares.release(held);
@@ -259,7 +293,7 @@ impl ConnectionMemory {
 impl Drop for ConnectionMemory {
     fn drop(&mut self) {
         if let Some(claim) = *self.claim.get_mut() {
-            self.permits.state.lock().memory.release(claim);
+            self.shares.lock().release(claim);
         }
     }
 }

@@ -41,7 +41,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
     let outbox = Rc::new(Outbox {
         activity: Activity::new(worker.idle_timeout()),
         frames: RefCell::default(),
-        memory: permit.memory().clone(),
+        memory: permit.memory(worker.index),
         is_closed: Cell::new(false),
         waker: TaskWaker::default(),
     });

@@ -19,7 +19,7 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::io::ReplyTarget;
 use super::listener::ListenerConfig;
-use super::overload::Dropped;
+use super::overload::{Dropped, Overload};
 use super::partial::malformed_query;
 use super::permits::Holder;
 use super::waker::TaskWaker;
@@ -50,6 +50,7 @@ pub(super) fn start(
         config,
         receiver: Receiver::default(),
         free_buffer: 1.0,
+        overload: RefCell::default(),
     };
     worker.tasks.spawn_local(reader.run());
     Ok(())
@@ -80,6 +81,7 @@ struct Reader {
     receiver: Receiver,
     /// The part of the socket's buffer that was free after the last turn.
     free_buffer: f64,
+    overload: RefCell<Overload>,
 }
 
 impl Reader {
@@ -150,8 +152,7 @@ impl Reader {
     }
 
     fn choose_dropped(&self, snapshot: &Snapshot) -> Dropped {
-        // A lone tenant has nobody to give way to, and the kernel drops its excess for less.
-        if self.free_buffer > DROP_BELOW_FREE || snapshot.rules.tenants.len() < 2 {
+        if self.free_buffer > DROP_BELOW_FREE {
             return Dropped::default();
         }
         let senders = self
@@ -161,7 +162,9 @@ impl Reader {
                 Some((_, client)) => Holder::of(snapshot, &client),
                 None => Holder::Nobody,
             });
-        Dropped::choose(senders, self.free_buffer)
+        self.overload
+            .borrow_mut()
+            .choose(senders, self.free_buffer, snapshot.rules.tenants.len())
     }
 
     fn identify<'a>(&self, datagram: &Incoming<'a>) -> Option<(&'a [u8], Client)> {

@@ -281,7 +281,7 @@ impl<T> InFlight<T> {
 
     #[inline]
     pub fn has_room(&self, tenant: &CompiledTenant) -> bool {
-        self.usage.in_flight(tenant.slot) < tenant.config.limits.in_flight.0
+        self.usage.in_flight(tenant.slot) < tenant.limits.in_flight.0
             && self.queries.len() < MAX_IN_FLIGHT
     }
 
@@ -291,7 +291,7 @@ impl<T> InFlight<T> {
         let held = self.usage.in_flight(tenant.slot);
         let held_for_pool = self.usage.of(tenant.slot, pool).in_flight();
         let mut largest = tenant.slot;
-        if held < tenant.config.limits.in_flight.0 {
+        if held < tenant.limits.in_flight.0 {
             let any = || Some(self.queries[self.timeouts.due_by(Time::NEVER).next()?].tenant);
             let other = self.usage.largest_tenant().or_else(any)?;
             if self.usage.in_flight(other) > held + 1 || held == 0 {

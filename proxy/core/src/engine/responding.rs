@@ -214,7 +214,7 @@ fn deliver<I: Io>(
     let took = ending.at - context.started;
     stats.count_query(context.client.transport, reason, took);
     if let Some(slot) = context.matched.tenant
-        && snapshot.tenants[slot].config.metrics
+        && snapshot.tenants[slot].has_metrics
     {
         snapshot.tenants[slot].state.queries[reason.outcome() as usize].fetch_add(1, Relaxed);
     }

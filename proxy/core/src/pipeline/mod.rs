@@ -230,10 +230,7 @@ impl<'a> Pipeline<'a> {
             return Err(Reason::Gated);
         }
         if rate_limits == RateLimits::Apply
-            && !tenant
-                .state
-                .limiter
-                .admits(&tenant.config.limits, source, now)
+            && !tenant.state.limiter.admits(&tenant.limits, source, now)
         {
             return Err(Reason::RateLimit);
         }

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
+use smallvec::SmallVec;
 
 use super::{
     Backend, BackendKey, CompiledBackend, CompiledPolicy, CompiledPool, CompiledTenant, Resources,
@@ -232,7 +233,7 @@ impl Builder<'_> {
             .policies
             .iter()
             .map(|policy| self.policy(policy, Some(name), old_chain));
-        let chain: Box<[_]> = selected.cloned().chain(own).collect();
+        let chain: SmallVec<_> = selected.cloned().chain(own).collect();
         if let Some(old) = old
             && (Arc::ptr_eq(&old.config, config) || old.config == *config)
             && old_chain
@@ -263,6 +264,9 @@ impl Builder<'_> {
             chain,
             grants: grants.into(),
             routes: RouteTable::new(config, slot_of),
+            limits: config.limits.clone(),
+            has_metrics: config.metrics,
+            clients: config.clients.clone(),
             config: config.clone(),
         })
     }

@@ -28,6 +28,7 @@ pub use loop_watch::LoopWatch;
 use routes::RouteTable;
 pub use routes::{CompiledRoute, RouteTarget};
 pub use slots::Slots;
+use smallvec::SmallVec;
 
 use crate::cache::{Cache, CacheMemory};
 use crate::client::Client;
@@ -36,11 +37,11 @@ use crate::ids::{CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
 use crate::keyword::Keyword;
 use crate::limits::{Counters, RateLimiter};
 use crate::name::Name;
-use crate::net::{AddressMap, aggregate_contains};
+use crate::net::{AddressMap, Prefix, aggregate_contains};
 use crate::outcome::Outcome;
 use crate::outliers::Outliers;
 use crate::rules::reverse::Scope;
-use crate::rules::{Access, ConfigName, Policy, Pool, RuleSet, Tenant};
+use crate::rules::{Access, ConfigName, Limits, Policy, Pool, RuleSet, Tenant};
 use crate::stats::PolicyStats;
 use crate::verdict::Interests;
 
@@ -163,11 +164,15 @@ pub struct CompiledTenant {
     pub slot: TenantSlot,
     pub serial: TenantSerial,
     pub config: Arc<Tenant>,
+    /// Copies of what every query needs from `config`, which saves it three cache misses.
+    pub limits: Limits,
+    pub has_metrics: bool,
+    clients: Arc<[Prefix]>,
     /// The platform policies that select it, then its own.
-    pub chain: Box<[Arc<CompiledPolicy>]>,
+    pub chain: SmallVec<[Arc<CompiledPolicy>; 2]>,
     pub has_response_hook: bool,
     /// The pools that it was granted. Sorted.
-    pub grants: Box<[PoolSlot]>,
+    pub grants: SmallVec<[PoolSlot; 4]>,
     pub state: Arc<TenantState>,
     routes: RouteTable,
 }
@@ -175,7 +180,7 @@ pub struct CompiledTenant {
 impl CompiledTenant {
     /// Whether `source` is among its clients.
     pub fn admits(&self, source: IpAddr) -> bool {
-        aggregate_contains(&self.config.clients, source)
+        aggregate_contains(&self.clients, source)
     }
 
     /// The route of the longest zone that holds `name`, which is in lower-cased wire form.

@@ -45,10 +45,10 @@ pub(super) async fn serve(
 ) -> Result<(), RejectReason> {
     let session = Rc::new(Session {
         activity: Activity::new(worker.idle_timeout()),
+        memory: permit.memory(worker.index),
         worker,
         connection,
         client,
-        memory: permit.memory().clone(),
     });
     let connection = &session.connection;
     let draining = &session.worker.draining;

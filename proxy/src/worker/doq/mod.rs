@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use namegate_core::client::{Client, Transport};
+use namegate_core::wire::MAX_QUERY;
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Endpoint, ServerConfig, TransportConfig, VarInt};
 use tokio::time::timeout;
@@ -28,6 +29,8 @@ use crate::settings::Limits;
 const HANDSHAKES_BEFORE_RETRY: usize = 64;
 const MAX_INCOMING: usize = 4096;
 const RECEIVE_WINDOW: u32 = 256 << 10;
+/// Enough to see that a query is too large, and little more than a waiting stream is charged for.
+const STREAM_WINDOW: u32 = MAX_QUERY as u32 + 64;
 const SEND_WINDOW: u64 = 2 << 20;
 
 /// A connection on its way from the endpoint's worker to the one that will serve it.
@@ -100,6 +103,7 @@ fn transport_config(limits: &Limits) -> TransportConfig {
         // One is allowed only so that opening it can be met with the right error.
         .max_concurrent_uni_streams(1u32.into())
         .receive_window(RECEIVE_WINDOW.into())
+        .stream_receive_window(STREAM_WINDOW.into())
         .send_window(SEND_WINDOW)
         .datagram_receive_buffer_size(None)
         // Without this, QUIC would time a connection out while its query waits for a backend.

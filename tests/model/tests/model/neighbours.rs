@@ -206,6 +206,35 @@ fn backends_share_a_workers_sockets() {
 }
 
 #[test]
+fn udp_sockets_that_hung_queries_keep_open_leave_room_for_a_connection() {
+    let random = &mut Rng::with_seed(1);
+    let pools = json!({ "main": { "backends": ["192.0.2.1"], "transport": "udp" } });
+    let mut world = start(&many_tenants(2, pools, |_| "main".into()), 1, 55, random);
+    world.limit_sockets(8);
+    let hostile = Ipv4Addr::from_bits(QUIET.to_bits() + 1);
+    let client = Client::new(
+        Transport::Tcp,
+        ([10, 9, 0, 1], 1).into(),
+        (QUIET, 53).into(),
+    );
+    let mut quiet = Vec::new();
+    for count in 0..20_000 {
+        let label = if count % 100 == 0 { "hang" } else { "fine" };
+        send(&mut world, hostile, format!("{label}.test"), random);
+        if count % 500 == 499 {
+            quiet.push(world.send(0, client, Query::from("fine.quiet").bytes()));
+        }
+        world.wait(Duration::from_micros(100));
+    }
+    world.wait(Duration::from_secs(30));
+    for query in quiet {
+        let asked = &world.queries()[query];
+        assert_eq!(reason(&world, query), Reason::Backend);
+        assert!(asked.ending.as_ref().unwrap().at - asked.at < Duration::from_millis(60));
+    }
+}
+
+#[test]
 fn when_a_worker_is_full_its_largest_holder_gives_way() {
     let random = &mut Rng::with_seed(1);
     let pools = json!({ "main": { "backends": ["192.0.2.1"], "identity": "none" } });

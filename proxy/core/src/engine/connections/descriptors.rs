@@ -2,6 +2,7 @@
 
 use super::backend::TIME_SLICE;
 use super::connection::Connection;
+use super::sharing::Refund;
 use super::{BackendId, ConnectionPool};
 use crate::engine::io::{ConnectionId, Io};
 use crate::shares::Holdings;
@@ -67,6 +68,7 @@ impl ConnectionPool {
         let holdings = &self.descriptors.by_backend;
         let has_had_its_time = |(_, it): (_, &Connection)| it.age(now) >= TIME_SLICE;
         holdings.gives_way_to(backend).is_some()
+            || self.has_mostly_datagram_sockets(backend)
             || (holdings.of(backend) == 0
                 && self.oldest_first().next().is_some_and(has_had_its_time))
     }
@@ -82,14 +84,28 @@ impl ConnectionPool {
                     .largest()
                     .expect("some are open");
                 let gives_way = |(_, connection): &(_, &Connection)| {
-                    self.descriptors.by_backend.of(connection.backend()) == most
-                        && (connection.is_datagram() || self.is_of_largest_holder(connection))
+                    let backend = connection.backend();
+                    let may_go = connection.is_datagram()
+                        || (!self.has_mostly_datagram_sockets(backend)
+                            && self.is_of_largest_holder(connection));
+                    self.descriptors.by_backend.of(backend) == most && may_go
                 };
-                let (id, _) = self.oldest_first().find(gives_way).expect("one has most");
-                // Its sends count, or queries could take sockets from one another for ever.
-                self.evict(id, super::sharing::Refund::No, io);
+                let (id, connection) = self.oldest_first().find(gives_way).expect("one has most");
+                // Nothing waits for a UDP socket, so its sends must count, or queries could take
+                // those from one another for ever.
+                let refund = if connection.is_datagram() {
+                    Refund::No
+                } else {
+                    Refund::Yes
+                };
+                self.evict(id, refund, io);
             }
         }
+    }
+
+    /// One query that hangs keeps a UDP socket open, and those must leave room for connections.
+    fn has_mostly_datagram_sockets(&self, backend: BackendId) -> bool {
+        self.descriptors.by_backend.of(backend) > 2 * self.backends[backend].connections().len() + 1
     }
 
     fn close_an_idle_socket(&mut self, io: &mut impl Io) -> bool {

@@ -1,6 +1,7 @@
 //! Which queries may share a connection.
 
 use std::collections::VecDeque;
+use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 
 use smallvec::SmallVec;
@@ -11,6 +12,7 @@ use crate::client::Client;
 use crate::engine::io::ConnectionId;
 use crate::engine::query::QueryId;
 use crate::ids::{TenantSerial, TenantSlot};
+use crate::net::address_bits;
 use crate::rules::{BackendTransport, Identity, Pool};
 use crate::snapshot::{CompiledTenant, Snapshot};
 use crate::upstream::header_addresses;
@@ -31,7 +33,7 @@ impl Isolation {
 }
 
 /// Queries share a connection only if all of this is equal, so no header misstates who is asking.
-#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Eq, PartialEq)]
 pub(in crate::engine) struct GroupKey {
     backend: BackendId,
     ids: IdPolicy,
@@ -40,6 +42,22 @@ pub(in crate::engine) struct GroupKey {
     owner: Option<(TenantSlot, TenantSerial)>,
     /// The source and destination in the PROXY header that starts each connection.
     header: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// Every query's key is hashed, so the fields that seldom differ are left out.
+impl Hash for GroupKey {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.backend, self.tenant()).hash(state);
+        if let Some((source, destination)) = self.header {
+            (
+                address_bits(source.ip()),
+                address_bits(destination.ip()),
+                source.port(),
+            )
+                .hash(state);
+        }
+    }
 }
 
 impl GroupKey {

@@ -119,6 +119,8 @@ pub(super) struct ConnectionPool {
     /// A query here may have ended, or been sent again, since.
     displaced: VecDeque<Displaced>,
     descriptors: Descriptors,
+    /// Where the last sample of idle connections began.
+    sampled_to: usize,
     next_queue_check: Time,
     next_idle_check: Time,
 }
@@ -139,6 +141,7 @@ impl ConnectionPool {
             to_serve: Vec::new(),
             displaced: VecDeque::new(),
             descriptors: Descriptors::new(),
+            sampled_to: 0,
             next_queue_check: Time::NEVER,
             next_idle_check: Time::NEVER,
         }

@@ -18,6 +18,8 @@ const QUEUE_CHECK_INTERVAL: Duration = Duration::from_millis(4);
 /// reply.
 const MAX_DEDICATED_WITHOUT_REPLY: usize = 16;
 
+const IDLE_SAMPLE: usize = 8;
+
 /// Whether the sends on a connection that is taken away are given back to their queries.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Refund {
@@ -91,19 +93,31 @@ impl ConnectionPool {
         }
     }
 
-    /// Claims a connection that is free, or that the least recently used idle one holds.
+    /// Claims a connection that is free, or that an idle one holds.
     pub(super) fn claim_spare(&mut self, backend: BackendId, io: &mut impl Io, now: Time) -> bool {
         if self.try_claim(backend, io, now) {
             return true;
         }
-        let idle = self
-            .connections_to(backend)
-            .filter(|id| self.connections[*id].is_idle());
-        let Some(oldest) = idle.min_by_key(|id| self.connections[*id].active_at()) else {
+        let Some(oldest) = self.long_idle(backend) else {
             return false;
         };
         self.close(oldest, Close::Evicted, io);
         self.backends[backend].try_claim(now)
+    }
+
+    /// The least recently used of a few idle connections. Looking at all would miss the CPU's cache
+    /// for each.
+    fn long_idle(&mut self, backend: BackendId) -> Option<ConnectionId> {
+        let all = self.backends[backend].connections();
+        self.sampled_to = self.sampled_to.wrapping_add(IDLE_SAMPLE);
+        let (earlier, later) = all.split_at(self.sampled_to.checked_rem(all.len())?);
+        let idle = later
+            .iter()
+            .chain(earlier)
+            .filter(|id| self.connections[**id].is_idle());
+        idle.take(IDLE_SAMPLE)
+            .min_by_key(|id| self.connections[**id].active_at())
+            .copied()
     }
 
     fn try_claim(&mut self, backend: BackendId, io: &mut impl Io, now: Time) -> bool {
