@@ -19,7 +19,7 @@ impl ActiveRules {
         self.0.load_full()
     }
 
-    /// Only the control thread calls this. Gives the snapshot that served before.
+    /// Only `control` calls this, under one lock. Gives the snapshot that served before.
     pub fn replace(&self, next: Arc<Snapshot>) -> Arc<Snapshot> {
         self.0.swap(next)
     }

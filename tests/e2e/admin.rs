@@ -39,6 +39,7 @@ fn every_operation_answers_as_the_openapi_file_says() {
     let text = rules.to_string();
     let upload = format!("/v1/modules/{}", Digest::of(b"list").hex());
     let bundle = json!({ "name": "sent.json", "text": text }).to_string();
+    let rollback = format!("/v1/rollback?digest={}", Digest::of(b"").hex());
     let calls = [
         ("GET", "/metrics", "", 200),
         ("GET", "/healthz", "", 200),
@@ -52,6 +53,8 @@ fn every_operation_answers_as_the_openapi_file_says() {
         ("PUT", "/v1/rules?dryrun=1", &text, 400),
         ("PUT", "/v1/rules", "{", 422),
         ("POST", "/v1/apply", &bundle, 200),
+        ("PATCH", "/v1/rules", r#"{"tenants": {"none": null}}"#, 200),
+        ("POST", &rollback, "", 422),
         ("GET", "/v1/tenants/acme", "", 200),
         ("GET", "/v1/tenants/nobody", "", 404),
         ("PUT", "/v1/tenants/new", "addresses = ['127.0.1.7']", 200),
@@ -59,6 +62,7 @@ fn every_operation_answers_as_the_openapi_file_says() {
         ("GET", "/v1/status", "", 200),
         ("DELETE", "/v1/tenants/new/gate", "", 200),
         ("DELETE", "/v1/tenants/new", "", 200),
+        ("GET", "/v1/history", "", 200),
         ("PUT", &upload, "list", 200),
         ("PUT", &upload, "other", 400),
         ("GET", "/v1/explain?name=a.test&to=127.0.1.1", "", 200),

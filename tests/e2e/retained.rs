@@ -311,3 +311,114 @@ fn more_gates_than_were_given_room_still_outlast_a_kill() {
     proxy.launch(&mut inside.command("exec namegate run"));
     assert_has(&inside.run("dig @127.0.2.100 a.test"), &["SERVFAIL"]);
 }
+
+#[test]
+fn rules_that_have_gone_missing_are_damage_and_a_reset_warns_of_the_rule_file() {
+    let backend = Backend::start("main");
+    let mut proxy = Proxy::start_with("# rules", &two_tenants(&backend));
+    proxy.restart();
+    proxy.configure("");
+    proxy.restart();
+    proxy.http("DELETE", "/v1/tenants/globex", "");
+    proxy.kill();
+    fs::remove_file(proxy.path("state/rules.retained")).unwrap();
+    let mut refused = proxy.spawn(Command::new(binary()).arg("run"));
+    assert_eq!(refused.wait(), 3);
+    assert_has(&refused.log(), &["rules.retained is missing"]);
+    assert_has(
+        &proxy.cli("state reset").exits(0).stderr,
+        &[
+            "warning: the next start will apply the rule file",
+            "rules.json",
+        ],
+    );
+    proxy.restart();
+    assert_eq!(proxy.ask(GLOBEX, "a.test").tenant(), GLOBEX);
+}
+
+#[test]
+fn opening_a_released_directory_changes_nothing_and_a_change_keeps_its_format() {
+    let proxy = Proxy::prepare("# rules", &json!({}));
+    let (fixture, state) = (
+        repository("tests/fixtures/state-format-1"),
+        proxy.path("state"),
+    );
+    run(Command::new("cp").arg("-r").arg(fixture).arg(&state)).ok();
+    let before = files_in(&state);
+    let proxy = proxy.started();
+    assert_eq!(
+        proxy.get("/v1/history"),
+        json!({ "changes": [], "kept": [] })
+    );
+    assert!(files_in(&state) == before, "it wrote something");
+
+    let released = proxy.get("/v1/status")["digest"].clone();
+    assert_eq!(
+        proxy
+            .http("PUT", "/v1/tenants/new", "addresses = ['127.0.9.9']")
+            .0,
+        200
+    );
+    assert_eq!(proxy.get("/v1/history")["kept"], json!([released]));
+    assert!(read(state.join("rules.retained")).starts_with("namegate-rules 1 "));
+}
+
+/// Each tenant has an address from 127.2.0.0 on.
+fn many_tenants(count: u16, table: Value) -> Value {
+    let tenant = |n: u16| {
+        let address = json!({ "addresses": [format!("127.2.{}.{}", n / 256, n % 256)] });
+        (format!("t{n}"), patched(&table, address))
+    };
+    json!({ "tenants": (0..count).map(tenant).collect::<Value>() })
+}
+
+#[test]
+fn on_a_full_file_system_kept_rule_sets_make_way_for_a_withdrawal() {
+    let rules = |label| many_tenants(100, json!({ "labels": { "revision": label } }));
+    let mut proxy = Proxy::prepare(ON_SMALL_DISK, &rules("first"));
+    let inside = on_small_disk(&mut proxy);
+    inside.run("rm disk/filler");
+    for label in ["second", "third", "fourth"] {
+        proxy.apply(&rules(label), "applied");
+    }
+    inside.run("! cat /dev/zero >disk/filler");
+    assert_eq!(
+        proxy.http("PUT", "/v1/tenants/t1/gate", "").1["durable"],
+        true
+    );
+    assert_eq!(
+        proxy.http("DELETE", "/v1/tenants/t2", "").1["outcome"],
+        "applied"
+    );
+    assert_eq!(
+        proxy.get("/v1/history")["changes"][0]["source"],
+        "tenant t2"
+    );
+    proxy.kill();
+    proxy.launch(&mut inside.command("exec namegate run"));
+    let status = proxy.get("/v1/status");
+    assert_eq!(
+        (&status["tenants"], &status["gated"]),
+        (&json!(99), &json!(["t1"]))
+    );
+}
+
+#[test]
+fn a_large_set_keeps_its_gates_file_small_and_can_still_be_gated_whole_on_a_full_file_system() {
+    let routes = json!({ "routes": { "a.test": "main", "b.test": "main" } });
+    let pools = json!({ "pools": { "main": { "backends": ["127.0.0.1:9"], "identity": "none" } } });
+    let mut proxy = Proxy::prepare(ON_SMALL_DISK, &patched(&many_tenants(8000, routes), pools));
+    let inside = Namespace::new(
+        &proxy.path(""),
+        "mkdir disk; mount -t tmpfs -o size=32m none disk",
+    );
+    proxy.launch(&mut inside.command("exec namegate run"));
+    inside.run("test $(stat -c %s disk/gates) -lt 1500000; ! cat /dev/zero >disk/filler");
+    let report = proxy.apply(&many_tenants(8000, json!({})), "gated");
+    assert_eq!(report["durable"], true);
+    proxy.kill();
+    proxy.launch(&mut inside.command("exec namegate run"));
+    let status = proxy.get("/v1/status");
+    assert_eq!(status["gated"].as_array().unwrap().len(), 8000);
+    assert_eq!(status["gates"][0]["access"], json!({ "pool": "main" }));
+}

@@ -48,6 +48,57 @@ fn full_rules(backend: std::net::SocketAddr, tenants: usize) -> Value {
     rules
 }
 
+/// In milliseconds.
+fn timed_call(subject: &Subject, method: &str, path: &str, body: String) -> anyhow::Result<f64> {
+    let started = Instant::now();
+    subject.call(method, path, body)?;
+    Ok(millis(started.elapsed()))
+}
+
+/// Each changes its own tenant. Gives how many changes they make in a second, all together.
+fn eight_writers(subject: &Subject, rules: &Value) -> anyhow::Result<f64> {
+    const EACH: usize = 10;
+    let write = |writer: usize| {
+        let name = format!("t{}", writer * 1000);
+        let mut tenant = rules["tenants"][&name].clone();
+        for count in 0..EACH {
+            tenant["labels"]["count"] = json!(count.to_string());
+            subject.call("PUT", &format!("/v1/tenants/{name}"), tenant.to_string())?;
+        }
+        anyhow::Ok(())
+    };
+    let started = Instant::now();
+    std::thread::scope(|scope| {
+        let writers = [1, 2, 3, 4, 5, 6, 7, 8].map(|writer| scope.spawn(move || write(writer)));
+        writers
+            .into_iter()
+            .try_for_each(|it| it.join().expect("it does not panic"))
+    })?;
+    Ok((8 * EACH) as f64 / started.elapsed().as_secs_f64())
+}
+
+/// Gates a tenant every 200 ms while a whole set is applied. Gives the longest wait, in
+/// milliseconds, and leaves no gate.
+fn gates_during_an_apply(subject: &Subject, rules: &Value) -> anyhow::Result<f64> {
+    let text = rules.to_string();
+    let mut paths = vec!["/v1/tenants/t1/gate".to_owned()];
+    let mut longest: f64 = 0.0;
+    std::thread::scope(|scope| {
+        let applying = scope.spawn(|| subject.call("PUT", "/v1/rules", text));
+        while !applying.is_finished() {
+            std::thread::sleep(Duration::from_millis(200));
+            let path = format!("/v1/tenants/t{}/gate", paths.len() + 1);
+            longest = longest.max(timed_call(subject, "PUT", &path, String::new())?);
+            paths.push(path);
+        }
+        applying.join().expect("it does not panic")
+    })?;
+    for path in paths {
+        subject.call("DELETE", &path, String::new())?;
+    }
+    Ok(longest)
+}
+
 pub fn run(
     Suite {
         harness,
@@ -66,11 +117,22 @@ pub fn run(
         let mut rules = full_rules(backend.address, tenants);
         let applied = apply(harness, &subject, &rules)?;
 
-        let tenant = &mut rules["tenants"]["t77"];
-        tenant["routes"]["added.internal"] = json!("main");
-        let started = Instant::now();
-        subject.call("PUT", "/v1/tenants/t77", tenant.to_string())?;
-        let changed = started.elapsed();
+        // A hash is taken up again where the text first differs, so the first name costs most.
+        let mut change = |name: &str| {
+            let tenant = &mut rules["tenants"][name];
+            tenant["routes"]["added.internal"] = json!("main");
+            timed_call(
+                &subject,
+                "PUT",
+                &format!("/v1/tenants/{name}"),
+                tenant.to_string(),
+            )
+        };
+        let changed = change("t77")?;
+        let first_changed = change("t0")?;
+        let changes_a_second = eight_writers(&subject, &rules)?;
+        let idle_gate = timed_call(&subject, "PUT", "/v1/tenants/t1/gate", String::new())?;
+        let busy_gate = gates_during_an_apply(&subject, &rules)?;
         let restored = harness.start_namegate(&mut subject, 2)?;
         checked(
             Plan {
@@ -86,7 +148,11 @@ pub fn run(
             format!("{tenants} tenants"),
         );
         row.add("apply ms", applied)
-            .add("one tenant ms", millis(changed))
+            .add("one tenant ms", changed)
+            .add("first tenant ms", first_changed)
+            .add("8 writers, changes/s", changes_a_second)
+            .add("gate ms", idle_gate)
+            .add("slowest gate during an apply ms", busy_gate)
             .add("restore ms", millis(restored));
         row.add("resident MiB", subject.resident_mib()?);
     }

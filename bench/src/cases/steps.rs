@@ -136,14 +136,7 @@ fn prepare(step: Step, namegate: &Path) -> anyhow::Result<Box<dyn FnMut()>> {
         &directory.path().join("rules.json"),
         rules.to_string(),
     );
-    let loaded = Offline::new(
-        Compiler {
-            program: namegate.into(),
-            cache: None,
-        },
-        None,
-    )?
-    .load(source);
+    let loaded = Offline::new(Compiler::new(namegate.into(), None), None)?.load(source);
     let snapshot = loaded
         .map_err(|diagnostics| anyhow!("{}", diagnostics[0]))?
         .snapshot;

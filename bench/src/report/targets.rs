@@ -257,6 +257,19 @@ pub fn judge(results: &Results) -> Vec<Judged> {
             get("apply-10000", "one tenant ms"),
         ),
         (
+            "change one of 100,000, share of a whole apply",
+            AtMost(0.1),
+            by_round(
+                ["first tenant ms", "apply ms"].map(|it| get("apply-100000", it)),
+                |one, whole| one / whole,
+            ),
+        ),
+        (
+            "a gate during an apply of 100,000, ms",
+            AtMost(1000.0),
+            get("apply-100000", "slowest gate during an apply ms"),
+        ),
+        (
             "apply 100,000, cost over 10,000",
             AtMost(12.0),
             ratio("apply-100000", "apply-10000", "apply ms"),

@@ -17,6 +17,7 @@ use namegate_core::state::{add_header, check_header};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use wasmtime::component::Component;
 
+use crate::background::Background;
 use crate::contract::check_outline;
 use crate::{CompiledModule, LoadError, Sandbox};
 
@@ -35,6 +36,7 @@ pub struct Compiler {
     /// A namegate binary of this very version.
     pub program: PathBuf,
     pub cache: Option<PathBuf>,
+    background: Background,
 }
 
 /// What the child wrote.
@@ -66,7 +68,11 @@ pub fn serve_parent() -> anyhow::Result<()> {
 
 impl Compiler {
     pub fn new(program: PathBuf, cache: Option<PathBuf>) -> Self {
-        Self { program, cache }
+        Self {
+            program,
+            cache,
+            background: Background::default(),
+        }
     }
 
     /// `keep_going` is asked now and then while the child runs.
@@ -120,11 +126,14 @@ impl Compiler {
 
     /// Removes the cached code of all other modules and engine versions.
     pub(crate) fn sweep(&self, sandbox: &Sandbox, in_use: impl Iterator<Item = Digest>) {
+        let in_use: HashSet<Digest> = in_use.collect();
+        self.background.keep_only(&in_use);
         let Some(Ok(entries)) = self.cache.as_ref().map(fs::read_dir) else {
             return;
         };
         let kept: HashSet<PathBuf> = in_use
-            .map(|digest| cache_name(sandbox, &digest).into())
+            .iter()
+            .map(|digest| cache_name(sandbox, digest).into())
             .collect();
         for entry in entries.flatten() {
             if !kept.contains(Path::new(&entry.file_name())) {
@@ -150,7 +159,11 @@ impl Compiler {
         {
             return Ok(component);
         }
-        let code = self.run_child(wasm, keep_going)?;
+        let (program, source) = (self.program.clone(), wasm.to_vec());
+        let compile =
+            move |is_wanted: &dyn Fn() -> bool| Self::run_child(&program, &source, is_wanted);
+        let code = (self.background.run(Digest::of(wasm), compile, keep_going))
+            .map_err(|error| transient(format!("could not be compiled: {error}")))??;
         // The cache only saves time, so a full disk is no failure.
         if let Some(path) = cached
             && fs::write(&path, add_header("code", &code)).is_err()
@@ -161,9 +174,13 @@ impl Compiler {
             .map_err(|error| transient(format!("could not be loaded: {error}")))
     }
 
-    fn run_child(&self, wasm: &[u8], keep_going: &dyn Fn() -> bool) -> Result<Vec<u8>, LoadError> {
+    fn run_child(
+        program: &Path,
+        wasm: &[u8],
+        keep_going: &dyn Fn() -> bool,
+    ) -> Result<Vec<u8>, LoadError> {
         let not_compiled = |error| transient(format!("could not be compiled: {error}"));
-        let mut child = Command::new(&self.program)
+        let mut child = Command::new(program)
             .arg(COMMAND)
             .env_clear()
             .stdin(Stdio::piped())

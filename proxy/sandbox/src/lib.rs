@@ -5,6 +5,7 @@
 //!
 //! This library exists for the `namegate` binary. It is not a stable interface.
 
+mod background;
 mod compact;
 pub mod compile;
 mod contract;

@@ -7,10 +7,12 @@ use anyhow::Context;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
+use hyper::header::HeaderValue;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 
+use crate::api::CHANGE_REASON;
 use crate::error::FixableError;
 
 /// How long to keep trying while one process hands over to the next.
@@ -19,6 +21,7 @@ const TAKEOVER_LIMIT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct AdminClient {
     socket: PathBuf,
+    reason: Option<HeaderValue>,
 }
 
 /// `path?key=value`, leaving out the keys that have no value.
@@ -38,6 +41,18 @@ impl AdminClient {
     pub fn new(socket: &Path) -> Self {
         Self {
             socket: socket.into(),
+            reason: None,
+        }
+    }
+
+    /// Sends `reason` with every request.
+    #[must_use]
+    pub fn with_reason(self, reason: Option<&str>) -> Self {
+        // A header is one line.
+        let one_line = reason.map(|text| text.replace(char::is_control, " "));
+        Self {
+            reason: one_line.and_then(|text| HeaderValue::from_bytes(text.trim().as_bytes()).ok()),
+            ..self
         }
     }
 
@@ -60,9 +75,11 @@ impl AdminClient {
     ) -> anyhow::Result<Response<Incoming>> {
         let started = Instant::now();
         loop {
-            let response = self
-                .send(Request::builder().method(&method).uri(path), body.clone())
-                .await?;
+            let mut request = Request::builder().method(&method).uri(path);
+            if let Some(reason) = &self.reason {
+                request = request.header(CHANGE_REASON, reason);
+            }
+            let response = self.send(request, body.clone()).await?;
             if !response.headers().contains_key(hyper::header::RETRY_AFTER)
                 || started.elapsed() > TAKEOVER_LIMIT
             {

@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::headers::Peer;
 use super::{AdminState, request, router};
 
 const MAX_HEAD_BYTES: usize = 256 << 10;
@@ -44,7 +45,8 @@ pub(crate) async fn serve_admin(
             // Ending an older one could cut an apply short.
             Ok(_) if tasks.len() >= limit => {}
             Ok((stream, _)) => {
-                tasks.spawn(serve(stream, router.clone()));
+                let peer = Peer(stream.peer_cred().ok().map(|it| it.uid()));
+                tasks.spawn(serve(stream, peer, router.clone()));
             }
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
@@ -72,7 +74,7 @@ pub(crate) async fn serve_metrics(state: Arc<AdminState>, listener: TcpListener)
             }
             open.claim(peer.ip(), 1, evicted.clone())
         };
-        let serving = serve(stream, router.clone());
+        let serving = serve(stream, Peer(None), router.clone());
         let open = open.clone();
         tokio::spawn(async move {
             evicted.run_until_cancelled(serving).await;
@@ -85,9 +87,13 @@ pub(crate) async fn serve_metrics(state: Arc<AdminState>, listener: TcpListener)
 
 async fn serve(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    peer: Peer,
     router: TowerToHyperService<Router>,
 ) {
-    let service = service_fn(move |request| router.call(request::normalize_path(request)));
+    let service = service_fn(move |mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(peer);
+        router.call(request::normalize_path(request))
+    });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)

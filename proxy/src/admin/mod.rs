@@ -6,6 +6,8 @@
 pub mod client;
 mod connections;
 mod error;
+mod headers;
+mod history;
 mod metrics;
 mod observe;
 pub mod openapi;

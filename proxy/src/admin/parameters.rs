@@ -7,6 +7,7 @@ use std::str::FromStr;
 use axum::http::Uri;
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::suggest;
+use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
@@ -152,6 +153,7 @@ impl Value for f64 {
 }
 
 impl Value for String {}
+impl Value for Digest {}
 impl Value for IpAddr {}
 impl Value for Name {}
 impl Value for Outcome {}

@@ -33,6 +33,11 @@ pub(super) fn json_line(value: &impl Serialize) -> Bytes {
     line.into()
 }
 
+pub(super) fn with_tenant_digest(digest: Option<Digest>, reply: impl IntoResponse) -> Response {
+    let header = digest.map(|digest| [("tenant-digest", digest.to_string())]);
+    (header, reply).into_response()
+}
+
 pub(super) fn with_etag(digest: Option<Digest>, reply: impl IntoResponse) -> Response {
     let header = digest.map(|digest| [(ETAG, format!("\"{digest}\""))]);
     (header, reply).into_response()

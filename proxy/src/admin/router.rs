@@ -9,7 +9,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::error::ApiError;
-use super::{AdminState, observe, openapi, probes, rules, status};
+use super::{AdminState, history, observe, openapi, probes, rules, status};
 
 type Routes = OpenApiRouter<Arc<AdminState>>;
 
@@ -27,7 +27,13 @@ pub(super) fn all_routes() -> Routes {
     public_routes()
         .routes(routes!(openapi::get_document))
         .routes(routes!(status::get_status))
-        .routes(routes!(rules::get_rules, rules::put_rules))
+        .routes(routes!(
+            rules::get_rules,
+            rules::put_rules,
+            rules::patch_rules
+        ))
+        .routes(routes!(history::get_history))
+        .routes(routes!(rules::rollback))
         .routes(routes!(rules::apply_bundle))
         .routes(routes!(
             rules::get_tenant,

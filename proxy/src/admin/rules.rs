@@ -1,29 +1,25 @@
 //! The paths that read and change the rules.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{FromRequestParts, State};
+use axum::extract::State;
 use axum::http::StatusCode;
-use axum::http::header::IF_MATCH;
-use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use namegate_core::digest::Digest;
-use namegate_core::reconcile::{GateAction, Paused, SetGateError};
+use namegate_core::reconcile::{GateAction, Paused, Request, SetGateError};
 use namegate_core::rules::{MAX_RULES_BYTES, RuleSet, Tenant};
 use namegate_core::state::{ApplyOutcome, Options, Report};
 use serde::Serialize;
-use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
-use utoipa::openapi::{Object, Type};
-use utoipa::{IntoParams, IntoResponses};
+use utoipa::IntoResponses;
 
 use super::error::ApiError;
+use super::headers::{Conditions, Sender};
 use super::openapi::{self, Responses, SchemaOf};
 use super::parameters::query_parameters;
 use super::request::{Segment, read_bytes, read_text};
-use super::response::{JSON, Json, with_etag};
-use super::schemas::WrittenRuleSet;
+use super::response::{JSON, Json, with_etag, with_tenant_digest};
+use super::schemas::{WrittenPatch, WrittenRuleSet};
 use super::{Admin, AdminState, off_thread};
 use crate::api::{GateReport, Uploaded};
 use crate::control::{Bundle, Change, MAX_FILE_BYTES};
@@ -31,6 +27,7 @@ use crate::control::{Bundle, Change, MAX_FILE_BYTES};
 const MAX_TENANT_BYTES: usize = 4 << 20;
 
 type RulesBody = SchemaOf<WrittenRuleSet>;
+type PatchBody = SchemaOf<WrittenPatch>;
 type BundleBody = SchemaOf<Bundle>;
 type TenantBody = SchemaOf<Tenant>;
 
@@ -42,6 +39,8 @@ query_parameters! {
         if_version: Option<u64>,
         /// Take the set's version even if it is lower. Needs if_version.
         reset_version: bool,
+        /// Reject a change that withdraws from more tenants. Default: the setting limits.withdrawals.
+        max_withdrawals: Option<u64>,
     }
 }
 
@@ -51,6 +50,30 @@ query_parameters! {
         dry_run: bool,
         /// Go ahead only if this is the active version.
         if_version: Option<u64>,
+        /// Reject a change that withdraws from more tenants. Default: the setting limits.withdrawals.
+        max_withdrawals: Option<u64>,
+    }
+}
+
+query_parameters! {
+    struct RollbackParameters {
+        /// The rule set to go back to.
+        digest: Digest,
+        /// Go ahead even if it gives back access that was withdrawn since, or lifts a gate.
+        regrant: bool,
+        /// Judge the change and list what it would do, but change nothing.
+        dry_run: bool,
+        /// Go ahead only if this is the active version.
+        if_version: Option<u64>,
+        /// Reject a change that withdraws from more tenants. Default: the setting limits.withdrawals.
+        max_withdrawals: Option<u64>,
+    }
+}
+
+query_parameters! {
+    struct UngateParameters {
+        /// Lift only the gates that failed changes left, and none that was set by hand.
+        failed_only: bool,
     }
 }
 
@@ -87,14 +110,15 @@ pub(super) async fn get_rules(State(state): Admin) -> Result<Response, ApiError>
 #[utoipa::path(
     put,
     path = "/v1/rules",
-    params(RulesParameters, IfMatch),
+    params(RulesParameters, Conditions, Sender),
     request_body(content((inline(RulesBody) = "application/json"), ("application/toml"))),
     responses(ApplyReply),
 )]
 pub(super) async fn put_rules(
     State(state): Admin,
     parameters: RulesParameters,
-    if_match: IfMatch,
+    conditions: Conditions,
+    sender: Sender,
     body: Body,
 ) -> Result<ApplyReply, ApiError> {
     let bundle = Bundle {
@@ -103,21 +127,22 @@ pub(super) async fn put_rules(
         files: Default::default(),
     };
     let change = Change::Pushed(bundle.into());
-    apply(&state, change, parameters.options(if_match)).await
+    apply(&state, change, parameters.options(), conditions, sender).await
 }
 
 /// Apply a rule file as written, with the digests of its paths
 #[utoipa::path(
     post,
     path = "/v1/apply",
-    params(RulesParameters, IfMatch),
+    params(RulesParameters, Conditions, Sender),
     request_body = inline(BundleBody),
     responses(ApplyReply),
 )]
 pub(super) async fn apply_bundle(
     State(state): Admin,
     parameters: RulesParameters,
-    if_match: IfMatch,
+    conditions: Conditions,
+    sender: Sender,
     body: Body,
 ) -> Result<ApplyReply, ApiError> {
     let bundle = serde_json::from_slice(&read_bytes(body, 2 * MAX_RULES_BYTES).await?);
@@ -125,10 +150,49 @@ pub(super) async fn apply_bundle(
         ApiError::bad_request(error.to_string(), r#"send {"name", "text", "files"}"#)
     })?;
     let change = Change::Pushed(bundle.into());
-    apply(&state, change, parameters.options(if_match)).await
+    apply(&state, change, parameters.options(), conditions, sender).await
 }
 
-/// One tenant, with the rule set's digest as the ETag
+/// Replace or remove some tenants and pools, all at once
+#[utoipa::path(
+    patch,
+    path = "/v1/rules",
+    params(TenantParameters, Conditions, Sender),
+    request_body = inline(PatchBody),
+    responses(ApplyReply),
+)]
+pub(super) async fn patch_rules(
+    State(state): Admin,
+    parameters: TenantParameters,
+    conditions: Conditions,
+    sender: Sender,
+    body: Body,
+) -> Result<ApplyReply, ApiError> {
+    let change = Change::Patch(read_text(body, MAX_RULES_BYTES).await?);
+    apply(&state, change, parameters.options(), conditions, sender).await
+}
+
+/// Apply an earlier rule set under a new version
+#[utoipa::path(
+    post,
+    path = "/v1/rollback",
+    params(RollbackParameters, Conditions, Sender),
+    responses(ApplyReply)
+)]
+pub(super) async fn rollback(
+    State(state): Admin,
+    parameters: RollbackParameters,
+    conditions: Conditions,
+    sender: Sender,
+) -> Result<ApplyReply, ApiError> {
+    let change = Change::Rollback {
+        digest: parameters.digest,
+        regrant: parameters.regrant,
+    };
+    apply(&state, change, parameters.options(), conditions, sender).await
+}
+
+/// One tenant, with its own digest in Tenant-Digest and the rule set's as the ETag
 #[utoipa::path(
     get,
     path = "/v1/tenants/{name}",
@@ -141,7 +205,10 @@ pub(super) async fn get_tenant(
 ) -> Result<Response, ApiError> {
     let snapshot = state.rules.load();
     match snapshot.rules.tenants.get(&*name) {
-        Some(tenant) => Ok(with_etag(snapshot.digest, Json(tenant))),
+        Some(tenant) => {
+            let reply = with_tenant_digest(Some(tenant.digest()), Json(tenant));
+            Ok(with_etag(snapshot.digest, reply))
+        }
         None => Err(ApiError::no_such_tenant(&snapshot, &name)),
     }
 }
@@ -150,7 +217,7 @@ pub(super) async fn get_tenant(
 #[utoipa::path(
     put,
     path = "/v1/tenants/{name}",
-    params(("name" = String, Path), TenantParameters, IfMatch),
+    params(("name" = String, Path), TenantParameters, Conditions, Sender),
     request_body(content((inline(TenantBody) = "application/json"), ("application/toml"))),
     responses(ApplyReply),
 )]
@@ -158,60 +225,69 @@ pub(super) async fn put_tenant(
     State(state): Admin,
     Segment(name): Segment,
     parameters: TenantParameters,
-    if_match: IfMatch,
+    conditions: Conditions,
+    sender: Sender,
     body: Body,
 ) -> Result<ApplyReply, ApiError> {
     let text = Some(read_text(body, MAX_TENANT_BYTES).await?);
     let change = Change::Tenant { name, text };
-    apply(&state, change, parameters.options(if_match)).await
+    apply(&state, change, parameters.options(), conditions, sender).await
 }
 
 /// Remove one tenant
 #[utoipa::path(
     delete,
     path = "/v1/tenants/{name}",
-    params(("name" = String, Path), TenantParameters, IfMatch),
+    params(("name" = String, Path), TenantParameters, Conditions, Sender),
     responses(ApplyReply),
 )]
 pub(super) async fn delete_tenant(
     State(state): Admin,
     Segment(name): Segment,
     parameters: TenantParameters,
-    if_match: IfMatch,
+    conditions: Conditions,
+    sender: Sender,
 ) -> Result<ApplyReply, ApiError> {
     // Removing a tenant that is not there is `unchanged`, so a sidecar may repeat it.
     let change = Change::Tenant { name, text: None };
-    apply(&state, change, parameters.options(if_match)).await
+    apply(&state, change, parameters.options(), conditions, sender).await
 }
 
 /// Stop a tenant until it is ungated
 #[utoipa::path(
     put,
     path = "/v1/tenants/{name}/gate",
-    params(("name" = String, Path), NoParameters),
+    params(("name" = String, Path), NoParameters, Sender),
     responses(Json<GateReport>),
 )]
 pub(super) async fn gate(
     State(state): Admin,
     Segment(name): Segment,
     _: NoParameters,
+    sender: Sender,
 ) -> Result<Json<GateReport>, ApiError> {
-    set_gate(&state, &name, GateAction::Gate).await
+    set_gate(&state, &name, GateAction::Gate, sender).await
 }
 
-/// Lift all of a tenant's gates
+/// Lift a tenant's gates
 #[utoipa::path(
     delete,
     path = "/v1/tenants/{name}/gate",
-    params(("name" = String, Path), NoParameters),
+    params(("name" = String, Path), UngateParameters, Sender),
     responses(Json<GateReport>),
 )]
 pub(super) async fn ungate(
     State(state): Admin,
     Segment(name): Segment,
-    _: NoParameters,
+    parameters: UngateParameters,
+    sender: Sender,
 ) -> Result<Json<GateReport>, ApiError> {
-    set_gate(&state, &name, GateAction::Ungate).await
+    let action = if parameters.failed_only {
+        GateAction::UngateFailed
+    } else {
+        GateAction::Ungate
+    };
+    set_gate(&state, &name, action, sender).await
 }
 
 /// Upload a module, list or CA file for an apply within ten minutes
@@ -252,21 +328,32 @@ async fn apply(
     state: &AdminState,
     change: Change,
     options: Options,
+    Conditions(precondition): Conditions,
+    Sender(author): Sender,
 ) -> Result<ApplyReply, ApiError> {
-    let report = state.control.apply(change, options).await;
+    let report = state
+        .control
+        .apply(Request {
+            change,
+            options,
+            precondition,
+            author,
+        })
+        .await;
     let report = report.map_err(|Paused| ApiError::changes_paused())?;
     if report.outcome == ApplyOutcome::Applied && !options.dry_run {
         state.health.first_probes_done().await;
     }
-    Ok(ApplyReply { report, options })
+    Ok(ApplyReply(report))
 }
 
 async fn set_gate(
     state: &AdminState,
     name: &str,
     action: GateAction,
+    Sender(author): Sender,
 ) -> Result<Json<GateReport>, ApiError> {
-    match state.control.set_gate(name.into(), action).await {
+    match state.control.set_gate(name.into(), action, author).await {
         Ok(report) => Ok(Json(report)),
         Err(SetGateError::Paused) => Err(ApiError::changes_paused()),
         Err(SetGateError::UnknownTenant) => {
@@ -281,11 +368,11 @@ async fn set_gate(
 }
 
 impl RulesParameters {
-    fn options(self, IfMatch(if_digest): IfMatch) -> Options {
+    fn options(self) -> Options {
         Options {
             dry_run: self.dry_run,
             if_version: self.if_version,
-            if_digest,
+            max_withdrawals: self.max_withdrawals,
             reset_version: self.reset_version,
             ..Options::default()
         }
@@ -293,64 +380,47 @@ impl RulesParameters {
 }
 
 impl TenantParameters {
-    fn options(self, IfMatch(if_digest): IfMatch) -> Options {
+    fn options(self) -> Options {
         Options {
             dry_run: self.dry_run,
             if_version: self.if_version,
-            if_digest,
-            keep_version: true,
+            max_withdrawals: self.max_withdrawals,
             ..Options::default()
         }
     }
 }
 
-/// The digest that must be active, if the request names one.
-pub(super) struct IfMatch(Option<Digest>);
-
-impl<S: Sync> FromRequestParts<S> for IfMatch {
-    type Rejection = Infallible;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        let Some(value) = parts.headers.get(IF_MATCH) else {
-            return Ok(Self(None));
-        };
-        match value.to_str().unwrap_or_default().trim().trim_matches('"') {
-            "*" => Ok(Self(None)),
-            // A tag that is no digest matches nothing, which is a conflict.
-            tag => Ok(Self(Some(tag.parse().unwrap_or_default()))),
+impl RollbackParameters {
+    fn options(self) -> Options {
+        Options {
+            dry_run: self.dry_run,
+            if_version: self.if_version,
+            max_withdrawals: self.max_withdrawals,
+            ..Options::default()
         }
     }
 }
 
-impl IntoParams for IfMatch {
-    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
-        let header = ParameterBuilder::new()
-            .name("If-Match")
-            .parameter_in(ParameterIn::Header)
-            .description(Some("Go ahead only if this is the active digest."))
-            .schema(Some(Object::with_type(Type::String)));
-        vec![header.build()]
-    }
-}
-
 /// An apply's report, whose outcome gives the status.
-pub(super) struct ApplyReply {
-    report: Report,
-    options: Options,
-}
+pub(super) struct ApplyReply(Report);
 
 impl IntoResponse for ApplyReply {
     fn into_response(self) -> Response {
-        let Self { report, options } = self;
-        let digest_differs = options.if_digest.is_some() && options.if_digest != report.digest;
+        let Self(report) = self;
         let status = match report.outcome {
             ApplyOutcome::Applied | ApplyOutcome::Unchanged => StatusCode::OK,
-            ApplyOutcome::Conflict if digest_differs => StatusCode::PRECONDITION_FAILED,
+            ApplyOutcome::Conflict if report.is_precondition_unmet => {
+                StatusCode::PRECONDITION_FAILED
+            }
             ApplyOutcome::Conflict | ApplyOutcome::Stale => StatusCode::CONFLICT,
             ApplyOutcome::Rejected | ApplyOutcome::Gated => StatusCode::UNPROCESSABLE_ENTITY,
         };
-        let etag = report.digest.filter(|_| !options.dry_run);
-        with_etag(etag, (status, Json(report)))
+        let etag = report.digest.filter(|_| !report.dry_run);
+        let tenant_digest = report.tenant_digest;
+        with_etag(
+            etag,
+            with_tenant_digest(tenant_digest, (status, Json(report))),
+        )
     }
 }
 

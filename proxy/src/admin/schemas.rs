@@ -1,8 +1,9 @@
 //! The JSON Schemas of the rule set and the settings, made from the types that read them.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
-use namegate_core::rules::RuleSet;
+use namegate_core::rules::{Pool, RuleSet, Tenant};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
@@ -54,6 +55,15 @@ impl JsonSchema for WrittenRuleSet {
         });
         schema.try_into().expect("an object is a schema")
     }
+}
+
+/// Each named entry is replaced whole, or removed if it is null.
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields, inline)]
+#[expect(dead_code, reason = "it only describes a request")]
+pub(super) struct WrittenPatch {
+    tenants: Option<BTreeMap<String, Option<Tenant>>>,
+    pools: Option<BTreeMap<String, Option<Pool>>>,
 }
 
 /// The named schemas that `generator` has met, with the key that only a written policy has.

@@ -8,11 +8,15 @@ mod status;
 
 use namegate_core::digest::Digest;
 use namegate_core::rules::ConfigName;
+use namegate_core::state::HistoryEntry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::live::{TailLine, TailStep, TopReport, TopRow};
 pub use self::status::{BackendStatus, LastApply, ListenerStatus, PoolStatus, SetAside, Status};
+
+/// The header that says why a change is made.
+pub const CHANGE_REASON: &str = "change-reason";
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct ErrorBody {
@@ -47,6 +51,14 @@ pub struct GateReport {
     pub gated: Vec<ConfigName>,
     /// False if the disk refused the gate. It holds in memory, and writing it is retried.
     pub durable: bool,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct History {
+    /// Newest first.
+    pub changes: Vec<HistoryEntry>,
+    /// The earlier rule sets that a rollback can go to, newest first.
+    pub kept: Vec<Digest>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]

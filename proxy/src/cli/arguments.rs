@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use namegate_core::client::Transport;
+use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 
@@ -83,12 +84,35 @@ Examples:
   namegate apply rules.toml --dry-run
   namegate apply rules.toml --if-version 7 --json")]
     Apply(Apply),
+    /// Show who changed what, newest first
+    #[command(after_help = "Example:\n  namegate history --tenant acme -n 5")]
+    History {
+        /// Only the changes that name this tenant
+        #[arg(long)]
+        tenant: Option<String>,
+        /// At most this many changes
+        #[arg(long, short = 'n', value_name = "N")]
+        limit: Option<u64>,
+    },
+    /// Go back to an earlier rule set, under a new version
+    Rollback(Rollback),
     /// Show what the running proxy serves, and whether it is ready
     Status,
     /// Stop one tenant until `ungate`, across restarts
-    Gate { tenant: String },
+    Gate {
+        tenant: String,
+        #[command(flatten)]
+        why: Why,
+    },
     /// Lift all of one tenant's gates
-    Ungate { tenant: String },
+    Ungate {
+        tenant: String,
+        /// Lift only those that failed changes left, and none that was set by hand
+        #[arg(long)]
+        failed_only: bool,
+        #[command(flatten)]
+        why: Why,
+    },
     /// Show what would happen to a query, without sending it
     #[command(after_help = "\
 Examples:
@@ -118,15 +142,45 @@ Examples:
 #[derive(Args)]
 pub struct Apply {
     pub rules: PathBuf,
+    #[command(flatten)]
+    pub change: ChangeArguments,
+    /// Take the rule set's version even if it is lower than the active one
+    #[arg(long, requires = "if_version")]
+    pub reset_version: bool,
+}
+
+#[derive(Args)]
+pub struct Rollback {
+    /// One that `namegate history` shows as kept
+    pub digest: Digest,
+    /// Go ahead even if it gives back access that was withdrawn since, or lifts a gate
+    #[arg(long)]
+    pub regrant: bool,
+    #[command(flatten)]
+    pub change: ChangeArguments,
+}
+
+/// What every change to the whole rule set takes.
+#[derive(Args)]
+pub struct ChangeArguments {
     /// Show what would change, and change nothing
     #[arg(long)]
     pub dry_run: bool,
     /// Go ahead only if this is the active version
     #[arg(long, value_name = "N")]
     pub if_version: Option<u64>,
-    /// Take the rule set's version even if it is lower than the active one
-    #[arg(long, requires = "if_version")]
-    pub reset_version: bool,
+    /// Reject it if it withdraws from more tenants [default: limits.withdrawals]
+    #[arg(long, value_name = "N")]
+    pub max_withdrawals: Option<u64>,
+    #[command(flatten)]
+    pub why: Why,
+}
+
+#[derive(Args)]
+pub struct Why {
+    /// Kept with the change in `namegate history`
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
 }
 
 /// A query, as several commands take it.

@@ -163,27 +163,41 @@ pub fn reset_state(settings: &Settings, output: Output) -> Outcome {
     let directory = StateDir::new(settings.state_dir.clone());
     let _lock = directory.lock()?;
     let suffix = crate::clock::timestamp().replace(':', "");
-    let (moved, gate_table) = Store::new(directory)
+    let reset = Store::new(directory)
         .reset(&suffix)
         .context("the state directory could not be reset")?;
-    let moved: Vec<PathBuf> = moved
+    let moved: Vec<PathBuf> = reset
+        .moved
         .iter()
         .map(|name| settings.state_dir.join(name))
         .collect();
-    let gates: Vec<_> = gate_table.gates().collect();
-    output.show(&json!({ "moved": moved, "gates": gates }), || {
-        if moved.is_empty() {
-            return vec!["nothing is damaged, and nothing was changed".into()];
-        }
-        let mut lines = Vec::new();
-        for path in &moved {
-            lines.push(format!("moved aside as {}", path.display()));
-        }
-        let kept = counted(gates.len(), "gate");
-        lines.push(format!(
-            "kept {kept}. Start the proxy, and apply the current rules."
+    let gates: Vec<_> = reset.gates.gates().collect();
+    let mut warnings = Vec::new();
+    if let Some(rules) = settings.rules.as_ref().filter(|_| reset.was_damaged) {
+        warnings.push(format!(
+            "the next start will apply the rule file {}. It lacks every change that was pushed \
+             since it was written, so tenants that were removed may serve again. Bring it up to \
+             date first, or take `rules` out of the settings.",
+            rules.display()
         ));
-        lines
-    });
+    }
+    output::print_warnings(&warnings);
+    output.show(
+        &json!({ "moved": moved, "gates": gates, "warnings": warnings }),
+        || {
+            if !reset.was_damaged {
+                return vec!["nothing is damaged, and nothing was changed".into()];
+            }
+            let mut lines = Vec::new();
+            for path in &moved {
+                lines.push(format!("moved aside as {}", path.display()));
+            }
+            let kept = counted(gates.len(), "gate");
+            lines.push(format!(
+                "kept {kept}. Start the proxy, and apply the current rules."
+            ));
+            lines
+        },
+    );
     Ok(Exit::Done)
 }

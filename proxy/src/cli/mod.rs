@@ -3,6 +3,7 @@
 mod arguments;
 mod demo;
 mod files;
+mod history;
 mod live;
 mod output;
 mod policy;
@@ -69,10 +70,29 @@ fn run(
             block_on(serve::run(config.load()?, mode))
         }
         Command::Check { rules } => files::check(rules, config, output),
-        Command::Apply(arguments) => block_on(proxy()?.apply(arguments)),
+        Command::Apply(arguments) => {
+            block_on(proxy()?.because(&arguments.change.why).apply(arguments))
+        }
+        Command::History { tenant, limit } => block_on(proxy()?.history(tenant, limit)),
+        Command::Rollback(arguments) => {
+            block_on(proxy()?.because(&arguments.change.why).rollback(arguments))
+        }
         Command::Status => block_on(proxy()?.status()),
-        Command::Gate { tenant } => block_on(proxy()?.set_gate(&tenant, GateAction::Gate)),
-        Command::Ungate { tenant } => block_on(proxy()?.set_gate(&tenant, GateAction::Ungate)),
+        Command::Gate { tenant, why } => {
+            block_on(proxy()?.because(&why).set_gate(&tenant, GateAction::Gate))
+        }
+        Command::Ungate {
+            tenant,
+            failed_only,
+            why,
+        } => {
+            let action = if failed_only {
+                GateAction::UngateFailed
+            } else {
+                GateAction::Ungate
+            };
+            block_on(proxy()?.because(&why).set_gate(&tenant, action))
+        }
         Command::Explain(arguments) if arguments.rules.is_some() => {
             files::explain(arguments, config, output)
         }

@@ -14,12 +14,13 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
 use super::Outcome;
-use super::arguments::{Apply, Explain};
+use super::arguments::{Apply, ChangeArguments, Explain, Rollback, Why};
 use super::files::Config;
+use super::history::history_lines;
 use super::output::{self, Exit, Failure, Output, counted};
 use super::status::{HOW_TO_UNGATE, NOT_ON_DISK, status_lines};
 use crate::admin::client::{AdminClient, with_query};
-use crate::api::{ErrorBody, Flushed, GateReport, Status, Uploaded};
+use crate::api::{ErrorBody, Flushed, GateReport, History, Status, Uploaded};
 use crate::control::{Bundle, Found, LocalFiles, Source};
 
 pub struct Proxy {
@@ -52,6 +53,14 @@ impl Proxy {
         Ok(Self { client, output })
     }
 
+    /// Its changes carry this reason.
+    pub fn because(self, why: &Why) -> Self {
+        Self {
+            client: self.client.with_reason(why.reason.as_deref()),
+            ..self
+        }
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         self.ask(Method::GET, path, Bytes::new()).await
     }
@@ -74,15 +83,33 @@ impl Proxy {
         if !source.contents.is_empty() {
             self.upload_files(&mut bundle, &source.contents).await?;
         }
-        let flag = |is_set: bool| is_set.then(|| "true".into());
-        let parameters = [
-            ("dry_run", flag(arguments.dry_run)),
-            ("if_version", arguments.if_version.map(|it| it.to_string())),
-            ("reset_version", flag(arguments.reset_version)),
-        ];
+        let mut parameters = change_parameters(&arguments.change);
+        parameters.push(("reset_version", flag(arguments.reset_version)));
         let path = with_query("/v1/apply", &parameters);
-        let body = serde_json::to_vec(&bundle)?;
-        let report: Report = self.ask(Method::POST, &path, body.into()).await?;
+        self.send_change(&path, serde_json::to_vec(&bundle)?.into())
+            .await
+    }
+
+    pub async fn rollback(&self, arguments: Rollback) -> Outcome {
+        let mut parameters = change_parameters(&arguments.change);
+        parameters.push(("digest", Some(arguments.digest.to_string())));
+        parameters.push(("regrant", flag(arguments.regrant)));
+        self.send_change(&with_query("/v1/rollback", &parameters), Bytes::new())
+            .await
+    }
+
+    pub async fn history(&self, tenant: Option<String>, limit: Option<u64>) -> Outcome {
+        let parameters = [
+            ("tenant", tenant),
+            ("limit", limit.map(|it| it.to_string())),
+        ];
+        let history: History = self.get(&with_query("/v1/history", &parameters)).await?;
+        self.output.show(&history, || history_lines(&history));
+        Ok(Exit::Done)
+    }
+
+    async fn send_change(&self, path: &str, body: Bytes) -> Outcome {
+        let report: Report = self.ask(Method::POST, path, body).await?;
         output::print_warnings(&report.warnings);
         for error in &report.errors {
             output::print_error(error);
@@ -105,15 +132,17 @@ impl Proxy {
     pub async fn set_gate(&self, tenant: &str, action: GateAction) -> Outcome {
         let method = match action {
             GateAction::Gate => Method::PUT,
-            GateAction::Ungate => Method::DELETE,
+            GateAction::Ungate | GateAction::UngateFailed => Method::DELETE,
         };
         let segment = utf8_percent_encode(tenant, NON_ALPHANUMERIC);
-        let path = format!("/v1/tenants/{segment}/gate");
+        let parameters = [("failed_only", flag(action == GateAction::UngateFailed))];
+        let path = with_query(&format!("/v1/tenants/{segment}/gate"), &parameters);
         let report: GateReport = self.ask(method, &path, Bytes::new()).await?;
         self.output.show(&report, || {
             let state = match action {
                 GateAction::Gate => "is gated: its queries get SERVFAIL until `namegate ungate`",
-                GateAction::Ungate => "has no gate now",
+                _ if report.gated.contains(&tenant.into()) => "is still gated by hand",
+                _ => "has no gate now",
             };
             let mut lines = vec![format!("{} {state}", printable(tenant))];
             if !report.durable {
@@ -174,6 +203,19 @@ impl Proxy {
             uploaded_to = Some(pid);
         }
     }
+}
+
+fn flag(is_set: bool) -> Option<String> {
+    is_set.then(|| "true".into())
+}
+
+fn change_parameters(arguments: &ChangeArguments) -> Vec<(&'static str, Option<String>)> {
+    let number = |value: Option<u64>| value.map(|it| it.to_string());
+    vec![
+        ("dry_run", flag(arguments.dry_run)),
+        ("if_version", number(arguments.if_version)),
+        ("max_withdrawals", number(arguments.max_withdrawals)),
+    ]
 }
 
 fn configured_socket(config: &Config) -> Result<PathBuf, Failure> {

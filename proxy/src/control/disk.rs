@@ -1,13 +1,15 @@
 //! The state directory, on a real file system.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use namegate_core::state::{Disk, MODULES};
-use rustix::fs::{CWD, FlockOperation, RenameFlags, flock, renameat_with};
+use namegate_core::state::{Disk, HISTORY, MODULES};
+use rustix::fs::{
+    CWD, FallocateFlags, FlockOperation, RenameFlags, fallocate, flock, renameat_with,
+};
 use rustix::io::Errno;
 
 use crate::error::FixableError;
@@ -30,6 +32,18 @@ impl StateDir {
     /// If it fails, policies are compiled at each start.
     pub(super) fn create_compiled_code(&self) {
         let _ = private_directory(&self.compiled_code());
+    }
+
+    /// The path of a file that is about to be made, whose folder may not be there yet.
+    fn new_path(&self, name: &str) -> io::Result<PathBuf> {
+        if let Some((folder, _)) = name.split_once('/') {
+            private_directory(&self.0.join(folder))?;
+        }
+        Ok(self.0.join(name))
+    }
+
+    fn open(&self, name: &str, options: &mut OpenOptions) -> io::Result<File> {
+        options.create(true).mode(0o600).open(self.new_path(name)?)
     }
 
     /// Creates the directory if need be, and locks it. The lock lasts while any copy of the
@@ -72,17 +86,44 @@ impl Disk for StateDir {
     }
 
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        if name.starts_with(MODULES) {
-            private_directory(&self.0.join(MODULES))?;
-        }
-        let mut file = OpenOptions::new()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(self.0.join(name))?;
+        let mut file = self.open(name, OpenOptions::new().write(true))?;
         file.write_all(bytes)?;
         file.set_len(bytes.len() as u64)
+    }
+
+    fn append(&mut self, name: &str, bytes: &[u8]) -> io::Result<usize> {
+        let mut file = self.open(name, OpenOptions::new().append(true))?;
+        let size = file.metadata()?.len();
+        if let Err(error) = file.write_all(bytes) {
+            // A part would only take space that is short.
+            let _ = file.set_len(size);
+            return Err(error);
+        }
+        Ok(size as usize + bytes.len())
+    }
+
+    fn allocate(&mut self, name: &str, size: usize) -> io::Result<()> {
+        let mut file = self.open(name, OpenOptions::new().append(true))?;
+        match fallocate(&file, FallocateFlags::empty(), 0, size as u64) {
+            Err(Errno::NOSYS | Errno::NOTSUP) => {
+                let missing = (size as u64).saturating_sub(file.metadata()?.len());
+                io::copy(&mut io::repeat(b' ').take(missing), &mut file)?;
+            }
+            allocated => allocated?,
+        }
+        file.sync_all()
+    }
+
+    fn link(&mut self, from: &str, to: &str) -> io::Result<()> {
+        let (source, target) = (self.0.join(from), self.new_path(to)?);
+        match fs::hard_link(&source, &target) {
+            // Some file systems have no links.
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                fs::copy(source, target)?;
+                self.sync(to)
+            }
+            linked => linked,
+        }
     }
 
     fn sync(&mut self, name: &str) -> io::Result<()> {
@@ -91,6 +132,7 @@ impl Disk for StateDir {
 
     fn sync_names(&mut self) -> io::Result<()> {
         unless_absent(self.sync(MODULES))?;
+        unless_absent(self.sync(HISTORY))?;
         self.sync(".")
     }
 
@@ -105,6 +147,19 @@ impl Disk for StateDir {
 
     fn remove(&mut self, name: &str) -> io::Result<()> {
         unless_absent(fs::remove_file(self.0.join(name))).map(|_| ())
+    }
+
+    fn list_history(&self) -> io::Result<Vec<(String, usize)>> {
+        let mut files = Vec::new();
+        for entry in unless_absent(fs::read_dir(self.0.join(HISTORY)))?
+            .into_iter()
+            .flatten()
+        {
+            let entry = entry?;
+            let name = format!("{HISTORY}/{}", entry.file_name().display());
+            files.push((name, entry.metadata()?.len() as usize));
+        }
+        Ok(files)
     }
 
     fn list_modules(&self) -> io::Result<Vec<String>> {

@@ -5,13 +5,13 @@ use std::time::SystemTime;
 
 use namegate_core::diagnostic::printable;
 use namegate_core::digest::Digest;
-use namegate_core::reconcile::{Environment, Event, FileSystem};
+use namegate_core::reconcile::{Author, Environment, Event, FileSystem};
 use namegate_core::state::{ApplyOutcome, Report};
 
 use super::uploads::Uploads;
 use crate::fs::LocalFiles;
 
-/// How many of an apply's errors, and of its warnings, are logged.
+/// How many of an apply's changes, errors and warnings are logged.
 const MAX_LOGGED: usize = 20;
 
 pub(super) struct ProcessEnvironment {
@@ -41,9 +41,18 @@ impl Environment for ProcessEnvironment {
         SystemTime::now()
     }
 
+    fn timestamp(&self) -> String {
+        crate::clock::timestamp()
+    }
+
     fn log(&mut self, event: Event<'_>) {
         match event {
-            Event::Attempted { source, report, .. } => log_attempt(&printable(source), report),
+            Event::Attempted {
+                source,
+                author,
+                report,
+                ..
+            } => log_attempt(&printable(source), author, report),
             Event::NamedFileMissing(file) => tracing::warn!(
                 file = %printable(file),
                 "the rules name a file that is missing; its retained copy serves, and changes to \
@@ -58,14 +67,27 @@ impl Environment for ProcessEnvironment {
     }
 }
 
-fn log_attempt(source: &str, report: &Report) {
+fn log_attempt(source: &str, author: &Author, report: &Report) {
     let outcome = report.outcome;
+    let actor = printable(&author.actor);
+    let reason = author.reason.as_deref().map(printable);
+    let changes = report.changes.len() + report.more_changes;
+    let withdraws_from = report.withdraws_from;
+    let diff: Vec<String> = (report.changes.iter().take(MAX_LOGGED))
+        .map(|change| format!("{}: {}", change.subject, change.description))
+        .collect();
+    let diff = printable(&diff.join("; "));
     if outcome.is_success() {
         let digest = report.digest.unwrap_or_default();
-        tracing::info!(%source, %outcome, version = report.version, %digest, "rules applied");
+        tracing::info!(
+            %source, %actor, reason, %outcome, version = report.version, %digest, changes,
+            withdraws_from, %diff, "rules applied"
+        );
     } else {
-        let gated = report.gated.len();
-        tracing::error!(%source, %outcome, gated, retrying = report.retrying, "rules not applied");
+        tracing::error!(
+            %source, %actor, reason, %outcome, gated = report.gated.len(),
+            retrying = report.retrying, changes, withdraws_from, %diff, "rules not applied"
+        );
     }
     for error in report.errors.iter().take(MAX_LOGGED) {
         tracing::error!(

@@ -1,22 +1,35 @@
 //! The commands that the control thread takes, and how other threads send them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use namegate_core::reconcile::{Change, GateAction, Paused, RuleFileState, SetGateError, Summary};
-use namegate_core::state::{GateTable, Options, Report};
+use namegate_core::digest::Digest;
+use namegate_core::reconcile::{
+    Author, GateAction, Paused, Request, RuleFileState, SetGateError, Summary,
+};
+use namegate_core::state::{GateTable, HistoryText, Report};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::early_gates::{EarlyGates, Ticket};
 use crate::api::GateReport;
+
+/// How long a gate waits for the control thread before it is set without it.
+const GATE_PATIENCE: Duration = Duration::from_millis(100);
+/// How many changes may share one commit.
+const MAX_GROUP: usize = 256;
 
 #[derive(Clone)]
 pub struct ControlHandle {
     commands: mpsc::Sender<Command>,
     urgent: UrgentCommands,
     summary: Arc<Mutex<Summary>>,
+    early_gates: Arc<EarlyGates>,
+    /// A pause has been asked for, so the state directory may be passing to another process.
+    is_pausing: Arc<AtomicBool>,
 }
 
 impl ControlHandle {
@@ -25,18 +38,45 @@ impl ControlHandle {
         self.summary.lock().clone()
     }
 
-    pub async fn apply(&self, change: Change, options: Options) -> Result<Report, Paused> {
-        self.send(|reply| Command::Apply(change, options, reply))
-            .await
+    pub async fn apply(&self, request: Request) -> Result<Report, Paused> {
+        self.send(|reply| Command::Apply(request, reply)).await
     }
 
     pub async fn set_gate(
         &self,
         tenant: String,
         action: GateAction,
+        author: Author,
     ) -> Result<GateReport, SetGateError> {
-        self.send(|reply| Command::SetGate(tenant, action, reply))
-            .await
+        let ticket = Ticket::default();
+        let request = GateRequest {
+            tenant: tenant.clone(),
+            action,
+            author,
+            ticket: ticket.clone(),
+        };
+        let mut reply = std::pin::pin!(self.post(|reply| Command::SetGate(request, reply)));
+        // Behind a pause, the control thread would never adopt it.
+        if action != GateAction::Gate || self.is_pausing.load(Relaxed) {
+            return reply.await;
+        }
+        if let Ok(result) = tokio::time::timeout(GATE_PATIENCE, &mut reply).await {
+            return result;
+        }
+        let (early_gates, name) = (self.early_gates.clone(), tenant.clone());
+        match tokio::task::spawn_blocking(move || early_gates.set(&ticket, &name)).await {
+            Ok(Some(gated)) => Ok(GateReport {
+                tenant,
+                gated,
+                durable: true,
+            }),
+            _ => reply.await,
+        }
+    }
+
+    /// The history, and the digests of the earlier rule sets that are kept.
+    pub async fn history(&self) -> (HistoryText, Vec<Digest>) {
+        self.send(Command::History).await
     }
 
     /// Applies the rule file if it has changed, and reads keys again.
@@ -51,11 +91,13 @@ impl ControlHandle {
 
     /// Takes no more changes. Gives the gates, which may not all be on disk.
     pub async fn pause(&self) -> GateTable {
+        self.is_pausing.store(true, Relaxed);
         self.send(Command::Pause).await
     }
 
     pub async fn resume(&self) {
-        self.send(Command::Resume).await
+        self.send(Command::Resume).await;
+        self.is_pausing.store(false, Relaxed);
     }
 
     /// The old process has gone, so this one may apply.
@@ -64,24 +106,43 @@ impl ControlHandle {
     }
 
     async fn send<T>(&self, with_reply: impl FnOnce(Reply<T>) -> Command) -> T {
+        self.post(with_reply).await
+    }
+
+    /// Sends the command at once, and gives the wait for its reply.
+    fn post<T, F: FnOnce(Reply<T>) -> Command>(
+        &self,
+        with_reply: F,
+    ) -> impl Future<Output = T> + use<T, F> {
         let (reply, result) = oneshot::channel();
+
         let command = with_reply(reply);
         if command.is_urgent() {
             self.urgent.0.fetch_add(1, Relaxed);
         }
         let _ = self.commands.send(command);
-        result
-            .await
-            .expect("the control thread outlives its handles")
+        async {
+            result
+                .await
+                .expect("the control thread outlives its handles")
+        }
     }
 }
 
 pub(super) type Reply<T> = oneshot::Sender<T>;
 
+pub(super) struct GateRequest {
+    pub tenant: String,
+    pub action: GateAction,
+    pub author: Author,
+    pub ticket: Ticket,
+}
+
 /// All that the control thread can be asked to do.
 pub(super) enum Command {
-    Apply(Change, Options, Reply<Result<Report, Paused>>),
-    SetGate(String, GateAction, Reply<Result<GateReport, SetGateError>>),
+    Apply(Request, Reply<Result<Report, Paused>>),
+    SetGate(GateRequest, Reply<Result<GateReport, SetGateError>>),
+    History(Reply<(HistoryText, Vec<Digest>)>),
     Reload(Reply<Result<RuleFileState, Paused>>),
     Refresh(Reply<()>),
     Pause(Reply<GateTable>),
@@ -93,9 +154,11 @@ impl Command {
     /// Whether it cuts a slow compilation short.
     fn is_urgent(&self) -> bool {
         match self {
-            Self::Apply(_, options, _) => !options.dry_run,
+            Self::Apply(request, _) => !request.options.dry_run,
             Self::SetGate(..) | Self::Reload(_) | Self::Pause(_) => true,
-            Self::Refresh(_) | Self::Resume(_) | Self::FinishTakeover(_) => false,
+            Self::History(_) | Self::Refresh(_) | Self::Resume(_) | Self::FinishTakeover(_) => {
+                false
+            }
         }
     }
 }
@@ -113,15 +176,18 @@ impl UrgentCommands {
 /// The control thread's end of the channel.
 pub(super) struct Inbox {
     commands: mpsc::Receiver<Command>,
+    /// Taken from the channel for a look ahead. They still count as waiting.
+    next: VecDeque<Command>,
     urgent: UrgentCommands,
     summary: Arc<Mutex<Summary>>,
 }
 
 impl Inbox {
-    pub fn new() -> (Self, ControlHandle) {
+    pub fn new(early_gates: Arc<EarlyGates>) -> (Self, ControlHandle) {
         let (sender, receiver) = mpsc::channel();
         let inbox = Self {
             commands: receiver,
+            next: VecDeque::new(),
             urgent: UrgentCommands::default(),
             summary: Arc::default(),
         };
@@ -129,16 +195,31 @@ impl Inbox {
             commands: sender,
             urgent: inbox.urgent.clone(),
             summary: inbox.summary.clone(),
+            early_gates,
+            is_pausing: Arc::default(),
         };
         (inbox, handle)
     }
 
-    pub fn receive(&self, timeout: Duration) -> Result<Command, RecvTimeoutError> {
-        let command = self.commands.recv_timeout(timeout)?;
+    pub fn receive(&mut self, timeout: Duration) -> Result<Command, RecvTimeoutError> {
+        let command = match self.next.pop_front() {
+            Some(command) => command,
+            None => self.commands.recv_timeout(timeout)?,
+        };
         if command.is_urgent() {
             self.urgent.0.fetch_sub(1, Relaxed);
         }
         Ok(command)
+    }
+
+    /// The changes that come next, up to the first command of another kind.
+    pub fn waiting_changes(&mut self) -> impl Iterator<Item = &Request> {
+        self.next.extend(self.commands.try_iter());
+        let changes = self.next.iter().map_while(|command| match command {
+            Command::Apply(request, _) => Some(request),
+            _ => None,
+        });
+        changes.take(MAX_GROUP - 1)
     }
 
     pub fn urgent_commands(&self) -> UrgentCommands {

@@ -1,4 +1,4 @@
-//! The control thread. It alone changes what serves, one command at a time and off the query path.
+//! The control thread. It alone changes the rules, one command at a time and off the query path.
 //!
 //! The decisions are the core's. This module gives them a thread, the disk, the clock and the logs.
 //!
@@ -9,9 +9,11 @@
 //! | `Reconciler` (core) | decides which change to try, and when |
 //! | `Controller` (core) | carries out one change: compare, save, swap, or gate |
 //! | `Publisher` | hands snapshots to the workers |
+//! | `EarlyGates` | sets a gate while the thread is busy |
 //! | `ResourceLoader` | loads what rules need: policies, keys, addresses and TLS roots |
 
 mod disk;
+mod early_gates;
 mod environment;
 mod handle;
 mod offline;

@@ -7,6 +7,7 @@ use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
 use namegate_core::reconcile::Source;
 use namegate_core::snapshot::Snapshot;
+use namegate_core::state::Excused;
 use namegate_sandbox::ModuleCache;
 use namegate_sandbox::compile::Compiler;
 
@@ -42,7 +43,13 @@ impl Offline {
         let files = |digest: &_| source.contents.get(digest).cloned();
         let mut prepared = self
             .loader
-            .load(&parsed.file, &parsed.rules, &files, &|| true)
+            .load(
+                &parsed.file,
+                &parsed.rules,
+                &Excused::default(),
+                &files,
+                &|| true,
+            )
             .expect("nothing interrupts it");
         prepared.diagnostics.extend(parsed.diagnostics);
         prepared.diagnostics.sort_by_key(|error| error.line);

@@ -5,38 +5,32 @@ use std::time::{Duration, Instant};
 
 use namegate_core::rules::RuleSet;
 use namegate_core::snapshot::Snapshot;
-use namegate_core::state::{CompileDeadline, FileSource, Interrupted, Prepared, Runtime};
+use namegate_core::state::{CompileDeadline, Excused, FileSource, Interrupted, Prepared, Runtime};
 
+use super::early_gates::EarlyGates;
 use super::handle::UrgentCommands;
 use super::resources::ResourceLoader;
-use crate::active_rules::ActiveRules;
-use crate::health::Health;
-use crate::worker::Workers;
 
 /// How long compiling may keep a withdrawal, or any later change, waiting.
 const COMPILE_LIMIT: Duration = Duration::from_secs(1);
+/// The same for a retry, which may come again and again.
+const RETRY_LIMIT: Duration = Duration::from_millis(100);
 
 pub(super) struct Publisher {
     loader: ResourceLoader,
-    rules: ActiveRules,
-    workers: Workers,
-    health: Arc<Health>,
+    early_gates: Arc<EarlyGates>,
     urgent_commands: UrgentCommands,
 }
 
 impl Publisher {
     pub fn new(
         loader: ResourceLoader,
-        rules: ActiveRules,
-        workers: Workers,
-        health: Arc<Health>,
+        early_gates: Arc<EarlyGates>,
         urgent_commands: UrgentCommands,
     ) -> Self {
         Self {
             loader,
-            rules,
-            workers,
-            health,
+            early_gates,
             urgent_commands,
         }
     }
@@ -47,6 +41,7 @@ impl Runtime for Publisher {
         &mut self,
         file: &str,
         rules: &RuleSet,
+        excused: &Excused,
         files: FileSource<'_>,
         deadline: CompileDeadline,
     ) -> Result<Prepared, Interrupted> {
@@ -55,19 +50,16 @@ impl Runtime for Publisher {
         let keep_going = || match deadline {
             CompileDeadline::Restore => true,
             CompileDeadline::Full => !self.urgent_commands.are_waiting() || has_time(),
+            CompileDeadline::Retry => {
+                !self.urgent_commands.are_waiting() || started.elapsed() < RETRY_LIMIT
+            }
             CompileDeadline::Brief => has_time(),
         };
-        self.loader.load(file, rules, files, &keep_going)
+        self.loader.load(file, rules, excused, files, &keep_going)
     }
 
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String> {
-        // Held until the workers have let go, so that this thread frees it and none of them stalls
-        // doing so.
-        let _previous = self.rules.replace(snapshot.clone());
-        let installed = self.workers.install();
-        if !snapshot.is_provisional {
-            self.health.follow(&snapshot);
-        }
+        let installed = self.early_gates.publish(snapshot.clone());
         for tenant in snapshot.tenants.iter() {
             let mut pools = tenant.grants.iter().map(|slot| &snapshot.pools[*slot]);
             if !pools.any(|pool| pool.config.cache) {

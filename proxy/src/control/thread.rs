@@ -5,16 +5,19 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use namegate_core::diagnostic::{Diagnostic, printable};
-use namegate_core::reconcile::{self, GateAction, Reconciler, SetGateError, Start};
-use namegate_core::state::{Controller, CorruptState};
+use namegate_core::reconcile::{
+    self, GateAction, Paused, Reconciler, Request, SetGateError, Start,
+};
+use namegate_core::state::{Controller, CorruptState, Report};
 use namegate_core::time::Time;
 use namegate_sandbox::ModuleCache;
 use namegate_sandbox::compile::Compiler;
 use tokio::sync::oneshot;
 
 use super::disk::StateDir;
+use super::early_gates::EarlyGates;
 use super::environment::ProcessEnvironment;
-use super::handle::{Command, ControlHandle, Inbox, Reply};
+use super::handle::{Command, ControlHandle, GateRequest, Inbox, Reply};
 use super::publisher::Publisher;
 use super::resources::ResourceLoader;
 use super::uploads::Uploads;
@@ -67,10 +70,16 @@ pub(crate) async fn restore(
     context: ControlContext,
     start: Start,
 ) -> Result<Restored, RestoreError> {
-    let (inbox, handle) = Inbox::new();
+    let early_gates = Arc::new(EarlyGates::new(
+        StateDir::new(context.settings.state_dir.clone()),
+        context.rules.clone(),
+        context.workers.clone(),
+        context.health.clone(),
+    ));
+    let (inbox, handle) = Inbox::new(early_gates.clone());
     let (report_restored, restored) = oneshot::channel();
     let (workers_started, wait_for_workers) = mpsc::channel();
-    let run = move || match ControlThread::start(context, inbox, start) {
+    let run = move || match ControlThread::start(context, inbox, early_gates, start) {
         Ok(control) => {
             let _ = report_restored.send(Ok(()));
             // The sender is dropped if start-up fails after the restore.
@@ -96,23 +105,23 @@ pub(crate) async fn restore(
 struct ControlThread {
     reconciler: Reconciler<StateDir, Publisher, ProcessEnvironment>,
     inbox: Inbox,
+    early_gates: Arc<EarlyGates>,
 }
 
 impl ControlThread {
-    fn start(context: ControlContext, inbox: Inbox, start: Start) -> Result<Self, RestoreError> {
+    fn start(
+        context: ControlContext,
+        inbox: Inbox,
+        early_gates: Arc<EarlyGates>,
+        start: Start,
+    ) -> Result<Self, RestoreError> {
         let settings = context.settings;
         let directory = StateDir::new(settings.state_dir.clone());
         let compiler = Compiler::new(crate::sys::own_program(), Some(directory.compiled_code()));
         let modules = ModuleCache::new(compiler).map_err(RestoreError::Other)?;
         let loader = ResourceLoader::new(modules, Some(settings.clone()))
             .with_resolver(context.resolver, context.runtime);
-        let publisher = Publisher::new(
-            loader,
-            context.rules,
-            context.workers,
-            context.health,
-            inbox.urgent_commands(),
-        );
+        let publisher = Publisher::new(loader, early_gates.clone(), inbox.urgent_commands());
         let cache_bytes = (settings.limits.cache_mb.0 as usize) << 20;
         let controller = Controller::restore(directory.clone(), publisher, cache_bytes)
             .map_err(RestoreError::Corrupt)?;
@@ -122,13 +131,19 @@ impl ControlThread {
         let config = reconcile::Config {
             rule_file: settings.rules.clone(),
             watch: settings.watch,
+            max_withdrawals: settings.limits.withdrawals.map(|it| it.0.into()),
+            kept_rule_sets: settings.history.rule_sets.0 as usize,
             seed: fastrand::u64(..),
         };
         let environment = ProcessEnvironment::new(context.uploads);
         let reconciler = Reconciler::start(controller, environment, config, start)
             .map_err(RestoreError::BadRules)?;
         inbox.set_summary(reconciler.summary());
-        Ok(Self { reconciler, inbox })
+        Ok(Self {
+            reconciler,
+            inbox,
+            early_gates,
+        })
     }
 
     fn run(mut self) {
@@ -146,7 +161,7 @@ impl ControlThread {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             if self.reconciler.poll(clock::now()) {
-                self.inbox.set_summary(self.reconciler.summary());
+                self.settle();
                 has_worked = true;
             }
             if has_worked {
@@ -160,14 +175,12 @@ impl ControlThread {
 
     fn execute(&mut self, command: Command) {
         match command {
-            Command::Apply(change, options, reply) => {
-                let report = self.reconciler.apply(change, options);
+            Command::Apply(request, reply) => self.apply(&request, reply),
+            Command::SetGate(request, reply) => {
+                let report = self.set_gate(request);
                 self.reply(reply, report);
             }
-            Command::SetGate(tenant, action, reply) => {
-                let report = self.set_gate(tenant, action);
-                self.reply(reply, report);
-            }
+            Command::History(reply) => self.reply(reply, self.reconciler.history()),
             Command::Reload(reply) => {
                 let rule_file = self.reconciler.reload();
                 self.reply(reply, rule_file);
@@ -191,16 +204,59 @@ impl ControlThread {
         }
     }
 
-    /// The summary goes first, so that a `status` after a command shows that command.
+    /// Also answers the waiting changes that share its commit.
+    fn apply(&mut self, request: &Request, reply: Reply<Result<Report, Paused>>) {
+        let mut waiting = vec![request];
+        waiting.extend(self.inbox.waiting_changes());
+        let reports = match self.reconciler.apply_next(&waiting) {
+            Ok(reports) => reports,
+            Err(paused) => return self.reply(reply, Err(paused)),
+        };
+        let mut replies = vec![reply];
+        while replies.len() < reports.len() {
+            match self.inbox.receive(Duration::ZERO) {
+                Ok(Command::Apply(_, reply)) => replies.push(reply),
+                _ => unreachable!("each report is for a change that was waiting"),
+            }
+        }
+        self.settle();
+        for (reply, report) in replies.into_iter().zip(reports) {
+            let _ = reply.send(Ok(report));
+        }
+    }
+
     fn reply<T>(&self, reply: Reply<T>, result: T) {
-        self.inbox.set_summary(self.reconciler.summary());
+        self.settle();
         let _ = reply.send(result);
     }
 
-    fn set_gate(&mut self, tenant: String, action: GateAction) -> Result<GateReport, SetGateError> {
-        self.reconciler.set_gate(&tenant, action)?;
-        let gated = action == GateAction::Gate;
-        tracing::warn!(tenant = %printable(&tenant), gated, "gate changed by hand");
+    /// Call it before a reply, so that a `status` after a command shows that command.
+    fn settle(&self) {
+        let summary = self.reconciler.summary();
+        if summary.is_saved {
+            self.early_gates.remove_file_if_adopted();
+        }
+        self.inbox.set_summary(summary);
+    }
+
+    fn set_gate(&mut self, request: GateRequest) -> Result<GateReport, SetGateError> {
+        let GateRequest {
+            tenant,
+            action,
+            author,
+            ticket,
+        } = request;
+        match self.early_gates.adopt(&ticket) {
+            Some(gate) => self.reconciler.adopt_gate(&gate.tenant, gate.id, &author)?,
+            None => self.reconciler.set_gate(&tenant, action, &author)?,
+        }
+        tracing::warn!(
+            tenant = %printable(&tenant),
+            gated = action == GateAction::Gate,
+            actor = %printable(&author.actor),
+            reason = author.reason.as_deref().map(printable),
+            "gate changed by hand"
+        );
         Ok(GateReport {
             tenant,
             gated: self.reconciler.snapshot().gated_names(),

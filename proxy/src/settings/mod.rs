@@ -42,6 +42,8 @@ table! {
         #[serde(default)]
         pub limits: Limits,
         #[serde(default)]
+        pub history: History,
+        #[serde(default)]
         pub shutdown: Shutdown,
         #[serde(default)]
         pub log: Log,
@@ -131,6 +133,18 @@ table! {
         /// Make every DoQ client prove its address first. Otherwise that is asked only while many
         /// handshakes are open.
         pub quic_retry: bool,
+        /// A change that withdraws from more tenants is rejected, unless it names a limit of its
+        /// own. Default: no limit.
+        pub withdrawals: Option<Bounded<u32, 0, 100_000_000>>,
+    }
+}
+
+table! {
+    #[derive(Clone, Debug, Default, JsonSchema)]
+    #[serde(default, deny_unknown_fields)]
+    pub struct History as "[history]" in BaseDirectory {
+        /// How many earlier rule sets are kept for `namegate rollback`. With 0, none is.
+        pub rule_sets: Number<0, 1000, 20>,
     }
 }
 

@@ -199,6 +199,7 @@ mod tests {
         let valid = json!({
             "listen": [{ "address": "127.0.0.1:5353" }],
             "limits": {},
+            "history": {},
             "shutdown": {},
             "dnstap": { "file": "tap" },
         });

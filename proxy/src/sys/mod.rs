@@ -11,6 +11,7 @@ mod linux;
 )]
 mod portable;
 mod spare;
+mod users;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -23,6 +24,7 @@ pub use linux::*;
 pub use portable::*;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+pub use users::user_name;
 
 /// How many datagrams one system call moves.
 pub const BATCH: usize = 64;

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
-use namegate_core::state::{Disk, MODULES};
+use namegate_core::state::{Disk, HISTORY, MODULES};
 
 /// Clones are the same disk.
 #[derive(Clone, Default)]
@@ -36,7 +36,8 @@ struct State {
 #[derive(Clone, Default)]
 struct File {
     bytes: Vec<u8>,
-    is_synced: bool,
+    /// How many of them outlast a power cut.
+    safe: usize,
 }
 
 impl SimulatedDisk {
@@ -66,9 +67,7 @@ impl SimulatedDisk {
         killed.failing = 0..0;
         let mut with_names = killed.clone();
         for file in &mut with_names.files {
-            if !file.is_synced {
-                file.bytes.truncate(10);
-            }
+            file.bytes.truncate(file.safe);
         }
         let mut without_names = with_names.clone();
         without_names.names = with_names.synced_names.clone();
@@ -94,7 +93,7 @@ impl State {
     fn store(&mut self, name: &str, bytes: &[u8]) {
         let file = File {
             bytes: bytes.into(),
-            is_synced: false,
+            safe: 10,
         };
         match self.names.get(name) {
             Some(&at) => self.files[at] = file,
@@ -126,10 +125,31 @@ impl Disk for SimulatedDisk {
         result
     }
 
+    fn append(&mut self, name: &str, bytes: &[u8]) -> io::Result<usize> {
+        let mut state = self.step()?;
+        if !state.names.contains_key(name) {
+            state.store(name, b"");
+        }
+        let at = state.names[name];
+        state.files[at].bytes.extend(bytes);
+        Ok(state.files[at].bytes.len())
+    }
+
+    fn allocate(&mut self, name: &str, size: usize) -> io::Result<()> {
+        self.write(name, &vec![0; size])
+    }
+
+    fn link(&mut self, from: &str, to: &str) -> io::Result<()> {
+        let mut state = self.step()?;
+        let at = *state.names.get(from).ok_or(io::ErrorKind::NotFound)?;
+        assert_eq!(state.names.insert(to.into(), at), None);
+        Ok(())
+    }
+
     fn sync(&mut self, name: &str) -> io::Result<()> {
         let mut state = self.step()?;
         let at = state.names[name];
-        state.files[at].is_synced = true;
+        state.files[at].safe = state.files[at].bytes.len();
         Ok(())
     }
 
@@ -153,6 +173,17 @@ impl Disk for SimulatedDisk {
     fn remove(&mut self, name: &str) -> io::Result<()> {
         self.step()?.names.remove(name);
         Ok(())
+    }
+
+    fn list_history(&self) -> io::Result<Vec<(String, usize)>> {
+        let state = self.0.borrow();
+        let files = state
+            .names
+            .iter()
+            .filter(|(name, _)| name.starts_with(HISTORY));
+        Ok(files
+            .map(|(name, at)| (name.clone(), state.files[*at].bytes.len()))
+            .collect())
     }
 
     fn list_modules(&self) -> io::Result<Vec<String>> {

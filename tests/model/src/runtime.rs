@@ -6,7 +6,7 @@ use std::sync::Arc;
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::rules::RuleSet;
 use namegate_core::snapshot::{Program, Snapshot};
-use namegate_core::state::{CompileDeadline, FileSource, Interrupted, Prepared, Runtime};
+use namegate_core::state::{CompileDeadline, Excused, FileSource, Interrupted, Prepared, Runtime};
 use namegate_core::verdict::Interests;
 
 /// The name of the only key that there is, and also its bytes.
@@ -38,6 +38,7 @@ impl Runtime for SimulatedRuntime {
         &mut self,
         file: &str,
         rules: &RuleSet,
+        _: &Excused,
         _: FileSource<'_>,
         deadline: CompileDeadline,
     ) -> Result<Prepared, Interrupted> {

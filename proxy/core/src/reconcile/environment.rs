@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::request::Author;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::state::Report;
@@ -35,6 +36,8 @@ pub trait Environment {
     fn forget_upload(&mut self, digest: &Digest);
     /// Only for showing when something happened. No decision depends on it.
     fn wall_time(&self) -> SystemTime;
+    /// The same, as RFC 3339 in UTC.
+    fn timestamp(&self) -> String;
     fn log(&mut self, event: Event<'_>);
 }
 
@@ -44,6 +47,7 @@ pub enum Event<'a> {
     /// A change was tried. Dry runs are left out.
     Attempted {
         source: &'a str,
+        author: &'a Author,
         is_retry: bool,
         report: &'a Report,
     },

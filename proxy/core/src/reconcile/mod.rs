@@ -9,7 +9,11 @@
 
 mod attempts;
 mod environment;
+mod group;
 mod job;
+mod pending;
+mod record;
+mod request;
 mod retry_timer;
 mod rule_file;
 mod source;
@@ -21,16 +25,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::environment::{Environment, Event, FileStamp, FileSystem};
-pub use self::job::Change;
-use self::job::{Job, Origin, PendingJobs};
+use self::pending::PendingJobs;
+pub use self::request::{Author, Change, Precondition, Request, Tags};
 use self::retry_timer::RetryTimer;
 pub use self::source::{Contents, Found, MAX_FILE_BYTES, Source, WrittenRules, read_text};
 use self::summary::MAX_LISTED_GATES;
 pub use self::summary::{LastAttempt, Summary};
 use self::watcher::Watcher;
 use crate::diagnostic::Diagnostic;
+use crate::digest::Digest;
+use crate::rules::ConfigName;
 use crate::snapshot::Snapshot;
-use crate::state::{Controller, Disk, GateError, GateTable, Options, Report, Runtime};
+use crate::state::{
+    CompileDeadline, Controller, Disk, GateError, GateTable, HistoryEntry, HistoryText, Report,
+    Runtime,
+};
 use crate::time::Time;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
@@ -41,6 +50,10 @@ pub struct Config {
     pub rule_file: Option<PathBuf>,
     /// Whether to apply the rule file as soon as it changes.
     pub watch: bool,
+    /// For a change that names no limit of its own.
+    pub max_withdrawals: Option<u64>,
+    /// How many earlier rule sets are kept for a rollback.
+    pub kept_rule_sets: usize,
     /// For the jitter of retries.
     pub seed: u64,
 }
@@ -61,6 +74,8 @@ pub struct Paused;
 pub enum GateAction {
     Gate,
     Ungate,
+    /// Lifts the gates that failed changes left, and none that was set by hand.
+    UngateFailed,
 }
 
 #[derive(Debug, Eq, PartialEq)]
@@ -91,6 +106,10 @@ pub struct Reconciler<D, R, E> {
     is_paused: bool,
     /// Only the fields that [`Summary::record`] writes are current.
     attempts: Summary,
+    /// The last that this process put in the history, without its time.
+    last_entry: Option<HistoryEntry>,
+    /// How many of the next requests are from a group that failed.
+    ungrouped: usize,
 }
 
 impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
@@ -111,6 +130,8 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
             watcher: Watcher::default(),
             is_paused: false,
             attempts: Summary::default(),
+            last_entry: None,
+            ungrouped: 0,
             config,
         };
         if let Start::Takeover(gates) = start {
@@ -119,7 +140,7 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         }
         reconciler.refresh();
         if !reconciler.is_paused
-            && let Some(report) = reconciler.apply_rule_file()
+            && let Some(report) = reconciler.take_charge()
             && !reconciler.controller.has_rules()
         {
             return Err(report.errors);
@@ -141,32 +162,79 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         }
     }
 
-    pub fn apply(&mut self, change: Change, options: Options) -> Result<Report, Paused> {
+    /// The history, and the digests of the earlier rule sets that are kept, newest first.
+    pub fn history(&self) -> (HistoryText, Vec<Digest>) {
+        (self.controller.history(), self.controller.kept_digests())
+    }
+
+    pub fn apply(&mut self, request: &Request) -> Result<Report, Paused> {
         if self.is_paused {
             return Err(Paused);
         }
-        let file_hash = match &change {
-            Change::Pushed(written) => self.hash_if_untried_rule_file(written),
-            Change::Tenant { .. } => None,
-        };
-        let mut job = Job {
-            origin: Origin::Api(change),
-            options,
-            contents: Contents::new(),
-            file_hash,
-        };
-        let parsed = job.parse(self.controller.snapshot(), &self.environment);
-        Ok(self.first_attempt(job, parsed))
+        Ok(self.answer(request))
     }
 
-    pub fn set_gate(&mut self, tenant: &str, action: GateAction) -> Result<(), SetGateError> {
+    /// Applies the first of `waiting`, and as many after it as can share its commit. Gives a report
+    /// for each of those.
+    pub fn apply_next(&mut self, waiting: &[&Request]) -> Result<Vec<Report>, Paused> {
+        if !self.is_paused && self.ungrouped == 0 && waiting.len() > 1 {
+            let group = self.group(waiting);
+            let count = group.len();
+            if count > 1 {
+                if let Some(reports) = self.commit_group(group) {
+                    let pairs = reports.into_iter().zip(waiting);
+                    let finish = |(report, request): (_, &&Request)| {
+                        self.with_tenant_digest(report, &request.change)
+                    };
+                    return Ok(pairs.map(finish).collect());
+                }
+                self.ungrouped = count;
+            }
+        }
+        self.ungrouped = self.ungrouped.saturating_sub(1);
+        Ok(vec![self.apply(waiting[0])?])
+    }
+
+    pub fn set_gate(
+        &mut self,
+        tenant: &str,
+        action: GateAction,
+        author: &Author,
+    ) -> Result<(), SetGateError> {
+        self.change_gates(tenant, action, author, |controller| match action {
+            GateAction::Gate => controller.gate(tenant),
+            GateAction::Ungate => controller.ungate(tenant),
+            GateAction::UngateFailed => controller.ungate_failed(tenant),
+        })
+    }
+
+    /// Takes over a gate that was set by hand while this was busy, and has been acknowledged.
+    pub fn adopt_gate(
+        &mut self,
+        tenant: &str,
+        id: Option<ConfigName>,
+        author: &Author,
+    ) -> Result<(), SetGateError> {
+        self.change_gates(tenant, GateAction::Gate, author, |controller| {
+            controller.gate_by_hand(tenant.into(), id)
+        })
+    }
+
+    fn change_gates(
+        &mut self,
+        tenant: &str,
+        action: GateAction,
+        author: &Author,
+        change: impl FnOnce(&mut Controller<D, R>) -> Result<(), GateError>,
+    ) -> Result<(), SetGateError> {
         if self.is_paused {
             return Err(SetGateError::Paused);
         }
-        let result = match action {
-            GateAction::Gate => self.controller.gate(tenant),
-            GateAction::Ungate => self.controller.ungate(tenant),
-        };
+        let before = self.controller.gates().clone();
+        let result = change(&mut self.controller);
+        if *self.controller.gates() != before {
+            self.record_gate(tenant, action, author);
+        }
         result.map_err(|error| match error {
             GateError::UnknownTenant => SetGateError::UnknownTenant,
             GateError::Failed(why) => SetGateError::Failed(why),
@@ -189,7 +257,11 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
     /// Serves the active rules with keys and addresses as they are now. It writes nothing, so it
     /// also runs while paused.
     pub fn refresh(&mut self) {
-        for missing in self.controller.refresh() {
+        self.refresh_within(CompileDeadline::Restore);
+    }
+
+    fn refresh_within(&mut self, deadline: CompileDeadline) {
+        for missing in self.controller.refresh_within(deadline) {
             self.environment.log(Event::ResourceMissing(&missing));
         }
         self.lacks_resources = lacks_resources(self.controller.snapshot());
@@ -210,17 +282,27 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
     /// The old process has gone, so this one may apply.
     pub fn finish_takeover(&mut self) {
         self.is_paused = false;
-        self.apply_rule_file();
+        self.take_charge();
+    }
+
+    /// The state directory is this process's to write now. Gives the rule file's report.
+    fn take_charge(&mut self) -> Option<Report> {
+        self.controller.keep_rule_sets(self.config.kept_rule_sets);
+        self.apply_rule_file()
     }
 
     /// Gives when [`Reconciler::poll`] next has something to do. Call it after every other call,
     /// with the time at which that ended: the delay before a retry counts from here.
     pub fn schedule(&mut self, now: Time) -> Time {
-        let is_done =
-            self.pending.is_empty() && !self.lacks_resources && self.controller.is_saved();
+        let is_done = self.pending.is_empty()
+            && !self.lacks_resources
+            && self.controller.is_saved()
+            && self.controller.is_history_saved();
         let retry_at = if is_done {
             self.retry_timer.reset();
             Time::NEVER
+        } else if self.pending.is_any_due() {
+            now
         } else {
             self.retry_timer.start(now)
         };
@@ -243,17 +325,16 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         if has_changed {
             self.apply_rule_file();
         }
-        let is_retry_due = self.retry_timer.fire(now);
-        if is_retry_due {
-            self.retry();
+        let is_new_round = self.retry_timer.fire(now);
+        if is_new_round {
+            self.start_retries();
         }
-        has_changed || is_retry_due
+        let is_retry_due = self.pending.is_any_due();
+        self.retry_next();
+        has_changed || is_new_round || is_retry_due
     }
 }
 
 fn lacks_resources(snapshot: &Snapshot) -> bool {
-    let chains = snapshot.tenants.iter().flat_map(|tenant| &tenant.chain);
-    let mut policies = snapshot.platform.iter().chain(chains);
-    snapshot.pools.iter().any(|pool| pool.waiting_for.is_some())
-        || policies.any(|policy| policy.program.is_none())
+    snapshot.lacks_programs || snapshot.pools.iter().any(|pool| pool.waiting_for.is_some())
 }

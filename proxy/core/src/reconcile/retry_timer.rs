@@ -13,6 +13,8 @@ const LONGEST_DELAY: Duration = Duration::from_secs(10);
 pub(super) struct RetryTimer {
     retries: u32,
     due_at: Option<Time>,
+    /// The next retry is due no later than this.
+    latest: Time,
     random: StdRng,
 }
 
@@ -21,6 +23,7 @@ impl RetryTimer {
         Self {
             retries: 0,
             due_at: None,
+            latest: Time::NEVER,
             random: StdRng::seed_from_u64(seed),
         }
     }
@@ -30,7 +33,8 @@ impl RetryTimer {
         *self.due_at.get_or_insert_with(|| {
             // Jitter keeps nodes that failed together from retrying together.
             let jitter = self.random.random_range(0.5..1.0);
-            now + back_off(FIRST_DELAY, self.retries, LONGEST_DELAY).mul_f64(jitter)
+            let delay = back_off(FIRST_DELAY, self.retries, LONGEST_DELAY).mul_f64(jitter);
+            (now + delay).min(std::mem::replace(&mut self.latest, Time::NEVER))
         })
     }
 
@@ -38,6 +42,16 @@ impl RetryTimer {
     pub fn reset(&mut self) {
         self.retries = 0;
         self.due_at = None;
+        self.latest = Time::NEVER;
+    }
+
+    /// Goes back to the shortest delay, but puts off no retry: a stream of failing changes would
+    /// otherwise starve the older ones.
+    pub fn hurry(&mut self) {
+        self.retries = 0;
+        if let Some(due_at) = self.due_at.take() {
+            self.latest = due_at;
+        }
     }
 
     /// Whether a retry is due. If so, the timer stops, and its next delay is longer.

@@ -26,7 +26,8 @@ pub use pool::{
     Pool, TenantOption, WeightedEndpoint,
 };
 pub use read::{
-    FileError, Files, MAX_RULES_BYTES, MAX_VERSION, NoFiles, ParsedRules, Unparsed, UnparsedFields,
+    FileError, Files, MAX_RULES_BYTES, MAX_VERSION, Names, NoFiles, ParsedRules, Patch, Unparsed,
+    UnparsedFields,
 };
 pub use reverse::probe_zone;
 pub use route::{Action, Route};

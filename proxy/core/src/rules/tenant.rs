@@ -10,6 +10,7 @@ use super::read::{self, RulesContext};
 use super::reverse::Scope;
 use super::set::as_map;
 use super::{ConfigName, Labels, Line, Policy, Route, is_default};
+use crate::digest::Digest;
 use crate::document::{Bounded, Number};
 use crate::name::Name;
 use crate::net::Prefix;
@@ -65,6 +66,11 @@ crate::keywords! {
 }
 
 impl Tenant {
+    /// Of its canonical JSON. It changes only when this tenant does.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&serde_json::to_vec(self).expect("a tenant has only string keys"))
+    }
+
     /// The route that decides the names that `key` stands for, however its own key is spelt.
     pub fn route(&self, key: &Name) -> Option<&Route> {
         Some(&self.routes[self.route_index(key)?].1)

@@ -63,7 +63,9 @@ fn only_a_missing_file_is_transient() {
 fn an_overlap_is_reported_at_the_tenant_that_was_sent() {
     let base = read(&json!({ "tenants": { "z": { "addresses": ["10.0.0.1"] } } })).rules;
     let text = "\naddresses = ['10.0.0.0/8']";
-    let parsed = ParsedRules::with_tenant(&base, "a", Some(text)).unwrap();
+    let parsed = Patch::of_tenant(&base, "a", Some(text))
+        .unwrap()
+        .applied_to(&base);
     let [overlap] = &parsed.diagnostics[..] else {
         panic!("{:?}", parsed.diagnostics);
     };

@@ -65,6 +65,8 @@ impl Snapshot {
             let prefixes = tenant.config.addresses.iter();
             prefixes.map(|prefix| (*prefix, tenant.slot))
         });
+        let chains = tenants.iter().flat_map(|tenant| &tenant.chain);
+        let lacks_programs = platform.iter().chain(chains).any(|it| it.program.is_none());
         let modules: HashSet<_> = rules.all_policies().map(|policy| policy.module).collect();
         Self {
             version,
@@ -77,6 +79,7 @@ impl Snapshot {
             cache_memory: Some(cache_memory),
             gates: HashMap::new(),
             is_provisional: false,
+            lacks_programs,
             tenants,
             pools,
             platform,

@@ -85,6 +85,8 @@ pub struct Snapshot {
     pub gates: HashMap<TenantSlot, Gated>,
     /// Its newest gates are for an apply that is still compiling, and has not failed.
     pub is_provisional: bool,
+    /// Some policy did not load.
+    pub lacks_programs: bool,
     /// The option codes of all `edns` pools.
     pub tenant_option_codes: Vec<u16>,
     /// What all tenants' caches draw on. It passes from one snapshot to the next.

@@ -8,11 +8,11 @@ use crate::digest::Digest;
 pub const FORMAT: u32 = 1;
 
 fn header(kind: &str, payload: &[u8]) -> String {
-    format!(
-        "namegate-{kind} {FORMAT} {:012} {}\n",
-        payload.len(),
-        Digest::of(payload).hex()
-    )
+    header_for(kind, payload.len(), Digest::of(payload))
+}
+
+pub(super) fn header_for(kind: &str, length: usize, checksum: Digest) -> String {
+    format!("namegate-{kind} {FORMAT} {length:012} {}\n", checksum.hex())
 }
 
 pub fn add_header(kind: &str, payload: &[u8]) -> Vec<u8> {

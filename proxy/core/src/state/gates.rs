@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
 use crate::ids::TenantSlot;
-use crate::rules::{Access, ConfigName, RuleSet, Tenant, Withdrawal};
+use crate::rules::{Access, ConfigName, Names, RuleSet, Tenant, Withdrawal};
 use crate::snapshot::{Gated, Snapshot};
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -26,7 +26,27 @@ pub struct GateTable {
     by_hand: BTreeSet<Withdrawal>,
     /// How the `rules` file was when it was last tried, so that a restart does not undo a later
     /// push.
-    last_file_hash: Option<Fingerprint>,
+    last_try: Option<Tried>,
+}
+
+/// A try of the rule file.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Tried {
+    #[serde(flatten)]
+    pub hash: Fingerprint,
+    /// Set while the file is still owed, except for these names, which were changed after it. A
+    /// release that does not know this key takes the file as done with, and so undoes nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owed_except: Option<Names>,
+}
+
+impl Tried {
+    pub fn done(hash: Fingerprint) -> Self {
+        Self {
+            hash,
+            owed_except: None,
+        }
+    }
 }
 
 /// Tells whether a rule file, or a file that it names, has changed.
@@ -40,8 +60,7 @@ pub struct Fingerprint {
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Line {
-    #[serde(rename = "tried")]
-    LastFileHash(Fingerprint),
+    Tried(Tried),
     Gate(Gate),
 }
 
@@ -62,12 +81,12 @@ impl GateTable {
         }
     }
 
-    pub fn last_file_hash(&self) -> Option<Fingerprint> {
-        self.last_file_hash
+    pub fn last_try(&self) -> Option<&Tried> {
+        self.last_try.as_ref()
     }
 
-    pub(super) fn set_last_file_hash(&mut self, hash: Option<Fingerprint>) {
-        self.last_file_hash = hash;
+    pub(super) fn set_last_try(&mut self, tried: Option<Tried>) {
+        self.last_try = tried;
     }
 
     pub fn gates(&self) -> impl Iterator<Item = Gate> {
@@ -96,6 +115,11 @@ impl GateTable {
         carried_out.map(|(_, version)| *version).max().unwrap_or(0)
     }
 
+    /// The withdrawals of failed applies that `rules` does not carry out.
+    pub fn granted_by(&self, rules: &RuleSet) -> impl Iterator<Item = &Withdrawal> {
+        (self.withdrawn.keys()).filter(|withdrawal| is_still_granted(withdrawal, rules))
+    }
+
     /// Lifts the gates that `rules` carries out, and those below the last version that an apply
     /// stated. Both come from the retained file, so a crash cannot part a rule set from the lifting
     /// of its gates.
@@ -108,7 +132,7 @@ impl GateTable {
     /// One gate for each tenant that has any, which stops all of it.
     pub fn by_whole_tenants(&self) -> Self {
         let mut coarse = Self {
-            last_file_hash: self.last_file_hash,
+            last_try: self.last_try.clone(),
             ..Self::default()
         };
         for mut gate in self.gates() {
@@ -124,9 +148,14 @@ impl GateTable {
         }
     }
 
-    pub fn ungate(&mut self, tenant: &str) {
+    /// Lifts the gates that failed applies left on a tenant, and none that was set by hand.
+    pub fn ungate_failed(&mut self, tenant: &str) {
         self.withdrawn
             .retain(|withdrawal, _| &*withdrawal.tenant != tenant);
+    }
+
+    pub fn ungate(&mut self, tenant: &str) {
+        self.ungate_failed(tenant);
         self.by_hand
             .retain(|withdrawal| &*withdrawal.tenant != tenant);
     }
@@ -164,8 +193,8 @@ impl GateTable {
     /// One JSON value on each line, so that the whole ones can be read out of a damaged file.
     pub fn to_lines(&self) -> Vec<u8> {
         let mut text = Vec::new();
-        let hash = self.last_file_hash.map(Line::LastFileHash);
-        for line in hash.into_iter().chain(self.gates().map(Line::Gate)) {
+        let tried = self.last_try.clone().map(Line::Tried);
+        for line in tried.into_iter().chain(self.gates().map(Line::Gate)) {
             serde_json::to_writer(&mut text, &line).expect("a gate is plain JSON");
             text.push(b'\n');
         }
@@ -182,7 +211,7 @@ impl GateTable {
             .filter(|line| !line.is_empty())
         {
             match serde_json::from_slice(line) {
-                Ok(Line::LastFileHash(fingerprint)) => gates.last_file_hash = Some(fingerprint),
+                Ok(Line::Tried(tried)) => gates.last_try = Some(tried),
                 Ok(Line::Gate(gate)) => gates.add(gate),
                 Err(_) => is_whole = false,
             }

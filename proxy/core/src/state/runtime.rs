@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::excused::Excused;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::rules::RuleSet;
@@ -11,11 +12,13 @@ use crate::snapshot::{Resources, Snapshot};
 pub type FileSource<'a> = &'a dyn Fn(&Digest) -> Option<Arc<[u8]>>;
 
 pub trait Runtime {
-    /// Loads what `rules` needs. `file` names the rule set in diagnostics.
+    /// Loads what `rules` needs. `file` names the rule set in diagnostics. What is `excused` gives
+    /// none.
     fn prepare(
         &mut self,
         file: &str,
         rules: &RuleSet,
+        excused: &Excused,
         files: FileSource<'_>,
         deadline: CompileDeadline,
     ) -> Result<Prepared, Interrupted>;
@@ -33,10 +36,13 @@ pub enum CompileDeadline {
     Brief,
     /// Give up only if it is slow and a later change is waiting.
     Full,
+    /// Nobody waits for this, so give up soon if a change is waiting.
+    Retry,
     /// These rules are in service, so nothing may interrupt it.
     Restore,
 }
 
+/// The work goes on, or what was done is kept, so that a later try gets further.
 #[derive(Debug)]
 pub struct Interrupted;
 

@@ -1,10 +1,17 @@
 //! The state directory. Every change to it is one rename, so a crash leaves the old state or the
 //! new one.
 
+mod gate_space;
+mod journal;
+mod kept;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
+use self::journal::Journal;
+pub use self::journal::{HistoryEntry, HistoryText};
+pub(super) use self::kept::Kept;
 use super::file_header::{add_header, check_header};
 use super::gates::GateTable;
 use super::versions::Versions;
@@ -14,17 +21,28 @@ use crate::rules::{NoFiles, ParsedRules, RuleSet};
 pub const RULES: &str = "rules.retained";
 pub const GATES: &str = "gates";
 pub const MODULES: &str = "modules";
+pub const HISTORY: &str = "history";
+/// An empty file, which shows that this directory has held rules.
+const RULES_EXPECTED: &str = "rules.expected";
+/// Gates that were set by hand during a long apply, and may not be in `gates` yet.
+const EARLY_GATES: &str = "gates.early";
+const NEXT_EARLY_GATES: &str = "gates.early.next";
 const NEXT_RULES: &str = "rules.next";
 /// As large as `gates`. New gates are written over it and the two change places, which takes no
 /// free space.
 const SPARE_GATES: &str = "gates.spare";
-const LEAST_GATE_SPACE: usize = 32 << 10;
 
 /// Files by their names inside the state directory. Nothing is durable until it is synced.
 pub trait Disk {
     fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>>;
     /// Creates the file, or overwrites it in place so that it keeps its blocks.
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()>;
+    /// Creates the file if need be. Gives its size afterwards.
+    fn append(&mut self, name: &str, bytes: &[u8]) -> io::Result<usize>;
+    /// Creates or grows the file, so that writing this much over it needs no free space.
+    fn allocate(&mut self, name: &str, size: usize) -> io::Result<()>;
+    /// Gives a file that will never be written again a second name, which must be free.
+    fn link(&mut self, from: &str, to: &str) -> io::Result<()>;
     fn sync(&mut self, name: &str) -> io::Result<()>;
     /// Makes all creations, renames and removals durable.
     fn sync_names(&mut self) -> io::Result<()>;
@@ -35,6 +53,8 @@ pub trait Disk {
     fn remove(&mut self, name: &str) -> io::Result<()>;
     /// The names of the files in `modules/`, with that prefix.
     fn list_modules(&self) -> io::Result<Vec<String>>;
+    /// The names of the files in `history/`, with that prefix, and their sizes.
+    fn list_history(&self) -> io::Result<Vec<(String, usize)>>;
 }
 
 /// A state file that cannot be trusted.
@@ -51,12 +71,27 @@ pub(super) struct Retained {
     pub rules: RuleSet,
 }
 
+/// What [`Store::reset`] did.
+pub struct Reset {
+    /// The new names of the files that it moved aside.
+    pub moved: Vec<String>,
+    pub gates: GateTable,
+    /// Whether anything was wrong. If so, the directory now holds no rules.
+    pub was_damaged: bool,
+}
+
 pub struct Store<D> {
     disk: D,
     /// The files in `modules/` that were checked or written by this process.
     stored: BTreeSet<Digest>,
     /// The payload size that both `gates` and its spare already have room for.
     gate_space: usize,
+    /// The payload size that this process has set aside beyond those two files.
+    reserved: usize,
+    are_rules_expected: bool,
+    /// How many earlier rule sets to keep.
+    kept_count: usize,
+    journal: Journal,
 }
 
 fn module_name(digest: &Digest) -> String {
@@ -70,12 +105,25 @@ fn corrupt(file: &str, cause: impl Into<String>) -> CorruptState {
     }
 }
 
+/// Also gives the size of the payload.
+fn read_gates(name: &str, file: &[u8]) -> Result<(GateTable, usize), CorruptState> {
+    let payload = check_header("gates", file).map_err(|cause| corrupt(name, cause))?;
+    match GateTable::from_lines(payload) {
+        (gates, true) => Ok((gates, payload.len())),
+        (_, false) => Err(corrupt(name, "holds gates that this namegate cannot read")),
+    }
+}
+
 impl<D: Disk> Store<D> {
     pub fn new(disk: D) -> Self {
         Self {
             disk,
             stored: BTreeSet::new(),
             gate_space: 0,
+            reserved: 0,
+            are_rules_expected: false,
+            kept_count: 0,
+            journal: Journal::default(),
         }
     }
 
@@ -91,14 +139,41 @@ impl<D: Disk> Store<D> {
         Ok((retained, self.load_gates()?))
     }
 
-    fn load_rules(&mut self) -> Result<Option<Retained>, CorruptState> {
-        let Some(file) = self.read(RULES)? else {
+    /// Writes the gates that cannot wait for the thread that owns `gates`. It is the one write that
+    /// may go on beside another [`Store`] of the same directory.
+    pub fn save_early_gates(&mut self, gates: &GateTable) -> io::Result<()> {
+        self.disk.remove(NEXT_EARLY_GATES)?;
+        (self.disk).write(NEXT_EARLY_GATES, &add_header("gates", &gates.to_lines()))?;
+        self.disk.sync(NEXT_EARLY_GATES)?;
+        self.disk.swap(NEXT_EARLY_GATES, EARLY_GATES)?;
+        self.disk.sync_names()
+    }
+
+    /// Call it once `gates` holds them.
+    pub fn remove_early_gates(&mut self) -> io::Result<()> {
+        if self.disk.read(EARLY_GATES)?.is_none() {
+            return Ok(());
+        }
+        self.disk.remove(NEXT_EARLY_GATES)?;
+        self.disk.remove(EARLY_GATES)?;
+        self.disk.sync_names()
+    }
+
+    pub fn load_early_gates(&self) -> Result<GateTable, CorruptState> {
+        match self.read(EARLY_GATES)? {
+            Some(file) => Ok(read_gates(EARLY_GATES, &file)?.0),
+            None => Ok(GateTable::default()),
+        }
+    }
+
+    fn read_rules(&self, name: &str) -> Result<Option<Retained>, CorruptState> {
+        let Some(file) = self.read(name)? else {
             return Ok(None);
         };
-        let payload = check_header("rules", &file).map_err(|cause| corrupt(RULES, cause))?;
+        let payload = check_header("rules", &file).map_err(|cause| corrupt(name, cause))?;
         let unusable = |why: &str| {
             corrupt(
-                RULES,
+                name,
                 format!("holds rules that this namegate cannot use: {why}"),
             )
         };
@@ -113,7 +188,26 @@ impl<D: Disk> Store<D> {
         if let Some(error) = parsed.diagnostics.first() {
             return Err(unusable(&error.cause));
         }
-        for digest in parsed.rules.files() {
+        Ok(Some(Retained {
+            versions,
+            digest: Digest::of(json.as_bytes()),
+            rules: parsed.rules,
+        }))
+    }
+
+    fn load_rules(&mut self) -> Result<Option<Retained>, CorruptState> {
+        self.are_rules_expected = self.read(RULES_EXPECTED)?.is_some();
+        let Some(retained) = self.read_rules(RULES)? else {
+            return if self.are_rules_expected {
+                Err(corrupt(
+                    RULES,
+                    "is missing, and this directory has held rules",
+                ))
+            } else {
+                Ok(None)
+            };
+        };
+        for digest in retained.rules.files() {
             let name = module_name(&digest);
             match self.read(&name)? {
                 Some(bytes) if Digest::of(&bytes) == digest => self.stored.insert(digest),
@@ -121,11 +215,7 @@ impl<D: Disk> Store<D> {
                 None => return Err(corrupt(&name, "is missing, and the retained rules use it")),
             };
         }
-        Ok(Some(Retained {
-            versions,
-            digest: Digest::of(json.as_bytes()),
-            rules: parsed.rules,
-        }))
+        Ok(Some(retained))
     }
 
     fn load_gates(&mut self) -> Result<GateTable, CorruptState> {
@@ -138,22 +228,15 @@ impl<D: Disk> Store<D> {
                 Ok(GateTable::default())
             };
         };
-        let payload = check_header("gates", &file).map_err(|cause| corrupt(GATES, cause))?;
+        let (gates, space) = read_gates(GATES, &file)?;
         let spare = self
             .disk
             .read(SPARE_GATES)
             .ok()
             .flatten()
             .unwrap_or_default();
-        self.gate_space = if spare.len() >= file.len() {
-            payload.len()
-        } else {
-            0
-        };
-        match GateTable::from_lines(payload) {
-            (gates, true) => Ok(gates),
-            (_, false) => Err(corrupt(GATES, "holds gates that this namegate cannot read")),
-        }
+        self.gate_space = if spare.len() >= file.len() { space } else { 0 };
+        Ok(gates)
     }
 
     pub fn file(&self, digest: &Digest) -> Option<Arc<[u8]>> {
@@ -168,6 +251,10 @@ impl<D: Disk> Store<D> {
         self.stored.contains(digest)
     }
 
+    pub(super) fn files_other_than(&self, in_use: &BTreeSet<Digest>) -> Vec<Digest> {
+        self.stored.difference(in_use).copied().collect()
+    }
+
     pub(super) fn save_file(&mut self, digest: Digest, bytes: &[u8]) -> io::Result<()> {
         let next = format!("{MODULES}/next");
         self.write_new(&next, bytes)?;
@@ -180,8 +267,7 @@ impl<D: Disk> Store<D> {
         // After a crash, an old file of this name may still be what the disk knows by another.
         self.disk.remove(name)?;
         let written = self
-            .disk
-            .write(name, bytes)
+            .write_making_room(name, bytes)
             .and_then(|()| self.disk.sync(name));
         if written.is_err() {
             let _ = self.disk.remove(name);
@@ -189,58 +275,9 @@ impl<D: Disk> Store<D> {
         written
     }
 
-    pub(super) fn save_gates(&mut self, gates: &GateTable) -> io::Result<()> {
-        let written = self.write_gates(gates, self.gate_space);
-        if written.is_err() && gates.to_lines().len() > self.gate_space {
-            // Narrowing a prefix can take dozens of gates. Until they fit, a crash gates too much,
-            // not too little.
-            let _ = self.write_gates(&gates.by_whole_tenants(), self.gate_space);
-        }
-        written
-    }
-
-    fn write_gates(&mut self, gates: &GateTable, space: usize) -> io::Result<()> {
-        let mut payload = gates.to_lines();
-        payload.resize(payload.len().max(space), b' ');
-        // Until the last change of places is durable, the spare may be the gates.
-        self.disk.sync_names()?;
-        self.disk
-            .write(SPARE_GATES, &add_header("gates", &payload))?;
-        self.disk.sync(SPARE_GATES)?;
-        self.disk.swap(SPARE_GATES, GATES)?;
-        self.disk.sync_names()
-    }
-
-    /// Sets aside the space to gate all of `rules`, beside the gates that there are.
-    pub(super) fn reserve_gate_space(
-        &mut self,
-        gates: &GateTable,
-        rules: &RuleSet,
-    ) -> io::Result<()> {
-        let needed = rules.tenants.iter().map(|(name, tenant)| {
-            let per_gate = 128 + name.len() + tenant.id.as_ref().map_or(0, |id| id.len());
-            let fallbacks = tenant
-                .routes
-                .iter()
-                .filter_map(|(_, route)| route.fallback());
-            let pools = tenant.pools.len() + fallbacks.count();
-            per_gate * (1 + tenant.addresses.len() + 2 * tenant.routes.len() + pools)
-        });
-        let needed = (needed.sum::<usize>() + gates.to_lines().len()).max(LEAST_GATE_SPACE);
-        if needed > self.gate_space {
-            let space = (needed + needed / 4).next_multiple_of(4096);
-            // Twice, since each write grows one of the two files.
-            self.write_gates(gates, space)?;
-            self.write_gates(gates, space)?;
-            self.gate_space = space;
-        }
-        Ok(())
-    }
-
     /// Writes the next rules beside the retained ones. A restart does not see them yet.
-    pub(super) fn stage_rules(&mut self, versions: Versions, json: &[u8]) -> io::Result<()> {
-        let payload = [&serde_json::to_vec(&versions)?, &b"\n"[..], json].concat();
-        self.write_new(NEXT_RULES, &add_header("rules", &payload))?;
+    pub(super) fn stage_rules(&mut self, file: &[u8]) -> io::Result<()> {
+        self.write_new(NEXT_RULES, file)?;
         // The modules that they use must be durable before they are.
         self.disk.sync_names()
     }
@@ -248,6 +285,16 @@ impl<D: Disk> Store<D> {
     /// Makes the staged rules the retained ones. Called again, it undoes that.
     pub(super) fn swap_rules(&mut self) -> io::Result<()> {
         self.disk.swap(NEXT_RULES, RULES)
+    }
+
+    /// From now on, missing rules are damage, and no longer a new node. Call it once rules are
+    /// durable. If the disk refuses, the next commit tries again.
+    pub(super) fn expect_rules(&mut self) {
+        if !self.are_rules_expected {
+            self.are_rules_expected = (self.write_making_room(RULES_EXPECTED, b""))
+                .and_then(|()| self.disk.sync_names())
+                .is_ok();
+        }
     }
 
     pub(super) fn remove_rules(&mut self) -> io::Result<()> {
@@ -272,26 +319,30 @@ impl<D: Disk> Store<D> {
     }
 
     /// Moves damaged files aside, as `NAME.damaged-SUFFIX`, and keeps the gates that can be read.
-    /// Gives the new names.
     ///
     /// Damaged gates take the rules with them: those rules may grant what a lost gate had stopped.
-    pub fn reset(&mut self, suffix: &str) -> io::Result<(Vec<String>, GateTable)> {
-        let loaded_gates = self.load_gates();
-        let mut suspect = vec![RULES.to_owned()];
-        match (self.load_rules(), &loaded_gates) {
-            (Ok(_), Ok(gates)) => return Ok((Vec::new(), gates.clone())),
-            (Err(corrupt), _) if corrupt.file != RULES => suspect.push(corrupt.file),
+    pub fn reset(&mut self, suffix: &str) -> io::Result<Reset> {
+        let mut suspect = Vec::new();
+        let mut salvage = |name: &str, disk: &D| {
+            suspect.push(name.to_owned());
+            GateTable::from_lines(&disk.read(name).ok().flatten().unwrap_or_default()).0
+        };
+        let mut gates = (self.load_gates()).unwrap_or_else(|_| salvage(GATES, &self.disk));
+        let early = (self.load_early_gates()).unwrap_or_else(|_| salvage(EARLY_GATES, &self.disk));
+        early.gates().for_each(|gate| gates.add(gate));
+        match self.load_rules() {
+            Ok(_) if suspect.is_empty() => {
+                return Ok(Reset {
+                    moved: Vec::new(),
+                    gates,
+                    was_damaged: false,
+                });
+            }
+            Err(corrupt) if corrupt.file != RULES => suspect.insert(0, corrupt.file),
             _ => {}
         }
-        let mut gates = match loaded_gates {
-            Ok(gates) => gates,
-            Err(_) => {
-                suspect.push(GATES.into());
-                let file = self.disk.read(GATES).ok().flatten().unwrap_or_default();
-                GateTable::from_lines(&file).0
-            }
-        };
-        gates.set_last_file_hash(None);
+        suspect.insert(0, RULES.into());
+        gates.set_last_try(None);
         let mut moved = Vec::new();
         for name in suspect {
             if !matches!(self.disk.read(&name), Ok(None)) {
@@ -301,6 +352,12 @@ impl<D: Disk> Store<D> {
             }
         }
         self.save_gates(&gates)?;
-        Ok((moved, gates))
+        self.disk.remove(RULES_EXPECTED)?;
+        self.disk.sync_names()?;
+        Ok(Reset {
+            moved,
+            gates,
+            was_damaged: true,
+        })
     }
 }

@@ -54,14 +54,11 @@ impl Versions {
 
         let redo = "read the rules again, and redo the change on them";
         if let Some(expected) = options.if_version
+            && !options.is_retry
             && expected != active
         {
             let cause = format!("the active version is {active}, not {expected}");
             return refuse(Conflict, &cause, redo);
-        }
-        if options.if_digest.is_some() && options.if_digest != digests.active {
-            let cause = "the active digest is not the one in If-Match";
-            return refuse(Conflict, cause, redo);
         }
         if options.reset_version {
             if options.if_version.is_none() {
@@ -74,7 +71,13 @@ impl Versions {
         let Some(version) = parsed.version else {
             return Ok(());
         };
-        let gated = gates.highest_version().max(self.minimum);
+        // A retry was in order at its first try. Only changes to single tenants have come since,
+        // and their gates and removals must not cancel it.
+        let (gated, minimum) = if options.is_retry {
+            (0, 0)
+        } else {
+            (gates.highest_version().max(self.minimum), self.minimum)
+        };
         let fix = format!(
             "use a version above {}, or `apply --reset-version --if-version {active}`",
             active.max(gated)
@@ -87,7 +90,7 @@ impl Versions {
             let cause = format!("version {version} is below the gated {gated}");
             return refuse(Stale, &cause, &fix);
         }
-        if version == self.minimum && version > active {
+        if version == minimum && version > active {
             let cause = format!("version {version} was gated, and its gate was carried out since");
             return refuse(Stale, &cause, &fix);
         }
@@ -102,9 +105,21 @@ impl Versions {
     pub fn for_gates(self, parsed: &ParsedRules, options: Options) -> u64 {
         match parsed.version {
             Some(version) => version.max(self.active),
-            None if options.keep_version => self.active,
+            None if options.keep_version => self.active.max(options.least_gate_version),
             None => self.active + 1,
         }
+    }
+
+    /// The lowest version that is above the active one and every gate's, past or present.
+    pub fn above_all(self, gates: &GateTable) -> u64 {
+        self.active.max(self.minimum).max(gates.highest_version()) + 1
+    }
+
+    /// The line that stands before the rules in their file.
+    pub fn to_line(self) -> Vec<u8> {
+        let mut line = serde_json::to_vec(&self).expect("numbers are plain JSON");
+        line.push(b'\n');
+        line
     }
 
     /// The versions once `parsed` serves.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use namegate_core::diagnostic::{Diagnostic, ParseError, printable};
 use namegate_core::rules::RuleSet;
-use namegate_core::state::{FileSource, Interrupted, Prepared};
+use namegate_core::state::{Excused, FileSource, Interrupted, Prepared};
 use namegate_sandbox::ModuleCache;
 
 use self::pools::PoolLoader;
@@ -47,12 +47,14 @@ impl ResourceLoader {
         &mut self,
         file: &str,
         rules: &RuleSet,
+        excused: &Excused,
         files: FileSource<'_>,
         keep_going: &dyn Fn() -> bool,
     ) -> Result<Prepared, Interrupted> {
         let mut load = Load {
             file,
             rules,
+            excused,
             files,
             prepared: Prepared::default(),
         };
@@ -89,6 +91,7 @@ impl ResourceError {
 struct Load<'a> {
     file: &'a str,
     rules: &'a RuleSet,
+    excused: &'a Excused,
     files: FileSource<'a>,
     prepared: Prepared,
 }
@@ -107,6 +110,12 @@ impl Load<'_> {
             ResourceError::Lasting(error) => locate(error),
         };
         self.prepared.diagnostics.push(diagnostic);
+    }
+
+    /// For something that the rules in service lack too.
+    fn excuse(&mut self, subject: &str, error: ResourceError) {
+        let (ResourceError::Transient(error) | ResourceError::Lasting(error)) = error;
+        self.warn(&format!("{subject}: {}; fix: {}", error.cause, error.fix));
     }
 
     fn warn(&mut self, warning: &str) {

@@ -2,7 +2,7 @@
 
 use hashbrown::HashSet;
 use namegate_core::diagnostic::suggest;
-use namegate_core::rules::{ConfigName, Policy, Tenant};
+use namegate_core::rules::{ConfigName, Policy, RuleSet, Tenant};
 use namegate_core::state::Interrupted;
 use namegate_sandbox::{LoadError, ModuleCache};
 
@@ -30,7 +30,10 @@ pub(super) fn load_all(
         load.report(0, "the rule set", error);
         return Ok(());
     }
-    modules.compile_all(distinct, load.files, keep_going);
+    let needed = with_owners(load.rules)
+        .filter(|(policy, owner)| !load.excused.policy(owner.map(|(name, _)| name), policy))
+        .map(|(policy, _)| policy.module);
+    modules.compile_all(needed.collect(), load.files, keep_going);
     let result = load_each(modules, load, keep_going);
     modules.end_pass();
     result
@@ -41,16 +44,21 @@ fn load_each(
     load: &mut Load<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<(), Interrupted> {
-    let rules = load.rules;
-    for policy in &rules.policies {
-        load_one(modules, load, policy, None, keep_going)?;
-    }
-    for (name, tenant) in &rules.tenants {
-        for policy in &tenant.policies {
-            load_one(modules, load, policy, Some((name, tenant)), keep_going)?;
-        }
+    for (policy, owner) in with_owners(load.rules) {
+        load_one(modules, load, policy, owner, keep_going)?;
     }
     Ok(())
+}
+
+fn with_owners(rules: &RuleSet) -> impl Iterator<Item = (&Policy, Owner<'_>)> {
+    let own = rules.tenants.iter().flat_map(|(name, tenant)| {
+        (tenant.policies.iter()).map(move |policy| (&**policy, Some((name, &**tenant))))
+    });
+    rules
+        .policies
+        .iter()
+        .map(|policy| (&**policy, None))
+        .chain(own)
 }
 
 fn load_one(
@@ -60,6 +68,13 @@ fn load_one(
     owner: Owner<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<(), Interrupted> {
+    if load.excused.policy(owner.map(|(name, _)| name), policy) {
+        let subject = describe(policy, owner);
+        load.warn(&format!(
+            "{subject} is in service, but has not loaded; the log says why"
+        ));
+        return Ok(());
+    }
     let error = match modules.load(policy, load.files, keep_going) {
         Ok(loaded) => {
             for pool in &loaded.pools {

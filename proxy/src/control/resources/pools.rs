@@ -49,10 +49,15 @@ impl PoolLoader {
     }
 
     pub fn load_all(&mut self, load: &mut Load<'_>) {
-        self.look_up_new_hosts(load.rules);
+        self.look_up_new_hosts(load);
         for (name, pool) in &load.rules.pools {
             for error in self.load_one(pool, load.files, &mut load.prepared.resources) {
-                load.report(pool.line.0, &format!("pool {name:?}"), error);
+                let subject = format!("pool {name:?}");
+                if load.excused.pool(name) {
+                    load.excuse(&subject, error);
+                } else {
+                    load.report(pool.line.0, &subject, error);
+                }
             }
             // Only a warning: one tenant's missing interface must not hold up changes to others.
             // Offline, this may not be the host that will serve.
@@ -77,11 +82,17 @@ impl PoolLoader {
         }
     }
 
-    fn look_up_new_hosts(&self, rules: &RuleSet) {
+    /// The names of excused pools are looked up in the background, so no change waits for them.
+    fn look_up_new_hosts(&self, load: &Load<'_>) {
         let Some((resolver, runtime)) = &self.resolver else {
             return;
         };
-        let mut names = resolver::names_in(rules);
+        let mut pools = load.rules.pools.clone();
+        pools.retain(|name, _| !load.excused.pool(name));
+        let mut names = resolver::names_in(&RuleSet {
+            pools,
+            ..RuleSet::default()
+        });
         names.retain(|name| resolver.addresses(name).is_none());
         if !names.is_empty() {
             runtime.block_on(resolver.look_up(names));

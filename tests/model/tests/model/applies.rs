@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use namegate_core::digest::Digest;
-use namegate_core::rules::{NoFiles, ParsedRules};
+use namegate_core::rules::{NoFiles, ParsedRules, Patch};
 use namegate_core::snapshot::Snapshot;
 use namegate_core::state::{ApplyOutcome, Controller, Options, Report};
 use namegate_model::{
@@ -242,11 +242,9 @@ fn no_replay_restart_or_change_to_another_tenant_lifts_a_gate() {
                     node = start(&disk);
                 }
                 1 => {
-                    let draft = ParsedRules::with_tenant(
-                        &node.snapshot().rules,
-                        "acme",
-                        Some(&acme.to_string()),
-                    );
+                    let active = &node.snapshot().rules;
+                    let patch = Patch::of_tenant(active, "acme", Some(&acme.to_string()));
+                    let draft = patch.map(|patch| patch.applied_to(active));
                     node.apply(
                         draft,
                         &|_| None,

@@ -6,6 +6,7 @@
 
 mod files;
 mod names;
+mod patch;
 mod policy;
 mod pool;
 mod route_key;
@@ -13,11 +14,11 @@ mod routes;
 mod tenant;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 pub use files::{FileError, Files, NoFiles};
 use hashbrown::HashSet;
 pub(super) use names::labels;
+pub use patch::{Names, Patch};
 pub(super) use policy::{lists, module, settings, tenant_policies};
 pub(super) use pool::backends;
 pub(super) use routes::routes;
@@ -32,6 +33,7 @@ use crate::net::Prefix;
 pub const MAX_RULES_BYTES: usize = 64 << 20;
 /// The largest whole number that every JSON reader holds exactly.
 pub const MAX_VERSION: u64 = (1 << 53) - 1;
+const OVERLAP_FIX: &str = "give each tenant addresses of its own";
 const TOP_KEYS: [&str; 6] = ["version", "pools", "policies", "tenants", "end", "$schema"];
 
 /// A rule set as far as it could be understood. It may be served only if `diagnostics` is empty.
@@ -96,44 +98,18 @@ impl ParsedRules {
         }
         parsed.unparsed.absent.extend(misplaced_tenants(top.node));
         check_health_tenants(&mut reader, &parsed.rules);
-        let parsed = parsed.finish(reader, Written::AllTenants);
+        let line_of = |tenant: &str| parsed.rules.tenants[tenant].line.0;
+        for (line, cause) in overlaps(&parsed.rules, |_| true, line_of) {
+            reader.problem_at(line, cause, OVERLAP_FIX);
+        }
+        let parsed = parsed.finish(reader);
         match (ending, tenants) {
             (Ending::Complete, Some(_)) => Ok(parsed),
             _ => Err(parsed.diagnostics),
         }
     }
 
-    /// `base`, with one tenant replaced by `text`, or removed if there is none.
-    pub fn with_tenant(
-        base: &RuleSet,
-        name: &str,
-        text: Option<&str>,
-    ) -> Result<Self, Vec<Diagnostic>> {
-        let file = format!("tenant {name}");
-        let document = parse(&file, text.unwrap_or_default())?;
-        let mut files = NoFiles;
-        let mut reader = Reader::with_context(&document, RulesContext::new(&mut files));
-        reader.context.pools = base.pools.keys().cloned().collect();
-        let mut parsed = Self {
-            rules: base.clone(),
-            ..Self::default()
-        };
-        parsed.rules.tenants.remove(name);
-        if text.is_some() {
-            tenant::add_tenant(&mut reader, &mut parsed, name, &document.root);
-        } else {
-            forget_health_tenant(&mut parsed.rules, name);
-        }
-        let parsed = parsed.finish(reader, Written::OneTenant(name));
-        // Without its addresses, a body may be anything, an empty or cut-off one included.
-        if text.is_some() && document.root.get("addresses").is_none() {
-            return Err(parsed.diagnostics);
-        }
-        Ok(parsed)
-    }
-
-    fn finish(mut self, mut reader: RulesReader<'_, '_>, written: Written<'_>) -> Self {
-        check_overlaps(&mut reader, &self.rules, written);
+    fn finish(mut self, mut reader: RulesReader<'_, '_>) -> Self {
         self.file = reader.document.file.into();
         for warning in reader.take_warnings() {
             let Diagnostic {
@@ -173,13 +149,6 @@ impl<'f> RulesContext<'f> {
             unparsed: UnparsedFields::default(),
         }
     }
-}
-
-/// Which tenants the text holds. The others come from the active set, and have no line in it.
-#[derive(Clone, Copy)]
-enum Written<'a> {
-    AllTenants,
-    OneTenant(&'a str),
 }
 
 enum Ending {
@@ -231,36 +200,32 @@ fn misplaced_tenants(root: &Node<'_>) -> Vec<ConfigName> {
     names
 }
 
-fn check_overlaps(reader: &mut RulesReader<'_, '_>, rules: &RuleSet, written: Written<'_>) {
-    let line_of = |tenant: &str| match written {
-        Written::OneTenant(name) if name != tenant => 0,
-        _ => rules.tenants[tenant].line.0,
-    };
-    let mut owned: Vec<(&Prefix, &ConfigName)> = Vec::new();
+/// The line and the cause of each overlap among the addresses that are suspect.
+fn overlaps(
+    rules: &RuleSet,
+    is_suspect: impl Fn(&Prefix) -> bool,
+    line_of: impl Fn(&str) -> u32,
+) -> impl Iterator<Item = (u32, String)> {
+    let mut owned: Vec<(Prefix, &ConfigName)> = Vec::new();
     for (name, tenant) in &rules.tenants {
-        owned.extend(tenant.addresses.iter().map(|prefix| (prefix, name)));
+        let suspects = tenant.addresses.iter().filter(|prefix| is_suspect(prefix));
+        owned.extend(suspects.map(|prefix| (*prefix, name)));
     }
     // A prefix sorts just before all that it covers.
     owned.sort_unstable();
-    let Some((&(mut outer), rest)) = owned.split_first() else {
-        return;
-    };
-    for &inner in rest {
-        if !outer.0.covers(inner.0) {
-            outer = inner;
-            continue;
-        }
+    let mut outer: Option<(Prefix, &ConfigName)> = None;
+    owned.into_iter().filter_map(move |inner| {
+        let Some(outer) = outer.filter(|outer| outer.0.covers(&inner.0)) else {
+            outer = Some(inner);
+            return None;
+        };
         let mut pair = [outer, inner];
         pair.sort_by_key(|(_, tenant)| line_of(tenant));
         let [(first, owner), (second, name)] = pair;
         let cause =
             format!("address {second} of tenant {name:?} overlaps {first} of tenant {owner:?}");
-        reader.problem_at(
-            line_of(name),
-            cause,
-            "give each tenant addresses of its own",
-        );
-    }
+        Some((line_of(name), cause))
+    })
 }
 
 fn check_health_tenants(reader: &mut RulesReader<'_, '_>, rules: &RuleSet) {
@@ -269,20 +234,11 @@ fn check_health_tenants(reader: &mut RulesReader<'_, '_>, rules: &RuleSet) {
             && !rules.tenants.contains_key(tenant)
         {
             let fix = reader.suggest(tenant, rules.tenants.keys().map(|name| &**name));
-            let cause =
-                format!("pool {name:?} is verified as tenant {tenant:?}, which is not defined");
-            reader.problem_at(pool.line.0, cause, fix);
+            reader.problem_at(pool.line.0, unknown_health_tenant(name, tenant), fix);
         }
     }
 }
 
-/// What is retained must read back without a mistake, so a pool forgets a tenant that has left.
-fn forget_health_tenant(rules: &mut RuleSet, tenant: &str) {
-    for pool in rules.pools.values_mut() {
-        if pool.health.tenant.as_deref() == Some(tenant) {
-            let health = &mut Arc::make_mut(pool).health;
-            health.tenant = None;
-            health.name = None;
-        }
-    }
+fn unknown_health_tenant(pool: &str, tenant: &str) -> String {
+    format!("pool {pool:?} is verified as tenant {tenant:?}, which is not defined")
 }

@@ -16,15 +16,18 @@ pub fn pools<'d>(
     reader: &mut RulesReader<'d, '_>,
     key: Key<'d>,
 ) -> BTreeMap<ConfigName, Arc<Pool>> {
-    let mut pools = BTreeMap::new();
-    for node in reader.entries_of(key) {
-        reader.context.pools.insert(ConfigName::from(&*node.key));
-        let name = config_name(reader, node, &node.key);
-        if let (Some(name), Some(pool)) = (name, pool(reader, node)) {
-            pools.insert(name, Arc::new(pool));
-        }
-    }
-    pools
+    let nodes = reader.entries_of(key).iter();
+    nodes.filter_map(|node| named_pool(reader, node)).collect()
+}
+
+/// From here on its name counts as defined, even if it has mistakes.
+pub fn named_pool<'d>(
+    reader: &mut RulesReader<'d, '_>,
+    node: &'d Node<'d>,
+) -> Option<(ConfigName, Arc<Pool>)> {
+    reader.context.pools.insert(ConfigName::from(&*node.key));
+    let name = config_name(reader, node, &node.key);
+    name.zip(pool(reader, node).map(Arc::new))
 }
 
 pub fn backends<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Vec<BackendConfig>> {

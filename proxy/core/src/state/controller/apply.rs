@@ -5,13 +5,14 @@ use super::{Controller, not_published, with_gates};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
 use crate::rules::{self, Access, ParsedRules, Withdrawal};
+use crate::state::excused::Excused;
 use crate::state::gates::{Gate, GateTable};
-use crate::state::report::{ApplyOutcome, Options, Report};
+use crate::state::report::{ApplyOutcome, Diff, Options, Report};
 use crate::state::runtime::{CompileDeadline, FileSource, Interrupted, Prepared, Runtime};
-use crate::state::store::Disk;
+use crate::state::store::{Disk, HistoryEntry};
 use crate::state::versions::Digests;
 
-const MAX_LISTED_CHANGES: usize = 1000;
+const MAX_LISTED_IDS: usize = 1000;
 
 /// How things stand if an apply fails.
 struct OnFailure {
@@ -28,15 +29,26 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         files: FileSource<'_>,
         options: Options,
     ) -> Report {
-        let mut parsed = match parsed {
-            Ok(parsed) => parsed,
-            Err(errors) => return self.report(ApplyOutcome::Rejected, errors, options),
-        };
+        match parsed {
+            Ok(parsed) => self.apply_described(parsed, files, options, &|_| Vec::new()),
+            Err(errors) => self.report(ApplyOutcome::Rejected, errors, options),
+        }
+    }
+
+    /// `describe` gives the history entries for a report. Those of a commit reach the disk before
+    /// it does, so that a crash cannot leave a change without them.
+    pub fn apply_described(
+        &mut self,
+        mut parsed: ParsedRules,
+        files: FileSource<'_>,
+        options: Options,
+        describe: &dyn Fn(&Report) -> Vec<HistoryEntry>,
+    ) -> Report {
         let is_valid = parsed.diagnostics.is_empty();
-        let json = is_valid.then(|| parsed.rules.canonical_json());
+        let canonical = is_valid.then(|| self.canonical.next(&self.snapshot.rules, &parsed.rules));
         let digests = Digests {
             active: self.snapshot.digest,
-            offered: json.as_deref().map(Digest::of),
+            offered: canonical.as_ref().map(|it| it.digest()),
         };
         let order = self
             .versions
@@ -50,9 +62,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let withdrawals = rules::withdrawals(active, &parsed.rules, &parsed.unparsed);
         let id_errors = dropped_ids(&parsed, &withdrawals);
         parsed.diagnostics.extend(id_errors);
-        let mut changes = rules::changes(active, &parsed, &withdrawals);
-        let more_changes = changes.len().saturating_sub(MAX_LISTED_CHANGES);
-        changes.truncate(MAX_LISTED_CHANGES);
+        let diff = Diff::new(active, &parsed, &withdrawals);
+        if diff.exceeds(options) {
+            return self.refuse_mass_withdrawal(parsed, diff, options);
+        }
 
         let on_failure = self.on_failure(&parsed, &withdrawals, options);
         let mut warnings = parsed.warnings.clone();
@@ -61,24 +74,40 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
                 warnings.extend(prepared.warnings);
                 let commit = Commit {
                     parsed,
-                    json: json.expect("rules without errors were written out"),
+                    canonical: canonical.expect("rules without errors were written out"),
                     digests,
                     resources: prepared.resources,
+                    withdrawals: &withdrawals,
+                    describe: &|mut report| {
+                        diff.clone().add_to(&mut report);
+                        describe(&report)
+                    },
                 };
                 self.commit(commit, files, options)
             }
             Err(errors) => Err(errors),
         };
-        let report = match committed {
+        let mut report = match committed {
             Ok(report) => report,
             Err(errors) => self.fail(errors, on_failure, options),
         };
-        Report {
-            changes,
-            more_changes,
-            warnings,
-            ..report
-        }
+        diff.add_to(&mut report);
+        Report { warnings, ..report }
+    }
+
+    fn refuse_mass_withdrawal(&self, parsed: ParsedRules, diff: Diff, options: Options) -> Report {
+        let count = diff.withdraws_from;
+        let most = options.max_withdrawals.unwrap_or_default();
+        let cause = format!("it withdraws from {count} of the tenants, and the limit is {most}");
+        let fix = format!(
+            "if that is meant, send it with --max-withdrawals {count}, or ?max_withdrawals={count}"
+        );
+        let mut errors = parsed.diagnostics;
+        errors.insert(0, Diagnostic::new(&parsed.file, 0, cause, fix));
+        let mut report = self.report(ApplyOutcome::Rejected, errors, options);
+        report.withdraws_too_much = true;
+        diff.add_to(&mut report);
+        report
     }
 
     fn on_failure(
@@ -88,7 +117,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         options: Options,
     ) -> OnFailure {
         let mut gates = self.gates.clone();
-        if !options.is_retry {
+        if options.sets_gates() {
             let version = self.versions.for_gates(parsed, options);
             for withdrawal in withdrawals {
                 gates.add(Gate {
@@ -117,13 +146,18 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let files = |digest: &Digest| files(digest).or_else(|| self.store.file(digest));
         let is_valid = parsed.diagnostics.is_empty();
         let withdraws = on_failure.outcome == ApplyOutcome::Gated;
-        let is_urgent = withdraws && !options.dry_run && !options.is_retry;
-        let deadline = if is_urgent {
+        let is_urgent = withdraws && !options.dry_run && options.sets_gates();
+        let excused = Excused::new(&self.snapshot, rules);
+        let deadline = if is_urgent || options.is_trial {
             CompileDeadline::Brief
+        } else if options.is_retry {
+            CompileDeadline::Retry
         } else {
             CompileDeadline::Full
         };
-        let mut result = self.runtime.prepare(file, rules, &files, deadline);
+        let mut result = self
+            .runtime
+            .prepare(file, rules, &excused, &files, deadline);
         if result.is_err() && is_urgent && is_valid {
             // Compiling is slow, and the withdrawal does not wait for it. Both success and failure
             // replace this snapshot.
@@ -132,14 +166,17 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             let provisional = with_gates(provisional, &on_failure.gates);
             let _ = self.runtime.publish(provisional);
             let deadline = CompileDeadline::Full;
-            result = self.runtime.prepare(file, rules, &files, deadline);
+            result = self
+                .runtime
+                .prepare(file, rules, &excused, &files, deadline);
         }
 
         let mut prepared = match result {
             Ok(prepared) => prepared,
             Err(Interrupted) if is_valid => {
                 let cause = "compiling was slow, and made way for a later change";
-                let error = Diagnostic::new(file, 0, cause, "apply it again");
+                let error =
+                    Diagnostic::new(file, 0, cause, "wait for the retry, or apply it again");
                 return Err(vec![error.transient()]);
             }
             Err(Interrupted) => Prepared::default(),
@@ -182,14 +219,14 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 }
 
 /// A tenant that had an id is never matched by its name alone.
-fn dropped_ids(parsed: &ParsedRules, withdrawals: &[Withdrawal]) -> Vec<Diagnostic> {
+pub(super) fn dropped_ids(parsed: &ParsedRules, withdrawals: &[Withdrawal]) -> Vec<Diagnostic> {
     let mut errors = Vec::new();
     for Withdrawal { tenant, id, access } in withdrawals {
         if *access == Access::Tenant
             && let Some(id) = id
             && let Some(config) = parsed.rules.tenants.get(tenant)
             && config.id.is_none()
-            && errors.len() < MAX_LISTED_CHANGES
+            && errors.len() < MAX_LISTED_IDS
         {
             let cause = format!("tenant {tenant:?} had an id, and now has none");
             let fix = format!("add id = {id:?}, or another id if this is a new tenant");

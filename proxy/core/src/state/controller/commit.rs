@@ -1,24 +1,31 @@
 //! The end of a good apply: save it, hand it to the workers, and only then make it the active set.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::{Controller, not_published, with_gates};
 use crate::diagnostic::Diagnostic;
-use crate::rules::{MAX_RULES_BYTES, ParsedRules, RuleSet};
+use crate::digest::Digest;
+use crate::rules::{MAX_RULES_BYTES, ParsedRules, RuleSet, Withdrawal};
 use crate::snapshot::{Resources, Snapshot};
+use crate::state::canonical::Canonical;
 use crate::state::report::{ApplyOutcome, Options, Report};
 use crate::state::runtime::{FileSource, Runtime};
-use crate::state::store::Disk;
-use crate::state::versions::{Digests, Versions};
+use crate::state::store::{Disk, HistoryEntry};
+use crate::state::versions::Digests;
 
 /// A rule set without errors, and all that it needs.
-pub(super) struct Commit {
+pub(super) struct Commit<'a> {
     pub parsed: ParsedRules,
-    /// Its canonical form.
-    pub json: Vec<u8>,
+    pub canonical: Canonical,
     pub digests: Digests,
     pub resources: Resources,
+    pub withdrawals: &'a [Withdrawal],
+    /// Gives the history entries for a report.
+    pub describe: &'a dyn Fn(Report) -> Vec<HistoryEntry>,
 }
 
 impl<D: Disk, R: Runtime> Controller<D, R> {
@@ -26,17 +33,19 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     /// caller must publish again.
     pub(super) fn commit(
         &mut self,
-        commit: Commit,
+        commit: Commit<'_>,
         files: FileSource<'_>,
         options: Options,
     ) -> Result<Report, Vec<Diagnostic>> {
         let Commit {
             parsed,
-            json,
+            mut canonical,
             digests,
             resources,
+            withdrawals,
+            describe,
         } = commit;
-        if json.len() > MAX_RULES_BYTES {
+        if canonical.size() > MAX_RULES_BYTES {
             let cause = "written out in full, the rule set is over 64 MiB";
             return Err(vec![Diagnostic::new(&parsed.file, 0, cause, "shorten it")]);
         }
@@ -62,18 +71,26 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             .snapshot
             .next(versions.active, digest, rules, &resources, self.cache_bytes);
         let next = with_gates(next, &gates);
+        let foreseen = Report {
+            version: next.version,
+            digest: next.digest,
+            gated: next.gated_names(),
+            ..self.report(outcome, Vec::new(), options)
+        };
         if options.dry_run {
-            return Ok(Report {
-                version: next.version,
-                digest: next.digest,
-                gated: next.gated_names(),
-                ..self.report(outcome, Vec::new(), options)
-            });
+            return Ok(foreseen);
         }
 
+        let in_use = next.rules.files();
         let must_write = !digests.are_equal() || versions != self.versions || self.rules_unsaved;
         if must_write {
-            self.write_rules(&next.rules, versions, &json, files)
+            self.store.announce(&describe(foreseen));
+            if let Some(outgoing) = digests.active.filter(|_| !digests.are_equal()) {
+                let retired = self.store.files_other_than(&in_use);
+                self.store.keep_retained(outgoing, &retired, withdrawals);
+            }
+            let contents = canonical.file(&versions.to_line(), &self.canonical);
+            self.write_rules(&next.rules, &contents, &in_use, files)
                 .map_err(|error| vec![not_saved(&file, &error)])?;
         }
         if let Err(error) = self.sync_and_publish(&file, &next) {
@@ -84,11 +101,14 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         }
 
         self.snapshot = next;
+        canonical.replace(&mut self.canonical);
         self.versions = versions;
         self.rules_unsaved = false;
         self.set_gates(gates);
         self.save();
-        self.store.remove_unused(&self.snapshot.rules.files());
+        self.store.expect_rules();
+        self.store.remove_unused(&in_use);
+        self.store.trim_kept();
         Ok(self.report(outcome, Vec::new(), options))
     }
 
@@ -96,8 +116,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     fn write_rules(
         &mut self,
         rules: &RuleSet,
-        versions: Versions,
-        json: &[u8],
+        contents: &[u8],
+        in_use: &BTreeSet<Digest>,
         files: FileSource<'_>,
     ) -> io::Result<()> {
         // Otherwise lifted gates on disk could come back to life, and a restart could undo this
@@ -107,7 +127,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             self.gates_unsaved = false;
         }
         self.store.reserve_gate_space(&self.gates, rules)?;
-        for digest in rules.files() {
+        for &digest in in_use {
             if self.store.has_file(&digest) {
                 continue;
             }
@@ -116,7 +136,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             };
             self.store.save_file(digest, &bytes)?;
         }
-        self.store.stage_rules(versions, json)?;
+        self.store.stage_rules(contents)?;
         self.store.swap_rules()
     }
 
@@ -149,8 +169,9 @@ fn not_saved(file: &str, error: &io::Error) -> Diagnostic {
 
 /// Tenants that did not change keep their one copy in memory.
 fn share_tenants(mut rules: RuleSet, active: &RuleSet) -> RuleSet {
-    for (name, tenant) in &mut rules.tenants {
-        if let Some(known) = active.tenants.get(name)
+    let pairs = (active.tenants.iter()).merge_join_by(&mut rules.tenants, |a, b| a.0.cmp(b.0));
+    for pair in pairs {
+        if let Some(((_, known), (_, tenant))) = pair.both()
             && !Arc::ptr_eq(known, tenant)
             && known == tenant
         {

@@ -6,17 +6,23 @@
 
 mod apply;
 mod commit;
+mod rollback;
 
 use std::io;
 use std::sync::Arc;
 
-use super::gates::{Fingerprint, GateTable};
+pub use self::rollback::Rollback;
+use super::canonical::Canonical;
+use super::excused::Excused;
+use super::file_header::add_header;
+use super::gates::{GateTable, Tried};
 use super::report::{ApplyOutcome, Options, Report};
 use super::runtime::{CompileDeadline, Runtime};
-use super::store::{CorruptState, Disk, RULES, Store};
+use super::store::{CorruptState, Disk, HistoryEntry, HistoryText, RULES, Store};
 use super::versions::Versions;
 use crate::diagnostic::Diagnostic;
-use crate::rules::RuleSet;
+use crate::digest::Digest;
+use crate::rules::{ConfigName, RuleSet};
 use crate::snapshot::Snapshot;
 
 #[derive(Debug, Eq, PartialEq, thiserror::Error)]
@@ -32,6 +38,8 @@ pub struct Controller<D, R> {
     store: Store<D>,
     cache_bytes: usize,
     snapshot: Arc<Snapshot>,
+    /// Of the active rules. It is empty until this process has applied some.
+    canonical: Canonical,
     versions: Versions,
     gates: GateTable,
     /// The gate table on disk may differ from `gates`.
@@ -47,12 +55,16 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let mut store = Store::new(disk);
         let (retained, stored_gates) = store.load()?;
         let mut gates = stored_gates.clone();
+        for gate in store.load_early_gates()?.gates() {
+            gates.add(gate);
+        }
         let mut snapshot = Snapshot::default();
         let mut versions = Versions::default();
         if let Some(retained) = retained {
             versions = retained.versions;
             // The process may have ended between writing the rules and writing the gates.
             gates.lift(&retained.rules, versions.last_explicit);
+            store.recover_history(versions.active, retained.digest);
             snapshot.version = versions.active;
             snapshot.digest = Some(retained.digest);
             snapshot.rules = retained.rules.into();
@@ -62,6 +74,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             store,
             cache_bytes,
             snapshot: snapshot.into(),
+            canonical: Canonical::default(),
             versions,
             gates_unsaved: gates != stored_gates,
             gates,
@@ -94,6 +107,35 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         !self.gates_unsaved && !self.rules_unsaved
     }
 
+    /// A module, list or CA file that the active rules use.
+    pub fn file(&self, digest: &Digest) -> Option<Arc<[u8]>> {
+        self.store.file(digest)
+    }
+
+    /// Keeps this many earlier rule sets from now on. By default it keeps none.
+    pub fn keep_rule_sets(&mut self, count: usize) {
+        self.store.set_kept_count(count);
+        self.store.trim_kept();
+    }
+
+    /// The digests of the earlier rule sets that are kept, newest first.
+    pub fn kept_digests(&self) -> Vec<Digest> {
+        self.store.kept_digests()
+    }
+
+    pub fn history(&self) -> HistoryText {
+        self.store.history()
+    }
+
+    /// Adds to the history. Call it after each [`Controller::apply_described`], even with nothing.
+    pub fn record(&mut self, entries: &[HistoryEntry]) {
+        self.store.record(entries);
+    }
+
+    pub fn is_history_saved(&self) -> bool {
+        self.store.is_history_saved()
+    }
+
     /// Takes the gates of the process that this one replaces, which may not all be on disk.
     pub fn inherit(&mut self, gates: GateTable) {
         self.set_gates(gates);
@@ -101,15 +143,23 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     /// Serves the active rules with keys and addresses as they are now. Gives what is missing.
     pub fn refresh(&mut self) -> Vec<Diagnostic> {
+        self.refresh_within(CompileDeadline::Restore)
+    }
+
+    /// If it is interrupted, all stays as it is.
+    pub fn refresh_within(&mut self, deadline: CompileDeadline) -> Vec<Diagnostic> {
         let Some(digest) = self.snapshot.digest else {
             return Vec::new();
         };
         let rules = self.snapshot.rules.clone();
         let files = |digest: &_| self.store.file(digest);
-        let prepared = self
+        let excused = Excused::default();
+        let Ok(prepared) = self
             .runtime
-            .prepare(RULES, &rules, &files, CompileDeadline::Restore)
-            .unwrap_or_default();
+            .prepare(RULES, &rules, &excused, &files, deadline)
+        else {
+            return Vec::new();
+        };
         let next = self.snapshot.next(
             self.versions.active,
             digest,
@@ -126,11 +176,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     }
 
     /// Frees the compiled code and other resources that neither the active rules nor `also` use.
-    pub fn free_unused(&mut self, also: Option<&RuleSet>) {
-        match also {
-            Some(rules) => self.runtime.keep_only(&[&self.snapshot.rules, rules]),
-            None => self.runtime.keep_only(&[&self.snapshot.rules]),
-        }
+    pub fn free_unused<'a>(&'a mut self, also: impl IntoIterator<Item = &'a RuleSet>) {
+        let mut rule_sets = vec![&*self.snapshot.rules];
+        rule_sets.extend(also);
+        self.runtime.keep_only(&rule_sets);
     }
 
     /// Writes whatever the disk refused before. Gives whether all is saved now.
@@ -141,6 +190,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         if self.rules_unsaved {
             self.rules_unsaved = self.rewrite_active_rules().is_err();
         }
+        self.store.save_history();
         self.is_saved()
     }
 
@@ -149,15 +199,33 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     pub fn gate(&mut self, name: &str) -> Result<(), GateError> {
         let tenant = self.snapshot.tenants.named(name);
         let tenant = tenant.ok_or(GateError::UnknownTenant)?;
+        self.gate_by_hand(tenant.name.clone(), tenant.config.id.clone())
+    }
+
+    /// As [`Controller::gate`], for a tenant that may have gone since it was looked up.
+    pub fn gate_by_hand(
+        &mut self,
+        name: ConfigName,
+        id: Option<ConfigName>,
+    ) -> Result<(), GateError> {
         let mut gates = self.gates.clone();
-        gates.gate_by_hand(tenant.name.clone(), tenant.config.id.clone());
+        gates.gate_by_hand(name, id);
         self.serve_gates(gates).map_err(GateError::Failed)
     }
 
     /// Lifts all of a tenant's gates, but only once the disk agrees.
     pub fn ungate(&mut self, name: &str) -> Result<(), GateError> {
+        self.lift(name, GateTable::ungate)
+    }
+
+    /// As [`Controller::ungate`], but a gate that was set by hand stays.
+    pub fn ungate_failed(&mut self, name: &str) -> Result<(), GateError> {
+        self.lift(name, GateTable::ungate_failed)
+    }
+
+    fn lift(&mut self, name: &str, lift: fn(&mut GateTable, &str)) -> Result<(), GateError> {
         let mut gates = self.gates.clone();
-        gates.ungate(name);
+        lift(&mut gates, name);
         if gates == self.gates {
             return match self.snapshot.tenants.named(name) {
                 Some(_) => Ok(()),
@@ -176,9 +244,9 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     }
 
     /// Records how the `rules` file was when it was last tried.
-    pub fn set_last_file_hash(&mut self, hash: Option<Fingerprint>) {
-        if self.gates.last_file_hash() != hash {
-            self.gates.set_last_file_hash(hash);
+    pub fn set_last_try(&mut self, tried: Option<Tried>) {
+        if self.gates.last_try() != tried.as_ref() {
+            self.gates.set_last_try(tried);
             self.gates_unsaved = true;
         }
         self.save();
@@ -202,8 +270,12 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
 
     fn rewrite_active_rules(&mut self) -> io::Result<()> {
         if self.has_rules() {
-            let json = self.snapshot.rules.canonical_json();
-            self.store.stage_rules(self.versions, &json)?;
+            let payload = [
+                self.versions.to_line(),
+                self.snapshot.rules.canonical_json(),
+            ]
+            .concat();
+            self.store.stage_rules(&add_header("rules", &payload))?;
             self.store.swap_rules()?;
         } else {
             self.store.remove_rules()?;
@@ -212,7 +284,12 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     }
 
     /// A report of how things stand now.
-    fn report(&self, outcome: ApplyOutcome, errors: Vec<Diagnostic>, options: Options) -> Report {
+    pub(crate) fn report(
+        &self,
+        outcome: ApplyOutcome,
+        errors: Vec<Diagnostic>,
+        options: Options,
+    ) -> Report {
         Report {
             outcome,
             dry_run: options.dry_run,
@@ -225,6 +302,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             warnings: Vec::new(),
             changes: Vec::new(),
             more_changes: 0,
+            withdraws_from: 0,
+            is_precondition_unmet: false,
+            withdraws_too_much: false,
+            tenant_digest: None,
         }
     }
 }

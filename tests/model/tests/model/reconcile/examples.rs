@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use namegate_core::digest::Digest;
-use namegate_core::reconcile::{Change, Config, GateAction, RuleFileState, SetGateError, Start};
+use namegate_core::reconcile::{
+    Author, Change, Config, GateAction, RuleFileState, SetGateError, Start, Tags,
+};
 use namegate_core::state::ApplyOutcome::{Applied, Conflict, Gated, Rejected, Stale, Unchanged};
 use namegate_core::state::{Options, Report};
 use namegate_core::time::Time;
 use namegate_model::{SimulatedDisk, Value, json, patched};
 
 use super::node::{
-    Logged, MODULE_FILE, Machine, Node, RULE_FILE, acme, config, needs_key, pushed, rules,
-    with_module, without_globex,
+    Logged, MODULE_FILE, Machine, Node, RULE_FILE, acme, config, needs_key, pushed, request,
+    request_with, rules, with_module, without_globex,
 };
 
 fn plain(revision: u64) -> Value {
@@ -48,7 +50,9 @@ fn bring_key_back(node: &mut Node) {
 }
 
 fn push_with(node: &mut Node, rules: &Value, options: Options) -> Report {
-    node.reconciler.apply(pushed(rules), options).unwrap()
+    node.reconciler
+        .apply(&request_with(pushed(rules), options))
+        .unwrap()
 }
 
 fn next_delay(node: &mut Node) -> Duration {
@@ -74,7 +78,9 @@ fn retries_back_off_to_ten_seconds_and_a_new_change_starts_afresh() {
     assert_eq!(node.revision(), 3);
 
     node.disk.fail(0..usize::MAX);
-    node.reconciler.set_gate("acme", GateAction::Gate).unwrap();
+    node.reconciler
+        .set_gate("acme", GateAction::Gate, &Author::default())
+        .unwrap();
     assert!(next_delay(&mut node) <= Duration::from_millis(250));
 }
 
@@ -102,7 +108,9 @@ fn a_retry_does_not_set_a_gate_that_was_lifted_by_hand() {
     let report = node.push(&without_globex(rules(2, needs_key())));
     assert_eq!(report.outcome, Gated);
     assert!(node.is_gated("globex"));
-    let lifted = node.reconciler.set_gate("globex", GateAction::Ungate);
+    let lifted = node
+        .reconciler
+        .set_gate("globex", GateAction::Ungate, &Author::default());
     assert_eq!(lifted, Ok(()));
     node.wait(10_000);
     assert!(node.reconciler.summary().is_retrying && !node.is_gated("globex"));
@@ -179,7 +187,7 @@ fn pushing_the_rule_file_counts_as_its_try() {
     node.machine
         .write(RULE_FILE, rules(2, with_module("own.wasm")));
     let change = node.machine.send_rule_file();
-    node.reconciler.apply(change, Options::default()).unwrap();
+    node.send(change);
     assert!(node.machine.get().uploads.is_empty());
     node.push(&plain(3));
     node.restart();
@@ -192,7 +200,7 @@ fn pushing_the_same_text_with_another_module_is_no_try_of_the_file() {
     node.machine.write(MODULE_FILE, "the sender's");
     let change = node.machine.send_rule_file();
     node.machine.write(MODULE_FILE, "first");
-    node.reconciler.apply(change, Options::default()).unwrap();
+    node.send(change);
     assert_eq!(node.reconciler.reload(), Ok(RuleFileState::Unchanged));
 }
 
@@ -317,7 +325,7 @@ fn with_nothing_retained_a_bad_file_fails_every_start() {
         name: "acme".into(),
         text: Some(acme(1).to_string()),
     };
-    let report = node.reconciler.apply(change, Options::default()).unwrap();
+    let report = node.send(change);
     assert_eq!(report.errors[0].cause, "there is no rule set to change");
 }
 
@@ -325,7 +333,9 @@ fn with_nothing_retained_a_bad_file_fails_every_start() {
 fn a_new_process_saves_inherited_gates_and_applies_the_file_once_it_is_alone() {
     let mut node = Node::new(&plain(1), config());
     node.disk.fail(0..usize::MAX);
-    node.reconciler.set_gate("acme", GateAction::Gate).unwrap();
+    node.reconciler
+        .set_gate("acme", GateAction::Gate, &Author::default())
+        .unwrap();
     let gates = node.reconciler.pause();
     node.disk.fail(0..0);
     node.machine.write(RULE_FILE, plain(2));
@@ -342,7 +352,9 @@ fn a_new_process_saves_inherited_gates_and_applies_the_file_once_it_is_alone() {
 fn a_pause_saves_what_the_disk_had_refused() {
     let mut node = Node::new(&plain(1), config());
     node.disk.fail(0..1);
-    node.reconciler.set_gate("acme", GateAction::Gate).unwrap();
+    node.reconciler
+        .set_gate("acme", GateAction::Gate, &Author::default())
+        .unwrap();
     assert!(!node.reconciler.summary().is_saved);
     node.reconciler.pause();
     node.restart();
@@ -353,13 +365,19 @@ fn a_pause_saves_what_the_disk_had_refused() {
 fn a_gate_needs_a_tenant_and_lifting_it_needs_the_disk() {
     let mut node = Node::new(&plain(1), config());
     for action in [GateAction::Gate, GateAction::Ungate] {
-        let result = node.reconciler.set_gate("nobody", action);
+        let result = node
+            .reconciler
+            .set_gate("nobody", action, &Author::default());
         assert_eq!(result, Err(SetGateError::UnknownTenant));
     }
     for step in 0..5 {
-        node.reconciler.set_gate("acme", GateAction::Gate).unwrap();
+        node.reconciler
+            .set_gate("acme", GateAction::Gate, &Author::default())
+            .unwrap();
         node.disk.fail(step..step + 1);
-        let result = node.reconciler.set_gate("acme", GateAction::Ungate);
+        let result = node
+            .reconciler
+            .set_gate("acme", GateAction::Ungate, &Author::default());
         assert!(matches!(result, Err(SetGateError::Failed(_))), "{step}");
         node.wait(250);
         node.restart();
@@ -394,13 +412,19 @@ fn the_summary_counts_every_attempt_but_dry_runs() {
 #[test]
 fn versions_and_preconditions_decide_as_the_outcome_table_says() {
     let mut node = Node::new(&versioned(1, 5), config());
-    let digest = node.serving().digest;
+    for (digest, outcome) in [
+        (Digest::of(b""), Conflict),
+        (node.serving().digest.unwrap(), Unchanged),
+    ] {
+        let mut request = request(pushed(&plain(1)));
+        request.precondition.if_match = Some(Tags::Digests(vec![digest]));
+        assert_eq!(node.reconciler.apply(&request).unwrap().outcome, outcome);
+    }
     let none = Options::default();
     let if_version = |version| Options {
         if_version: Some(version),
         ..none
     };
-    let if_digest = |if_digest| Options { if_digest, ..none };
     let reset = |options| Options {
         reset_version: true,
         ..options
@@ -411,13 +435,12 @@ fn versions_and_preconditions_decide_as_the_outcome_table_says() {
     };
     let rows = [
         (plain(2), if_version(4), Conflict, 5),
-        (plain(2), if_digest(Some(Digest::of(b""))), Conflict, 5),
         (versioned(2, 4), none, Stale, 5),
         (versioned(2, 5), none, Conflict, 5),
         (versioned(1, 5), none, Unchanged, 5),
         (plain(1), if_version(5), Unchanged, 5),
         (versioned(1, 6), none, Unchanged, 6),
-        (plain(2), if_digest(digest), Applied, 7),
+        (plain(2), none, Applied, 7),
         (plain(3), keep_version, Applied, 7),
         (versioned(4, 2), reset(none), Rejected, 7),
         (versioned(4, 2), reset(if_version(7)), Applied, 2),

@@ -1,27 +1,30 @@
 //! The reconciler, under seeded sequences of changes, faults, pauses and restarts.
 
 mod examples;
+mod history;
 mod node;
+mod scopes;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
 use namegate_core::digest::Digest;
-use namegate_core::reconcile::{Change, Config, GateAction, Paused, SetGateError, Start};
+use namegate_core::reconcile::{Author, Change, Config, GateAction, Paused, SetGateError, Start};
 use namegate_core::state::{ApplyOutcome, Controller, Disk, GATES, Gate, Options, RULES, Report};
 use namegate_core::time::Time;
 use namegate_model::{Value, for_seeds, json, patched, pick};
 
 use self::node::{
-    Logged, MODULE_FILE, Machine, Node, RULE_FILE, acme, needs_key, pushed, rules, with_module,
-    without_globex,
+    Logged, MODULE_FILE, Machine, Node, RULE_FILE, needs_key, own_tenant, pushed, put, remove,
+    request, request_with, rules, slow, with_module, without_globex,
 };
 
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 
 #[test]
 fn no_sequence_of_changes_and_faults_breaks_a_promise() {
-    for_seeds(200, |random| {
+    for_seeds(500, |random| {
         let mut model = Model::new(random);
         for _ in 0..50 {
             model.step(random);
@@ -30,7 +33,7 @@ fn no_sequence_of_changes_and_faults_breaks_a_promise() {
     });
 }
 
-/// A change whose report said `retrying`, and that nothing has replaced since.
+/// A whole set whose report said `retrying`, and that nothing has replaced since.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Promised {
     /// It lasts as long as the process.
@@ -61,6 +64,10 @@ struct Model {
     /// And it has since acknowledged a change through the API, which the file must not undo.
     is_file_superseded: bool,
     promised: Option<Promised>,
+    /// Changes to single tenants since the last whole set was offered, as revisions or removals:
+    /// those that said `retrying`, and those that were made.
+    promised_tenants: BTreeMap<String, Option<u64>>,
+    changed_tenants: BTreeMap<String, Option<u64>>,
     is_paused: bool,
 }
 
@@ -87,15 +94,18 @@ impl Model {
             is_file_seen: true,
             is_file_superseded: false,
             promised: None,
+            promised_tenants: BTreeMap::new(),
+            changed_tenants: BTreeMap::new(),
             is_paused: false,
         }
     }
 
     fn step(&mut self, random: &mut Rng) {
         let while_paused = self.is_paused.then(|| (self.served(), self.stored()));
-        match random.u8(..24) {
+        match random.u8(..29) {
             0..=3 => self.push(random),
-            4..=5 => self.change_tenant(random),
+            4..=5 | 23..=26 => self.change_tenants(random),
+            27 => self.node.machine.get().is_slow = random.bool(),
             6 => self.push_rule_file(),
             7..=9 => self.edit_rule_file(random),
             10 => self.edit_module(random),
@@ -127,6 +137,9 @@ impl Model {
             );
         }
 
+        for (name, revision) in &self.changed_tenants {
+            assert_eq!(self.node.revision_of(name), *revision, "{name} was undone");
+        }
         let summary = self.node.reconciler.summary();
         let wake_at = self.node.reconciler.schedule(self.node.now);
         let has_work = summary.is_retrying || !summary.is_saved || !self.node.is_complete();
@@ -177,18 +190,51 @@ impl Model {
         self.apply(change, options, Promised::Push(self.last_revision));
     }
 
-    fn change_tenant(&mut self, random: &mut Rng) {
-        self.last_revision += 1;
-        let change = Change::Tenant {
-            name: "acme".into(),
-            text: Some(acme(self.last_revision).to_string()),
-        };
-        let options = Options {
-            keep_version: true,
-            if_version: pick(random, &[None, None, None, Some(9999)]),
-            ..Options::default()
-        };
-        self.apply(change, options, Promised::Push(self.last_revision));
+    /// Several may be waiting at once.
+    fn change_tenants(&mut self, random: &mut Rng) {
+        let mut changes = Vec::new();
+        for _ in 0..random.usize(1..4) {
+            self.last_revision += 1;
+            let number = random.u8(..3);
+            let name = format!("t{number}");
+            let tenant = own_tenant(number, self.last_revision);
+            let kind = random.u8(..4);
+            let (change, revision) = match kind {
+                0 => (remove(&name), None),
+                1 => (put(&name, slow(tenant)), Some(self.last_revision)),
+                _ => (put(&name, tenant), Some(self.last_revision)),
+            };
+            let mut request = request(change);
+            request.options.if_version = pick(random, &[None, None, None, Some(9999)]);
+            changes.push((request, name, revision, kind == 1));
+        }
+        while !changes.is_empty() {
+            let waiting: Vec<_> = changes.iter().map(|change| &change.0).collect();
+            let result = self.node.reconciler.apply_next(&waiting);
+            self.node.machine.take_log();
+            assert_eq!(result.is_err(), self.is_paused);
+            let Ok(reports) = result else { return };
+            for report in reports {
+                let (_, name, revision, has_policy) = changes.remove(0);
+                if is_out_of_order(&report) {
+                    continue;
+                }
+                self.promised_tenants.remove(&name);
+                if report.outcome.is_success() {
+                    self.changed_tenants.insert(name, revision);
+                    continue;
+                }
+                let outside = self.node.machine.get();
+                let is_own_fault = outside.interrupts_compiles
+                    || (outside.is_slow && has_policy)
+                    || report.errors[0].cause.contains("state directory");
+                assert!(
+                    is_own_fault && report.retrying,
+                    "it was held up: {report:?}"
+                );
+                self.promised_tenants.insert(name, revision);
+            }
+        }
     }
 
     fn push_rule_file(&mut self) {
@@ -208,7 +254,7 @@ impl Model {
 
     fn apply(&mut self, change: Change, options: Options, promise: Promised) -> Option<Report> {
         let before = self.served();
-        let result = self.node.reconciler.apply(change, options);
+        let result = self.node.reconciler.apply(&request_with(change, options));
         self.node.machine.take_log();
         assert_eq!(result.is_err(), self.is_paused);
         let report = result.ok()?;
@@ -217,6 +263,7 @@ impl Model {
             return None;
         }
         self.promised = report.retrying.then_some(promise);
+        self.forget_tenants();
         if report.outcome.is_success() {
             assert_eq!(self.node.revision(), promise.revision());
             self.is_file_superseded = self.is_file_seen && report.durable;
@@ -265,7 +312,10 @@ impl Model {
             match logged {
                 Logged::Attempt(attempt) if attempt.is_retry => {
                     has_retried = true;
-                    self.note_retry(&attempt.report);
+                    match attempt.source.strip_prefix("tenant ") {
+                        Some(name) => self.note_tenant_retry(name, &attempt.report),
+                        None => self.note_retry(&attempt.report),
+                    }
                 }
                 Logged::Attempt(attempt) => {
                     assert_eq!(attempt.source, RULE_FILE);
@@ -274,6 +324,7 @@ impl Model {
                     } else if let Some(revision) = self.file_revision {
                         let promise = Promised::RuleFile(revision);
                         self.promised = attempt.report.retrying.then_some(promise);
+                        self.forget_tenants();
                     }
                 }
                 // Changes to the other files wait for it.
@@ -293,6 +344,21 @@ impl Model {
 
     fn forget_rule_file_promise(&mut self) {
         self.promised.take_if(|it| !matches!(it, Promised::Push(_)));
+    }
+
+    /// A whole set replaces every earlier change.
+    fn forget_tenants(&mut self) {
+        self.promised_tenants.clear();
+        self.changed_tenants.clear();
+    }
+
+    fn note_tenant_retry(&mut self, name: &str, report: &Report) {
+        assert!(self.promised_tenants.contains_key(name), "it was replaced");
+        if !report.retrying {
+            assert!(report.outcome.is_success(), "{report:?}");
+            self.changed_tenants
+                .extend(self.promised_tenants.remove_entry(name));
+        }
     }
 
     fn note_retry(&mut self, report: &Report) {
@@ -340,7 +406,10 @@ impl Model {
     fn set_gate(&mut self, random: &mut Rng) {
         let action = pick(random, &[GateAction::Gate, GateAction::Ungate]);
         let was_gated = self.node.is_gated("globex");
-        let result = self.node.reconciler.set_gate("globex", action);
+        let result = self
+            .node
+            .reconciler
+            .set_gate("globex", action, &Author::default());
         assert_eq!(result == Err(SetGateError::Paused), self.is_paused);
         let is_gated = match result {
             Ok(()) => action == GateAction::Gate && self.has_globex(),
@@ -401,6 +470,10 @@ impl Model {
         if !is_saved || self.promised != self.file_revision.map(Promised::RuleFile) {
             self.promised = None;
         }
+        self.promised_tenants.clear();
+        if !is_saved {
+            self.changed_tenants.clear();
+        }
         self.is_file_superseded &= is_saved;
         self.is_paused = false;
     }
@@ -411,11 +484,13 @@ impl Model {
         self.node.disk.fail(0..0);
         self.node.machine.get().lacks_key = false;
         self.node.machine.get().interrupts_compiles = false;
+        self.node.machine.get().is_slow = false;
         self.node.machine.write(MODULE_FILE, self.module);
         self.note_edit();
         self.wait(LONGEST_DELAY.as_millis() as u64);
 
         assert_eq!(self.promised, None, "it was never applied");
+        assert_eq!(self.promised_tenants, BTreeMap::new());
         let summary = self.node.reconciler.summary();
         assert!(summary.is_saved && !summary.is_retrying && self.node.is_complete());
         if !self.node.config.watch {

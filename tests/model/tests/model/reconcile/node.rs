@@ -11,13 +11,14 @@ use std::time::{Duration, SystemTime};
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::digest::Digest;
 use namegate_core::reconcile::{
-    Change, Config, Environment, Event, FileStamp, FileSystem, Reconciler, Source, Start,
-    WrittenRules,
+    Author, Change, Config, Environment, Event, FileStamp, FileSystem, Precondition, Reconciler,
+    Request, Source, Start, WrittenRules,
 };
 use namegate_core::rules::RuleSet;
 use namegate_core::snapshot::{Program, Snapshot};
 use namegate_core::state::{
-    CompileDeadline, Controller, FileSource, Interrupted, Options, Prepared, Report, Runtime,
+    CompileDeadline, Controller, Excused, FileSource, Interrupted, Options, Prepared, Report,
+    Runtime,
 };
 use namegate_core::time::Time;
 use namegate_model::{SimulatedDisk, Value, json, patched};
@@ -36,6 +37,49 @@ pub fn rules(revision: u64, patch: Value) -> Value {
 
 pub fn acme(revision: u64) -> Value {
     json!({ "addresses": ["10.0.0.1"], "labels": { "revision": revision.to_string() } })
+}
+
+/// A tenant that no whole set has.
+pub fn own_tenant(number: u8, revision: u64) -> Value {
+    patched(
+        &acme(revision),
+        json!({ "addresses": [format!("10.0.1.{number}")] }),
+    )
+}
+
+/// With a policy whose compile is interrupted while [`Outside::is_slow`].
+pub fn slow(tenant: Value) -> Value {
+    patched(
+        &tenant,
+        json!({ "policies": [{ "name": "slow", "module": "builtin:split" }] }),
+    )
+}
+
+pub fn put(name: &str, tenant: Value) -> Change {
+    Change::Tenant {
+        name: name.into(),
+        text: Some(tenant.to_string()),
+    }
+}
+
+pub fn remove(name: &str) -> Change {
+    Change::Tenant {
+        name: name.into(),
+        text: None,
+    }
+}
+
+pub fn request(change: Change) -> Request {
+    request_with(change, Options::default())
+}
+
+pub fn request_with(change: Change, options: Options) -> Request {
+    Request {
+        change,
+        options,
+        precondition: Precondition::default(),
+        author: Author::default(),
+    }
 }
 
 pub fn needs_key() -> Value {
@@ -60,18 +104,9 @@ pub fn pushed(rules: &Value) -> Change {
     })
 }
 
-pub fn revision_of(snapshot: &Snapshot) -> u64 {
-    let acme = serde_json::to_value(&snapshot.rules.tenants["acme"]).unwrap();
-    acme["labels"]["revision"]
-        .as_str()
-        .unwrap()
-        .parse()
-        .unwrap()
-}
-
 #[derive(Clone, Debug)]
 pub enum Logged {
-    Attempt(Attempt),
+    Attempt(Box<Attempt>),
     NamedFileMissing,
     ResourceMissing,
 }
@@ -95,6 +130,8 @@ pub struct Outside {
     pub lacks_compiler: bool,
     /// Every compile that may be interrupted is.
     pub interrupts_compiles: bool,
+    /// Only the compile of a tenant's new policy is interrupted.
+    pub is_slow: bool,
     /// What the workers were last given.
     pub serving: Arc<Snapshot>,
     /// How many rule sets' resources are being kept.
@@ -169,17 +206,22 @@ impl Environment for Machine {
         SystemTime::UNIX_EPOCH + Duration::from_secs(self.get().log.len() as u64)
     }
 
+    fn timestamp(&self) -> String {
+        self.get().log.len().to_string()
+    }
+
     fn log(&mut self, event: Event<'_>) {
         let logged = match event {
             Event::Attempted {
                 source,
                 is_retry,
                 report,
-            } => Logged::Attempt(Attempt {
+                ..
+            } => Logged::Attempt(Box::new(Attempt {
                 source: source.into(),
                 is_retry,
                 report: report.clone(),
-            }),
+            })),
             Event::NamedFileMissing(_) => Logged::NamedFileMissing,
             Event::ResourceMissing(_) => Logged::ResourceMissing,
         };
@@ -192,24 +234,40 @@ impl Runtime for Machine {
         &mut self,
         file: &str,
         rules: &RuleSet,
+        excused: &Excused,
         files: FileSource<'_>,
         deadline: CompileDeadline,
     ) -> Result<Prepared, Interrupted> {
         let outside = self.get();
-        if outside.interrupts_compiles && deadline != CompileDeadline::Restore {
+        let has_policy = |rules: &RuleSet, name| {
+            rules
+                .tenants
+                .get(name)
+                .is_some_and(|it| !it.policies.is_empty())
+        };
+        let is_slow = outside.is_slow
+            && (rules.tenants.keys())
+                .any(|it| has_policy(rules, it) && !has_policy(&outside.serving.rules, it));
+        if (outside.interrupts_compiles || is_slow) && deadline != CompileDeadline::Restore {
             return Err(Interrupted);
         }
         let missing = |what| Diagnostic::new(file, 1, what, "").transient();
         let mut prepared = Prepared::default();
-        for option in rules.pools.values().filter_map(|pool| pool.edns.as_ref()) {
+        for (name, pool) in &rules.pools {
+            let Some(option) = &pool.edns else { continue };
             if outside.lacks_key {
-                prepared.diagnostics.push(missing("no key"));
+                if !excused.pool(name) {
+                    prepared.diagnostics.push(missing("no key"));
+                }
             } else {
                 let keys = &mut prepared.resources.keys;
                 keys.insert(option.key.clone(), Arc::default());
             }
         }
         for policy in rules.all_policies() {
+            if excused.policy(None, policy) {
+                continue;
+            }
             let is_here = rules.files().iter().all(|digest| files(digest).is_some());
             if outside.lacks_compiler || !is_here {
                 prepared.diagnostics.push(missing("no policy"));
@@ -247,6 +305,7 @@ pub struct Node {
 pub fn config() -> Config {
     Config {
         rule_file: Some(RULE_FILE.into()),
+        kept_rule_sets: 3,
         ..Config::default()
     }
 }
@@ -286,8 +345,18 @@ impl Node {
     }
 
     pub fn push(&mut self, rules: &Value) -> Report {
-        let report = self.reconciler.apply(pushed(rules), Options::default());
-        report.unwrap()
+        self.send(pushed(rules))
+    }
+
+    pub fn send(&mut self, change: Change) -> Report {
+        self.reconciler.apply(&request(change)).unwrap()
+    }
+
+    /// The sources of the changes that were made, newest first.
+    pub fn history(&self) -> Vec<String> {
+        let (text, _) = self.reconciler.history();
+        let made = text.entries().filter(|entry| entry.errors.is_empty());
+        made.map(|entry| entry.source).collect()
     }
 
     /// Moves the clock to the next wake-up and polls. Gives false if there is none by `limit`.
@@ -297,9 +366,9 @@ impl Node {
             return false;
         }
         self.now = self.now.max(wake_at);
-        self.reconciler.poll(self.now);
+        let has_worked = self.reconciler.poll(self.now);
         let next = self.reconciler.schedule(self.now);
-        assert!(next > self.now, "the driver would spin");
+        assert!(has_worked || next > self.now, "the driver would spin");
         true
     }
 
@@ -314,7 +383,13 @@ impl Node {
     }
 
     pub fn revision(&self) -> u64 {
-        revision_of(&self.serving())
+        self.revision_of("acme").unwrap()
+    }
+
+    pub fn revision_of(&self, tenant: &str) -> Option<u64> {
+        let serving = self.serving();
+        let (_, revision) = &serving.rules.tenants.get(tenant)?.labels[0];
+        Some(revision.parse().unwrap())
     }
 
     pub fn is_gated(&self, tenant: &str) -> bool {
