@@ -7,6 +7,7 @@ pub mod interfaces;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,20 +15,26 @@ use hashbrown::HashMap;
 use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use namegate_core::reconcile::{FileStamp, FileSystem};
 use namegate_core::rules::{Endpoint, RuleSet};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
+use crate::fs::LocalFiles;
 use crate::settings::Settings;
 
 pub const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 const LOOKUP_LIMIT: Duration = Duration::from_secs(2);
 /// A long TTL must not pin a backend that has moved.
 const LONGEST_TTL: Duration = Duration::from_secs(30);
+const SYSTEM_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+
+type Stamps = [Option<FileStamp>; SYSTEM_FILES.len()];
 
 pub struct Resolver {
     settings: Arc<Settings>,
-    resolver: Mutex<Option<TokioResolver>>,
+    /// With the stamps that [`SYSTEM_FILES`] had when it read them.
+    resolver: Mutex<Option<(TokioResolver, Stamps)>>,
     known: Mutex<HashMap<String, Vec<IpAddr>>>,
 }
 
@@ -63,8 +70,9 @@ impl Resolver {
         if names.is_empty() {
             return false;
         }
-        let kept = self.resolver.lock().clone();
-        let resolver = match kept.map_or_else(|| self.new_resolver(), Ok) {
+        let stamps = SYSTEM_FILES.map(|path| LocalFiles.stamp(Path::new(path)));
+        let kept = self.resolver.lock().clone().filter(|it| it.1 == stamps);
+        let resolver = match kept.map_or_else(|| self.new_resolver(), |it| Ok(it.0)) {
             Ok(resolver) => resolver,
             Err(error) => {
                 tracing::warn!(%error, "backends' names cannot be looked up");
@@ -76,9 +84,9 @@ impl Resolver {
             lookups.spawn(look_up_one(resolver.clone(), name));
         }
         let results = lookups.join_all().await;
-        // After a failure, /etc/resolv.conf and /etc/hosts are read again.
+        // After a failure it starts afresh, since this host's addresses may have changed.
         let has_failed = results.iter().any(Option::is_none);
-        *self.resolver.lock() = if has_failed { None } else { Some(resolver) };
+        *self.resolver.lock() = (!has_failed).then_some((resolver, stamps));
 
         let mut known = self.known.lock();
         let mut has_changed = false;

@@ -26,7 +26,7 @@ use crate::sockets::{self, Inheritance, Sockets};
 use crate::telemetry::dnstap::Dnstap;
 use crate::telemetry::{Subscription, Tap};
 use crate::tls::Certificates;
-use crate::upgrade::{self, Handover, OldProcess};
+use crate::upgrade::{self, Handover, OldProcess, Service};
 use crate::worker::{Permits, WorkerContext, Workers};
 
 /// At shutdown, an apply that is under way gets this long to end.
@@ -35,7 +35,7 @@ const LAST_APPLY_LIMIT: Duration = Duration::from_secs(2);
 pub enum StartError {
     /// The retained state is incomplete.
     Corrupt(CorruptState),
-    /// Nothing is retained, and `rules` cannot be applied.
+    /// Nothing is retained, and `rules` has a mistake.
     BadRules(Vec<Diagnostic>),
     BadCertificate(anyhow::Error),
     Other(anyhow::Error),
@@ -72,7 +72,7 @@ pub struct Server {
     health: Arc<Health>,
     control: ControlHandle,
     handover: Handover,
-    metrics: Option<AbortOnDropHandle<()>>,
+    metrics: Vec<AbortOnDropHandle<()>>,
     dnstap: Option<Arc<Dnstap>>,
     _dnstap_subscription: Option<Subscription>,
 }
@@ -97,6 +97,7 @@ impl Server {
         let certificates = certificates
             .map_err(StartError::BadCertificate)?
             .map(Arc::new);
+        warn_if_out_of_date(certificates.as_deref());
         let (mut old_process, inherited) = match mode {
             StartMode::Takeover => OldProcess::find(&settings)?.unzip(),
             StartMode::Fresh => (None, None),
@@ -137,6 +138,9 @@ impl Server {
             None => Start::Fresh,
         };
         let restored = control::restore(control_context, start).await?;
+        if let Some(old_process) = &old_process {
+            old_process.check_replacement(&Service::new(&rules.load(), certificates.as_deref()))?;
+        }
         let sockets = Arc::new(Sockets::open(&settings, inherited)?);
 
         if let Some(old_process) = &mut old_process {
@@ -167,8 +171,8 @@ impl Server {
 
         // From here this process is alone on its sockets.
         workers.open_quic();
-        health.probe_listeners(&sockets.listeners);
-        for listener in &sockets.listeners {
+        health.probe_listeners(sockets.configured());
+        for listener in sockets.configured() {
             let address = listener.address;
             tracing::info!(protocol = %listener.transport, %address, "listening");
         }
@@ -182,7 +186,7 @@ impl Server {
         // node as starting.
         health.first_probes_done().await;
         let admin_state = Arc::new(AdminState {
-            rules,
+            rules: rules.clone(),
             workers: workers.clone(),
             health: health.clone(),
             control: control.clone(),
@@ -202,6 +206,8 @@ impl Server {
                 sockets,
                 lock,
                 control: control.clone(),
+                rules,
+                certificates: certificates.clone(),
                 admin_open,
             },
             settings,
@@ -222,7 +228,7 @@ impl Server {
         let mut limit = millis(self.settings.shutdown.timeout_ms);
         if new_process.is_some() {
             // The new process answers /servingz now, and this one must not turn it off for both.
-            self.metrics = None;
+            self.metrics.clear();
             limit = limit.min(upgrade::DRAIN_LIMIT);
             tracing::info!("the successor serves; draining");
         } else {
@@ -254,7 +260,7 @@ impl Server {
             tokio::select! {
                 _ = self.signals.hangup.recv() => {
                     let certificates = self.certificates.clone();
-                    tokio::spawn(reload(self.settings.clone(), certificates, self.control.clone()));
+                    tokio::spawn(reload(certificates, self.control.clone()));
                 }
                 _ = self.signals.terminate.recv() => return Ok(None),
                 _ = self.signals.interrupt.recv() => return Ok(None),
@@ -271,20 +277,28 @@ fn lock_state(settings: &Settings, inherited: &mut Inheritance) -> anyhow::Resul
     }
 }
 
-/// Gives the metrics server's task.
+fn warn_if_out_of_date(certificates: Option<&Certificates>) {
+    for (file, why) in certificates.into_iter().flat_map(Certificates::out_of_date) {
+        let file = file.display();
+        tracing::error!(%file, %why, "clients will refuse a certificate; renew it");
+    }
+}
+
+/// Gives the tasks that serve the metrics.
 fn serve_http(
     state: Arc<AdminState>,
     is_admin_open: watch::Receiver<bool>,
     sockets: &Sockets,
-) -> anyhow::Result<Option<AbortOnDropHandle<()>>> {
+) -> anyhow::Result<Vec<AbortOnDropHandle<()>>> {
     let listener = UnixListener::from_std(sockets.admin.try_clone()?)?;
     tokio::spawn(admin::serve_admin(state.clone(), listener, is_admin_open));
-    let Some(socket) = &sockets.metrics else {
-        return Ok(None);
-    };
-    let listener = TcpListener::from_std(socket.try_clone()?.into())?;
-    let task = tokio::spawn(admin::serve_metrics(state, listener));
-    Ok(Some(AbortOnDropHandle::new(task)))
+    let mut tasks = Vec::new();
+    for (_, socket) in &sockets.metrics {
+        let listener = TcpListener::from_std(socket.try_clone()?.into())?;
+        let task = tokio::spawn(admin::serve_metrics(state.clone(), listener));
+        tasks.push(AbortOnDropHandle::new(task));
+    }
+    Ok(tasks)
 }
 
 /// Forgets old uploads, and follows backends' host names.
@@ -306,16 +320,12 @@ async fn run_maintenance(
     }
 }
 
-async fn reload(
-    settings: Arc<Settings>,
-    certificates: Option<Arc<Certificates>>,
-    control: ControlHandle,
-) {
+async fn reload(certificates: Option<Arc<Certificates>>, control: ControlHandle) {
     if let Ok(now) = NotifyState::monotonic_usec_now() {
         let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
     }
-    if let (Some(certificates), Some(files)) = (certificates, &settings.tls) {
-        match certificates.reload(files) {
+    if let Some(certificates) = &certificates {
+        match certificates.reload() {
             Ok(()) => tracing::info!("certificates reloaded"),
             Err(error) => {
                 let error = format!("{error:#}");
@@ -323,6 +333,7 @@ async fn reload(
             }
         }
     }
+    warn_if_out_of_date(certificates.as_deref());
     let rule_file_changed = loop {
         match control.reload().await {
             Ok(state) => break state == RuleFileState::Changed,

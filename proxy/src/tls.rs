@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use arc_swap::ArcSwap;
@@ -14,14 +15,16 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig,
-    SignatureScheme, WantsVerifier,
+    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore,
+    ServerConfig, SignatureScheme, WantsVerifier,
 };
 
 use crate::fs::read_limited;
 use crate::settings::{Certificate, Tls};
 
 const MAX_PEM_BYTES: usize = 1 << 20;
+/// A certificate that was issued just now must load on a host whose clock is behind.
+const CLOCK_SKEW_SECONDS: u64 = 300;
 
 #[expect(
     deprecated,
@@ -67,23 +70,40 @@ pub fn alpn(transport: Transport) -> Vec<Vec<u8>> {
 /// The listeners' certificates. The first is the default. Replacing them touches no open
 /// connection.
 #[derive(Debug)]
-pub struct Certificates(ArcSwap<Vec<Arc<CertifiedKey>>>);
+pub struct Certificates {
+    files: Vec<Certificate>,
+    /// One for each of `files`.
+    loaded: ArcSwap<Vec<Arc<CertifiedKey>>>,
+}
 
 impl Certificates {
+    /// Those that are out of date load too, so that they cannot keep plain DNS from starting.
     pub fn load(settings: &Tls) -> anyhow::Result<Self> {
-        let certificates = Self(ArcSwap::default());
-        certificates.reload(settings)?;
-        Ok(certificates)
+        let mut files = vec![settings.default_certificate()];
+        files.extend_from_slice(&settings.more);
+        let loaded = ArcSwap::from_pointee(load_all(&files)?);
+        Ok(Self { files, loaded })
     }
 
-    /// Keeps the old ones unless all the new ones load.
-    pub fn reload(&self, settings: &Tls) -> anyhow::Result<()> {
-        let mut all = vec![load_certificate(&settings.default_certificate())?];
-        for files in &settings.more {
-            all.push(load_certificate(files)?);
+    /// Keeps the old ones unless all the new ones load. One that is out of date never replaces one
+    /// that is not.
+    pub fn reload(&self) -> anyhow::Result<()> {
+        let all = load_all(&self.files)?;
+        for ((files, old), new) in self.files.iter().zip(self.loaded.load().iter()).zip(&all) {
+            if let (None, Some(why)) = (why_out_of_date(old), why_out_of_date(new)) {
+                bail!("{} {why}", files.certificate.display());
+            }
         }
-        self.0.store(Arc::new(all));
+        self.loaded.store(Arc::new(all));
         Ok(())
+    }
+
+    /// The files of those that clients refuse at this time, each with the reason.
+    pub fn out_of_date(&self) -> Vec<(&Path, String)> {
+        let loaded = self.loaded.load();
+        let all = self.files.iter().zip(loaded.iter());
+        all.filter_map(|(files, key)| Some((&*files.certificate, why_out_of_date(key)?)))
+            .collect()
     }
 
     /// One for each encrypted transport.
@@ -111,7 +131,7 @@ impl Certificates {
 
 impl ResolvesServerCert for Certificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let all = self.0.load();
+        let all = self.loaded.load();
         let (default, others) = all.split_first()?;
         if let Some(Ok(name)) = hello.server_name().map(ServerName::try_from)
             && let Some(key) = others.iter().find(|key| covers(key, &name))
@@ -127,6 +147,41 @@ fn covers(key: &CertifiedKey, name: &ServerName<'_>) -> bool {
         .is_ok_and(|leaf| rustls::client::verify_server_name(&leaf, name).is_ok())
 }
 
+/// Looks at the leaf only: a chain may hold an expired root that clients do not need.
+fn why_out_of_date(key: &CertifiedKey) -> Option<String> {
+    let leaf = ParsedCertificate::try_from(&key.cert[0]).ok()?;
+    let roots = RootCertStore::empty();
+    // Without roots this always fails, but it looks at the dates first.
+    let verified = rustls::client::verify_server_cert_signed_by_trust_anchor(
+        &leaf,
+        &roots,
+        &[],
+        UnixTime::now(),
+        &[],
+    );
+    let Err(rustls::Error::InvalidCertificate(error)) = verified else {
+        return None;
+    };
+    let text = |time: UnixTime| {
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.as_secs()))
+    };
+    match error {
+        CertificateError::ExpiredContext { not_after, .. } => {
+            Some(format!("expired at {}", text(not_after)))
+        }
+        CertificateError::NotValidYetContext { time, not_before }
+            if not_before.as_secs() > time.as_secs() + CLOCK_SKEW_SECONDS =>
+        {
+            Some(format!("is not valid before {}", text(not_before)))
+        }
+        _ => None,
+    }
+}
+
+fn load_all(files: &[Certificate]) -> anyhow::Result<Vec<Arc<CertifiedKey>>> {
+    files.iter().map(load_certificate).collect()
+}
+
 fn load_certificate(files: &Certificate) -> anyhow::Result<Arc<CertifiedKey>> {
     let read = |path: &Path| {
         read_limited(path, MAX_PEM_BYTES)
@@ -140,16 +195,21 @@ fn load_certificate(files: &Certificate) -> anyhow::Result<Arc<CertifiedKey>> {
             files.key.display()
         )
     })?;
-    let pair = CertifiedKey::from_der(chain, key, &provider());
-    Ok(pair
-        .with_context(|| {
-            format!(
-                "{} is not the key of {}",
-                files.key.display(),
-                files.certificate.display()
-            )
-        })?
-        .into())
+    let key_file = files.key.display();
+    let certificate_file = files.certificate.display();
+    match CertifiedKey::from_der(chain, key, &provider()) {
+        Ok(pair) => Ok(pair.into()),
+        Err(rustls::Error::InconsistentKeys(_)) => {
+            bail!("{key_file} is not the key of {certificate_file}")
+        }
+        Err(rustls::Error::InvalidCertificate(error)) => {
+            bail!("{certificate_file} is not a usable X.509 v3 certificate: {error}")
+        }
+        Err(_) => bail!(
+            "{key_file} holds a kind of key that is not supported; use P-256, P-384, Ed25519, or \
+             RSA of 2,048 to 4,096 bits"
+        ),
+    }
 }
 
 fn without_bom(pem: &[u8]) -> &[u8] {

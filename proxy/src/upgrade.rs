@@ -2,13 +2,16 @@
 //!
 //! ```text
 //! old: stops applying    -> the offer, then its descriptors
-//! new: restores, binds   -> R   (until here the old one may give up, and goes on as before)
+//! new: restores, checks that it can serve as much, binds
+//!                        -> R   (until here either may give up, and the old one goes on)
 //! old:                   -> G
 //! new: starts to serve   -> S   (if it dies first, the old one goes on)
 //! old: drains, exits     -> end of stream, after which the new one may apply
 //! ```
 //!
 //! This exchange is between two releases, so it may only gain fields.
+
+mod service;
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -27,9 +30,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use self::service::Service;
+use crate::active_rules::ActiveRules;
 use crate::control::ControlHandle;
 use crate::settings::Settings;
 use crate::sockets::{self, Inheritance, Sockets};
+use crate::sys;
+use crate::tls::Certificates;
 
 pub const LOCK: &str = "lock";
 /// The old process is gone within five seconds: it drains for this long at most.
@@ -49,6 +56,8 @@ struct Offer {
     gates: String,
     /// What each of the descriptors that follow is for.
     purposes: Vec<String>,
+    #[serde(default)]
+    service: Service,
 }
 
 fn expect(stream: &mut UnixStream, wanted: u8) -> io::Result<()> {
@@ -66,6 +75,8 @@ pub struct Handover {
     pub sockets: Arc<Sockets>,
     pub lock: OwnedFd,
     pub control: ControlHandle,
+    pub rules: ActiveRules,
+    pub certificates: Option<Arc<Certificates>>,
     /// Whether the admin socket takes connections.
     pub admin_open: watch::Sender<bool>,
 }
@@ -100,6 +111,7 @@ impl Handover {
         stream.set_nonblocking(false)?;
         self.admin_open.send_replace(false);
         let gates = String::from_utf8(self.control.pause().await.to_lines())?;
+        let service = Service::new(&self.rules.load(), self.certificates.as_deref());
         let mut descriptors = self.sockets.for_new_process()?;
         descriptors.push((LOCK.into(), self.lock.try_clone()?));
         tracing::info!("a successor is taking over");
@@ -111,6 +123,7 @@ impl Handover {
                     .iter()
                     .map(|(purpose, _)| purpose.clone())
                     .collect(),
+                service,
             })?;
             stream.write_all(&[&(offer.len() as u32).to_be_bytes(), &offer[..]].concat())?;
             for (_, descriptor) in &descriptors {
@@ -132,30 +145,26 @@ impl Handover {
 /// The new process's connection to the process that it replaces.
 pub struct OldProcess {
     stream: UnixStream,
+    /// Of the process that made the offer, as the kernel gave it.
+    pid: Option<Pid>,
     gates: GateTable,
+    service: Service,
 }
 
 impl OldProcess {
     /// Gives nothing if no proxy is running.
     pub fn find(settings: &Settings) -> anyhow::Result<Option<(Self, Inheritance)>> {
-        let mut stream = match sockets::connect_unix(&sockets::takeover_path(settings)) {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-                ) =>
-            {
-                return Ok(None);
-            }
-            connected => connected.context("the running proxy cannot be reached")?,
+        let connected = sockets::connect_takeover(settings);
+        let Some(mut stream) = connected.context("the running proxy cannot be reached")? else {
+            return Ok(None);
         };
         stream.set_read_timeout(Some(START_LIMIT))?;
         let mut length = [0; 4];
-        stream
-            .read_exact(&mut length)
+        let pid = sys::first_sender(&stream)
+            .and_then(|pid| stream.read_exact(&mut length).map(|()| pid))
             .context("the running proxy made no offer")?;
-        let offer: Offer =
-            serde_json::from_reader(Read::take(&stream, u32::from_be_bytes(length).into()))?;
+        let offer = Read::take(&stream, u32::from_be_bytes(length).into());
+        let offer: Offer = serde_json::from_reader(io::BufReader::new(offer))?;
         let (gates, is_whole) = GateTable::from_lines(offer.gates.as_bytes());
         ensure!(
             is_whole,
@@ -165,11 +174,24 @@ impl OldProcess {
         for purpose in offer.purposes {
             inherited.push((purpose, receive_descriptor(&stream)?));
         }
-        Ok(Some((Self { stream, gates }, inherited)))
+        Ok(Some((
+            Self {
+                stream,
+                pid,
+                gates,
+                service: offer.service,
+            },
+            inherited,
+        )))
     }
 
     pub fn gates(&self) -> &GateTable {
         &self.gates
+    }
+
+    /// Fails unless `service` covers all that the old process serves.
+    pub fn check_replacement(&self, service: &Service) -> anyhow::Result<()> {
+        Ok(service.check_covers(&self.service)?)
     }
 
     pub fn ask_to_serve(&mut self) -> anyhow::Result<()> {
@@ -185,16 +207,17 @@ impl OldProcess {
         let _ = self.stream.write_all(&[SERVING]);
         self.stream.set_nonblocking(true)?;
         let mut stream = tokio::net::UnixStream::from_std(self.stream)?;
-        let pid = stream
-            .peer_cred()
-            .ok()
-            .and_then(|peer| Pid::from_raw(peer.pid()?));
         let mut sink = tokio::io::sink();
         let mut ended = std::pin::pin!(tokio::io::copy(&mut stream, &mut sink));
         if tokio::time::timeout(EXIT_LIMIT, &mut ended).await.is_err() {
-            tracing::error!("the old process did not end in time, and is killed");
-            if let Some(pid) = pid {
-                let _ = kill_process(pid, Signal::KILL);
+            // Its end of the stream is still open, so it lives, and the PID is still its own.
+            match self.pid.map(|pid| kill_process(pid, Signal::KILL)) {
+                Some(Ok(())) => {
+                    tracing::error!("the old process did not end in time, and is killed")
+                }
+                _ => tracing::error!(
+                    "the old process did not end in time, and cannot be killed from here; kill it, since no change is taken until then"
+                ),
             }
             let _ = ended.await;
         }

@@ -6,6 +6,7 @@ mod headline;
 mod latency;
 mod neighbours;
 mod policies;
+mod scale;
 mod sharing;
 pub mod steps;
 mod throughput;
@@ -58,7 +59,7 @@ pub struct Suite<'a> {
 
 type Section = fn(&mut Suite<'_>) -> anyhow::Result<()>;
 
-const SECTIONS: [(&str, Section); 14] = [
+const SECTIONS: [(&str, Section); 15] = [
     ("headline", headline::run),
     ("throughput", throughput::run),
     ("dnsperf", throughput::cross_check),
@@ -67,6 +68,7 @@ const SECTIONS: [(&str, Section); 14] = [
     ("neighbours", neighbours::run),
     ("idle", applies::idle),
     ("applies", applies::run),
+    ("scale", scale::run),
     ("swaps", applies::swaps),
     ("policies", policies::run),
     ("settings", policies::own_settings),

@@ -19,6 +19,12 @@ impl Prefix {
         Self(IpNet::new_assert(address, length).trunc())
     }
 
+    /// One of each length.
+    pub(crate) fn all_containing(address: IpAddr) -> impl Iterator<Item = Self> {
+        let longest = IpNet::from(address).prefix_len();
+        (0..=longest).map(move |length| Self::containing(address, length))
+    }
+
     pub fn length(&self) -> u8 {
         self.0.prefix_len()
     }
@@ -37,10 +43,6 @@ impl Prefix {
         self.0.contains(&other.0)
     }
 
-    pub fn overlaps(&self, other: &Prefix) -> bool {
-        self.covers(other) || other.covers(self)
-    }
-
     pub fn is_single(&self) -> bool {
         self.0.prefix_len() == self.0.max_prefix_len()
     }
@@ -49,27 +51,16 @@ impl Prefix {
         self.0.network()
     }
 
-    /// The parts of this prefix that none of `others` covers.
+    /// The parts of this prefix that none of `others` covers. They went through [`aggregate`].
     pub fn minus(&self, others: &[Prefix]) -> Vec<Prefix> {
-        if others.iter().any(|other| other.covers(self)) {
-            return Vec::new();
+        match aggregate_overlapping(others, self) {
+            [] => vec![*self],
+            [other] if other.covers(self) => Vec::new(),
+            inside => {
+                let halves = self.0.subnets(self.length() + 1).into_iter().flatten();
+                halves.flat_map(|half| Prefix(half).minus(inside)).collect()
+            }
         }
-        let inside: Vec<Prefix> = others
-            .iter()
-            .copied()
-            .filter(|other| self.covers(other))
-            .collect();
-        if inside.is_empty() {
-            return vec![*self];
-        }
-        let halves = self
-            .0
-            .subnets(self.0.prefix_len() + 1)
-            .into_iter()
-            .flatten();
-        halves
-            .flat_map(|half| Prefix(half).minus(&inside))
-            .collect()
     }
 }
 
@@ -83,6 +74,13 @@ pub fn aggregate(prefixes: &mut Vec<Prefix>) {
 pub fn aggregate_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
     let after = prefixes.partition_point(|prefix| prefix.0.addr() <= address);
     after > 0 && prefixes[after - 1].contains(address)
+}
+
+/// Those of `prefixes`, which went through [`aggregate`], that share an address with `prefix`.
+pub fn aggregate_overlapping<'a>(prefixes: &'a [Prefix], prefix: &Prefix) -> &'a [Prefix] {
+    let start = prefixes.partition_point(|it| it.0.broadcast() < prefix.first());
+    let end = prefixes.partition_point(|it| it.first() <= prefix.0.broadcast());
+    &prefixes[start..end]
 }
 
 impl FromStr for Prefix {

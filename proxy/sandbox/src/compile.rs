@@ -3,8 +3,9 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use hashbrown::HashSet;
 use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
 use namegate_core::state::{add_header, check_header};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use wasmtime::component::Component;
 
 use crate::background::Background;
@@ -53,7 +54,12 @@ pub fn serve_parent() -> anyhow::Result<()> {
         maximum: Some(value),
     };
     // These fail only where stricter limits hold already.
-    let _ = setrlimit(Resource::Cpu, limit(CPU_SECONDS));
+    let cpu = Rlimit {
+        current: Some(CPU_SECONDS),
+        // So that it ends by SIGXCPU. A SIGKILL could be anyone's.
+        maximum: Some(CPU_SECONDS + 5),
+    };
+    let _ = setrlimit(Resource::Cpu, cpu);
     let _ = setrlimit(Resource::As, limit(CHILD_MEMORY));
     let _ = setrlimit(Resource::Core, limit(0));
     let _ = rustix::process::nice(10);
@@ -204,7 +210,10 @@ impl Compiler {
                     "build it again with `namegate policy build`",
                 )
             }
-            // A signal ended it, as one does at either limit.
+            None if !is_own_fault(status) => {
+                let cause = format!("was not compiled: the compiler was ended by {status}");
+                return Err(transient(cause));
+            }
             None => ParseError::new(
                 format!("takes over {CPU_SECONDS} s or 2 GiB to compile"),
                 "make it smaller, or split its largest functions",
@@ -212,6 +221,13 @@ impl Compiler {
         };
         Err(LoadError::Invalid(error))
     }
+}
+
+/// Whether the child ended by a signal that it brings on itself, as it does at either limit.
+fn is_own_fault(status: ExitStatus) -> bool {
+    let own = [Signal::XCPU, Signal::ABORT, Signal::SEGV, Signal::ILL];
+    own.iter()
+        .any(|signal| status.signal() == Some(signal.as_raw()))
 }
 
 /// Waits for the child's output, and kills it if that is no longer wanted.

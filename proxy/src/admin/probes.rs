@@ -62,7 +62,7 @@ query_parameters! {
 )]
 pub(super) async fn readyz(State(state): Admin, parameters: ReadyParameters) -> HealthReport {
     match parameters.tenant {
-        Some(tenant) => state.health.tenant_ready(&tenant),
+        Some(tenant) => state.health.tenant_ready(&tenant).await,
         None => state.health.ready(),
     }
 }

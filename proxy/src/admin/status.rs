@@ -8,7 +8,6 @@ use super::Admin;
 use super::response::Json;
 use crate::api::{BackendStatus, ListenerStatus, PoolStatus, SetAside, Status};
 use crate::clock;
-use crate::sockets;
 
 /// What is served now
 #[utoipa::path(get, path = "/v1/status", responses(Json<Status>))]
@@ -21,11 +20,10 @@ pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
         let pools = names.filter_map(|name| snapshot.pools.named(name));
         pools.map(|pool| pool_status(pool, readiness)).collect()
     });
-    let listeners = state.sockets.listeners.iter().map(|it| ListenerStatus {
+    let listeners = state.sockets.configured().iter().map(|it| ListenerStatus {
         protocol: it.transport,
         address: it.address,
     });
-    let metrics = state.sockets.metrics.as_ref();
     Json(Status {
         ready: ready.ok,
         since: ready.since,
@@ -41,7 +39,7 @@ pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
         retrying: summary.is_retrying,
         pools,
         listeners: listeners.collect(),
-        metrics: metrics.and_then(|socket| sockets::local_address(socket).ok()),
+        metrics: state.sockets.metrics_address(),
         workers: state.workers.handles().len(),
         pid: std::process::id(),
         release: env!("CARGO_PKG_VERSION").into(),

@@ -99,9 +99,16 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
         && let Some(settings) = &settings
         && let Some(tls) = &settings.tls
     {
-        Certificates::load(tls).map_err(|error| {
+        let certificates = Certificates::load(tls).map_err(|error| {
             Failure::bad_input(format!("{error:#}"), "correct the files under [tls]")
         })?;
+        if let Some((file, why)) = certificates.out_of_date().first() {
+            let cause = format!("{} {why}", file.display());
+            return Err(Failure::bad_input(
+                cause,
+                "renew it, or correct this host's clock",
+            ));
+        }
     }
     let Some(path) = rules.or_else(|| settings.as_ref()?.rules.clone()) else {
         output.show(&json!({ "errors": [], "warnings": [] }), || {

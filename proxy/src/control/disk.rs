@@ -16,6 +16,7 @@ use crate::error::FixableError;
 
 /// Compiled code. It is only a cache, and may be deleted at any time.
 const COMPILED: &str = "compiled";
+const SYNC_THREADS: usize = 16;
 
 #[derive(Clone)]
 pub struct StateDir(PathBuf);
@@ -128,6 +129,25 @@ impl Disk for StateDir {
 
     fn sync(&mut self, name: &str) -> io::Result<()> {
         File::open(self.0.join(name))?.sync_all()
+    }
+
+    /// A file system commits the syncs that wait together in one go.
+    fn sync_each(&mut self, names: &[String]) -> io::Result<()> {
+        let sync = |names: &[String]| {
+            let mut directory = self.clone();
+            names.iter().try_for_each(|name| directory.sync(name))
+        };
+        if names.len() < SYNC_THREADS {
+            return sync(names);
+        }
+        std::thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for share in names.chunks(names.len().div_ceil(SYNC_THREADS)) {
+                threads.push(std::thread::Builder::new().spawn_scoped(scope, || sync(share))?);
+            }
+            let mut results = threads.into_iter().map(|thread| thread.join());
+            results.try_for_each(|result| result.expect("a panic ends the process"))
+        })
     }
 
     fn sync_names(&mut self) -> io::Result<()> {

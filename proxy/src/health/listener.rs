@@ -46,6 +46,10 @@ impl Probe for ListenerProbe {
     }
 
     async fn run(&mut self, _: &Health) -> ProbeReply {
+        // A probe of an address that has not come yet would leave this host.
+        if sockets::is_absent(self.listener.address) {
+            return Err("this host does not have that address".into());
+        }
         let query = build_query(0, 0, READY_NAME, rtype::TXT, class::CH);
         self.client.ask(&query, PROBE_LIMIT).await
     }

@@ -7,6 +7,7 @@ mod listener;
 mod loops;
 mod pool;
 mod probe;
+mod tenant;
 
 use std::sync::Arc;
 
@@ -38,8 +39,11 @@ pub struct Health {
     /// Where the probes run.
     runtime: tokio::runtime::Handle,
     state: Mutex<State>,
-    /// Wakes whoever waits for something in `state`.
+    /// Wakes whoever waits for the workers, or for one of the [`Milestones`].
     changed: Notify,
+    tenant_probed: Notify,
+    /// Probes of backends and pools take turns to start.
+    turns: Semaphore,
     /// Locked before `state`, where both are held.
     tasks: Mutex<Tasks>,
 }
@@ -51,6 +55,14 @@ struct State {
     ready_since: String,
     /// Pools are probed through the workers.
     have_workers_started: bool,
+    milestones: Milestones,
+}
+
+/// What tasks wait for. There may be very many, so no other change wakes them.
+#[derive(Default, PartialEq)]
+struct Milestones {
+    has_rules: bool,
+    are_first_probes_done: bool,
 }
 
 #[derive(Default)]
@@ -74,8 +86,11 @@ impl Health {
                 serving_since: clock::timestamp(),
                 ready_since: clock::timestamp(),
                 have_workers_started: false,
+                milestones: Milestones::default(),
             }),
             changed: Notify::new(),
+            tenant_probed: Notify::new(),
+            turns: Semaphore::new(probe::MAX_STARTING),
             tasks: Mutex::default(),
         }
     }
@@ -157,10 +172,9 @@ impl Health {
         HealthReport::new(&state.ready_since, state.readiness.why_not_ready().into())
     }
 
-    pub fn tenant_ready(&self, name: &str) -> HealthReport {
-        let state = self.state.lock();
-        let reasons = state.readiness.why_tenant_not_ready(name, clock::now());
-        HealthReport::new(&state.ready_since, reasons)
+    pub async fn tenant_ready(self: &Arc<Self>, name: &str) -> HealthReport {
+        let reasons = tenant::why_not_ready(self, name).await;
+        HealthReport::new(&self.state.lock().ready_since, reasons)
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Readiness) -> T) -> T {
@@ -180,7 +194,14 @@ impl Health {
             let reasons = state.readiness.why_not_ready().join("; ");
             tracing::info!(ready = !was_ready, %reasons, "readiness changed");
         }
-        self.changed.notify_waiters();
+        let milestones = Milestones {
+            has_rules: state.readiness.has_rules(),
+            are_first_probes_done: state.readiness.are_first_probes_done(clock::now()),
+        };
+        if milestones != state.milestones {
+            state.milestones = milestones;
+            self.changed.notify_waiters();
+        }
         result
     }
 

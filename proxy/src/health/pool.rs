@@ -15,7 +15,7 @@ use super::{Health, State};
 use crate::worker::Workers;
 
 /// How often to look whether a backend has had its first probe.
-const BACKEND_POLL: Duration = Duration::from_millis(2);
+const BACKEND_POLL: Duration = Duration::from_millis(10);
 /// A swap drops a query in flight, which says nothing of the pool, so it is sent again.
 const MAX_SENDS: usize = 20;
 
@@ -67,7 +67,7 @@ impl Probe for PoolProbe {
     }
 }
 
-async fn ask(workers: &Workers, pool: &CompiledPool, question: &ProbeQuestion) -> u16 {
+pub(super) async fn ask(workers: &Workers, pool: &CompiledPool, question: &ProbeQuestion) -> u16 {
     for _ in 0..MAX_SENDS {
         let tenant = question.tenant.clone();
         if let Some(reply) = workers.probe(tenant, pool, question.to_wire(0)).await {

@@ -4,7 +4,7 @@
 mod read;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -216,6 +216,10 @@ impl Tls {
     }
 }
 
+/// In a container, Docker redirects this to its own resolver, so no listener ever gets it.
+const DOCKER_RESOLVER: SocketAddr =
+    SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 11), 53));
+
 type WorkerCount = Bounded<u16, 1, 256>;
 
 /// The CPUs that this process may use, at most 4.
@@ -232,10 +236,7 @@ pub fn millis<const MIN: u32, const MAX: u32, const DEFAULT: u32>(
 impl Settings {
     /// Whether a query sent to `address` would come back to this proxy.
     pub fn listens_on(&self, address: SocketAddr) -> bool {
-        // Only a local address can be bound, an AnyIP one included.
-        let mut any_port = address;
-        any_port.set_port(0);
-        let is_local = || std::net::UdpSocket::bind(any_port).is_ok();
+        let is_local = || address != DOCKER_RESOLVER && is_of_this_host(address);
         self.listen.iter().map(|listen| listen.address).any(|own| {
             let covers_family = own.is_ipv6() || address.is_ipv4();
             // A link-local address is another one on each interface.
@@ -250,5 +251,22 @@ impl Settings {
                 && (own.ip() == address.ip()
                     || (own.ip().is_unspecified() && covers_family && is_local()))
         })
+    }
+}
+
+/// It sends nothing. That an address can be bound proves nothing, since `ip_nonlocal_bind` lets any.
+fn is_of_this_host(address: SocketAddr) -> bool {
+    let source_from = |bound: SocketAddr| {
+        let socket = UdpSocket::bind(bound)?;
+        socket.connect(address)?;
+        socket.local_addr()
+    };
+    match address {
+        _ if address.ip().is_unspecified() => true,
+        // IPv4 finds a route only from a local address, an AnyIP one included.
+        SocketAddr::V4(_) => source_from((address.ip(), 0).into()).is_ok(),
+        // IPv6 takes any source, but chooses the destination itself if that is local.
+        SocketAddr::V6(_) => source_from((Ipv6Addr::UNSPECIFIED, 0).into())
+            .is_ok_and(|source| source.ip() == address.ip()),
     }
 }

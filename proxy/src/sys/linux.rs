@@ -378,6 +378,15 @@ pub fn report_destinations(socket: &Socket, domain: Domain) -> io::Result<()> {
     set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)
 }
 
+/// Lets the socket be bound to an address that this host does not have yet.
+pub fn allow_absent_address(socket: &Socket, domain: Domain) -> io::Result<()> {
+    if domain == Domain::IPV4 {
+        socket.set_freebind_v4(true)
+    } else {
+        socket.set_freebind_v6(true)
+    }
+}
+
 /// The index of an interface that has this address.
 pub fn interface_with(address: Ipv6Addr) -> Option<u32> {
     let table = std::fs::read_to_string("/proc/self/net/if_inet6").ok()?;

@@ -10,6 +10,8 @@ mod linux;
     expect(dead_code, reason = "built here only to keep it compiling")
 )]
 mod portable;
+#[cfg(target_os = "linux")]
+mod sender;
 mod spare;
 mod users;
 
@@ -22,6 +24,8 @@ pub use datagrams::Datagrams;
 pub use linux::*;
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
+#[cfg(target_os = "linux")]
+pub use sender::*;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 pub use users::user_name;

@@ -71,6 +71,20 @@ pub fn report_destinations(_: &Socket, _: Domain) -> io::Result<()> {
     ))
 }
 
+pub fn allow_absent_address(_: &Socket, _: Domain) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn report_sender(_: &Socket) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn first_sender(
+    _: &std::os::unix::net::UnixStream,
+) -> io::Result<Option<rustix::process::Pid>> {
+    Ok(None)
+}
+
 pub fn interface_with(_: Ipv6Addr) -> Option<u32> {
     None
 }

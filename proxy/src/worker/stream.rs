@@ -27,8 +27,10 @@ const MAX_UNSENT_BYTES: usize = 2 << 20;
 const KEPT_CAPACITY: usize = 16 << 10;
 /// In a drain, a connection closes once it has been quiet this long.
 const DRAIN_QUIET: Duration = Duration::from_millis(200);
-/// In a drain, a connection that is never quiet is read for this long.
-const DRAIN_READING: Duration = Duration::from_millis(800);
+/// After this long, it also closes behind any reply that leaves it owed nothing.
+const DRAIN_WAIT_FOR_QUIET: Duration = Duration::from_millis(800);
+/// One that is always owed something is read for this much longer.
+const DRAIN_WAIT_FOR_GAP: Duration = Duration::from_millis(1200);
 /// How long a client gets to close its own side.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -52,6 +54,7 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         outbox: &outbox,
         input: Deframer::default(),
         is_reading: true,
+        closes_behind_reply: false,
         unflushed_bytes: 0,
     };
     let closing = outbox.activity.until_close(&worker.draining);
@@ -118,6 +121,7 @@ struct Session<'a, S> {
     /// It holds a whole query only while the outbox has no room.
     input: Deframer,
     is_reading: bool,
+    closes_behind_reply: bool,
     /// The size of the last write. TLS may still hold it, so it counts as unsent until a flush.
     unflushed_bytes: usize,
 }
@@ -138,11 +142,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
         }
     }
 
-    /// TCP has no way to announce a close, so queries on their way get a moment to arrive.
+    /// TCP has no way to announce a close, so it closes when a query is least likely to be on its
+    /// way: after a silence, or else right behind a reply. Until then it reads all that is sent.
     async fn drain(&mut self) -> CloseReason {
         let outbox = self.outbox;
         let quiet = || outbox.activity.until_quiet(DRAIN_QUIET);
-        if let Ok(reason) = timeout(DRAIN_READING, self.run_until(quiet())).await {
+        if let Ok(reason) = timeout(DRAIN_WAIT_FOR_QUIET, self.run_until(quiet())).await {
+            return reason;
+        }
+        self.closes_behind_reply = true;
+        if let Ok(reason) = timeout(DRAIN_WAIT_FOR_GAP, self.run_until(quiet())).await {
             return reason;
         }
         self.is_reading = false;
@@ -162,8 +171,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
         if self.outbox.is_closed.get() {
             return Poll::Ready(CloseReason::SlowReader);
         }
+        let activity = &self.outbox.activity;
+        let was_owed = !activity.has_nothing_pending();
         let is_broken = self.write(context).is_err() || self.read(context).is_err();
-        let is_finished = !self.is_reading && self.outbox.activity.has_nothing_pending();
+        let is_in_gap = self.closes_behind_reply && was_owed && self.input.is_empty();
+        let is_finished = (!self.is_reading || is_in_gap) && activity.has_nothing_pending();
         if is_broken || is_finished {
             Poll::Ready(CloseReason::Idle)
         } else {

@@ -1,17 +1,31 @@
 //! Parses JSON into the document tree.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fmt;
 
 use hashbrown::HashSet;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::error::Category;
 
+use super::budget::{Budget, TooLarge};
 use super::{MAX_NESTING, Node, Value};
 use crate::diagnostic::Diagnostic;
 
-pub(super) fn parse<'a>(file: &str, text: &'a str) -> Result<Node<'a>, Diagnostic> {
-    parse_root(text).map_err(|error| {
+pub(super) fn parse<'a>(
+    file: &str,
+    text: &'a str,
+    budget: &Budget,
+) -> Result<Node<'a>, Diagnostic> {
+    let source = Source {
+        text,
+        budget,
+        too_large: Cell::new(None),
+    };
+    parse_root(&source).map_err(|error| {
+        if let Some(why) = source.too_large.get() {
+            return Diagnostic::new(file, error.line() as u32, why.to_string(), TooLarge::FIX);
+        }
         let fix = match error.classify() {
             Category::Eof => "the text is cut short: write or send it again, whole",
             Category::Data => "remove what is repeated or too deep",
@@ -25,10 +39,24 @@ pub(super) fn parse<'a>(file: &str, text: &'a str) -> Result<Node<'a>, Diagnosti
     })
 }
 
-fn parse_root(text: &str) -> serde_json::Result<Node<'_>> {
-    let mut json = serde_json::Deserializer::from_str(text);
+struct Source<'a, 'b> {
+    text: &'a str,
+    budget: &'b Budget,
+    /// serde's errors carry only text.
+    too_large: Cell<Option<TooLarge>>,
+}
+
+impl Source<'_, '_> {
+    fn refuse<E: de::Error>(&self, why: TooLarge) -> E {
+        self.too_large.set(Some(why));
+        E::custom(why)
+    }
+}
+
+fn parse_root<'a>(source: &Source<'a, '_>) -> serde_json::Result<Node<'a>> {
+    let mut json = serde_json::Deserializer::from_str(source.text);
     let seed = JsonSeed {
-        text,
+        source,
         key: "".into(),
         at: 0,
         depth: 0,
@@ -40,14 +68,14 @@ fn parse_root(text: &str) -> serde_json::Result<Node<'_>> {
 
 /// serde_json gives no positions, but a string that it borrows shows its own. Other values take
 /// their key's.
-struct JsonSeed<'a> {
-    text: &'a str,
+struct JsonSeed<'a, 'b> {
+    source: &'b Source<'a, 'b>,
     key: Cow<'a, str>,
     at: u32,
     depth: usize,
 }
 
-impl<'a> JsonSeed<'a> {
+impl<'a> JsonSeed<'a, '_> {
     fn node<E>(self, value: Value<'a>) -> Result<Node<'a>, E> {
         Ok(Node {
             key: self.key,
@@ -58,7 +86,7 @@ impl<'a> JsonSeed<'a> {
 
     fn child(&self, key: Cow<'a, str>, at: u32) -> Self {
         Self {
-            text: self.text,
+            source: self.source,
             key,
             at,
             depth: self.depth + 1,
@@ -66,7 +94,7 @@ impl<'a> JsonSeed<'a> {
     }
 }
 
-impl<'a> DeserializeSeed<'a> for JsonSeed<'a> {
+impl<'a> DeserializeSeed<'a> for JsonSeed<'a, '_> {
     type Value = Node<'a>;
 
     fn deserialize<D: de::Deserializer<'a>>(self, json: D) -> Result<Node<'a>, D::Error> {
@@ -79,7 +107,7 @@ impl<'a> DeserializeSeed<'a> for JsonSeed<'a> {
     }
 }
 
-impl<'a> Visitor<'a> for JsonSeed<'a> {
+impl<'a> Visitor<'a> for JsonSeed<'a, '_> {
     type Value = Node<'a>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -111,7 +139,7 @@ impl<'a> Visitor<'a> for JsonSeed<'a> {
     }
 
     fn visit_borrowed_str<E>(self, text: &'a str) -> Result<Node<'a>, E> {
-        let at = (text.as_ptr().addr() - self.text.as_ptr().addr()) as u32;
+        let at = (text.as_ptr().addr() - self.source.text.as_ptr().addr()) as u32;
         Self { at, ..self }.node(Value::Text(text.into()))
     }
 
@@ -119,7 +147,8 @@ impl<'a> Visitor<'a> for JsonSeed<'a> {
         let mut items: Vec<Node<'a>> = Vec::new();
         while let Some(mut item) = array.next_element_seed(self.child(self.key.clone(), self.at))? {
             item.at = item.entries().first().map_or(item.at, |first| first.at);
-            items.push(item);
+            let pushed = self.source.budget.push_item(&mut items, item);
+            pushed.map_err(|why| self.source.refuse(why))?;
         }
         items.shrink_to_fit();
         self.node(Value::Array(items))
@@ -135,7 +164,9 @@ impl<'a> Visitor<'a> for JsonSeed<'a> {
             if !seen.insert(name.clone()) {
                 return Err(de::Error::custom(format!("duplicate key {name:?}")));
             }
-            entries.push(object.next_value_seed(self.child(name, key.at))?);
+            let entry = object.next_value_seed(self.child(name, key.at))?;
+            let pushed = self.source.budget.push_entry(&mut entries, entry);
+            pushed.map_err(|why| self.source.refuse(why))?;
         }
         entries.shrink_to_fit();
         self.node(Value::Table(entries))

@@ -1,5 +1,6 @@
 //! Turns a document's nodes into typed values. It notes every mistake, and stops at none.
 
+use std::cell::Cell;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
@@ -8,6 +9,10 @@ use crate::diagnostic::{Diagnostic, ParseError, is_near, suggest};
 
 /// Beyond this, mistakes are counted but not described.
 const MAX_DIAGNOSTICS: usize = 200;
+/// How many known words one reading compares with misspelt ones. After that each mistake is
+/// compared with only the first few.
+const MAX_COMPARISONS: usize = 200_000;
+const FEW_COMPARISONS: usize = 64;
 
 /// `C` is whatever the kind of file needs beside its own text, such as where its paths start.
 pub struct Reader<'d, C = ()> {
@@ -18,6 +23,7 @@ pub struct Reader<'d, C = ()> {
     mistakes: usize,
     /// Whether a mistake that was left undescribed is not transient.
     omitted_lasting: bool,
+    comparisons_left: Cell<usize>,
 }
 
 /// A table whose keys were checked.
@@ -57,6 +63,7 @@ impl<'d, C> Reader<'d, C> {
             warnings: Vec::new(),
             mistakes: 0,
             omitted_lasting: false,
+            comparisons_left: Cell::new(MAX_COMPARISONS),
         }
     }
 
@@ -118,11 +125,13 @@ impl<'d, C> Reader<'d, C> {
 
     /// A fix that names the nearest of `known`. It is empty once mistakes are only counted.
     pub fn suggest<'k>(&self, written: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-        if self.diagnostics.len() < MAX_DIAGNOSTICS {
-            suggest(written, known)
-        } else {
-            String::new()
+        if self.diagnostics.len() >= MAX_DIAGNOSTICS {
+            return String::new();
         }
+        let left = self.comparisons_left.get();
+        let known: Vec<&str> = known.into_iter().take(left.max(FEW_COMPARISONS)).collect();
+        self.comparisons_left.set(left.saturating_sub(known.len()));
+        suggest(written, known)
     }
 
     fn wrong_type<T>(&mut self, node: &Node<'_>, wanted: &str, fix: &str) -> Option<T> {

@@ -2,18 +2,21 @@
 
 use std::borrow::Cow;
 
-use toml::Spanned;
-use toml::de::{DeTable, DeValue};
-
+use super::budget::{Budget, MAX_VALUES, TooLarge};
+use super::toml::{Mistake, MistakeKind};
 use crate::diagnostic::Diagnostic;
 
 pub const MAX_NESTING: usize = 32;
+/// Lines are counted in blocks of this many bytes, so a text of empty lines needs no large index.
+const BLOCK_BYTES: usize = 128;
 
 pub struct Document<'a> {
     pub file: &'a str,
     pub root: Node<'a>,
     pub is_toml: bool,
-    line_starts: Vec<u32>,
+    text: &'a str,
+    /// The line that each block of the text starts on.
+    block_lines: Vec<u32>,
 }
 
 pub struct Node<'a> {
@@ -73,12 +76,19 @@ pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diagnosti
 impl<'a> Document<'a> {
     /// Text that starts with `{`, or whose file ends in `.json`, is JSON. All else is TOML.
     pub fn parse(file: &'a str, text: &'a str) -> Result<Self, Diagnostic> {
+        Self::parse_within(file, text, MAX_VALUES)
+    }
+
+    /// The same, with another limit than [`MAX_VALUES`].
+    pub fn parse_within(file: &'a str, text: &'a str, values: usize) -> Result<Self, Diagnostic> {
         let is_toml =
             !text.trim_start().starts_with('{') && !file.to_ascii_lowercase().ends_with(".json");
-        let line_starts = text
-            .match_indices('\n')
-            .map(|(at, _)| at as u32 + 1)
-            .collect();
+        let mut block_lines = vec![1];
+        let mut line = 1;
+        for block in text.as_bytes().chunks(BLOCK_BYTES) {
+            line += line_ends(block);
+            block_lines.push(line);
+        }
         let root = Node {
             key: "".into(),
             at: 0,
@@ -88,104 +98,62 @@ impl<'a> Document<'a> {
             file,
             root,
             is_toml,
-            line_starts,
+            text,
+            block_lines,
         };
+        let budget = Budget::new(values);
         document.root = if is_toml {
-            document.parse_toml(text)?
+            super::toml::parse(text, &budget).map_err(|mistake| document.describe(mistake))?
         } else {
-            super::json::parse(file, text)?
+            super::json::parse(file, text, &budget)?
         };
         Ok(document)
     }
 
     pub fn line(&self, at: u32) -> u32 {
-        self.line_starts.partition_point(|start| *start <= at) as u32 + 1
+        let at = self.text.len().min(at as usize);
+        let block = at / BLOCK_BYTES;
+        self.block_lines[block] + line_ends(&self.text.as_bytes()[block * BLOCK_BYTES..at])
     }
 
     pub fn last_line(&self) -> u32 {
-        self.line_starts.len().max(1) as u32
+        (self.line(u32::MAX) - 1).max(1)
     }
 
-    fn parse_toml(&self, text: &'a str) -> Result<Node<'a>, Diagnostic> {
-        let table = DeTable::parse(text).map_err(|error| {
-            let line = error.span().map_or(0, |span| self.line(span.start as u32));
-            let near = text
-                .lines()
-                .nth((line as usize).saturating_sub(1))
-                .unwrap_or_default();
-            // The `toml` crate gives its errors no kind. Only the hint rests on its wording, and a
-            // test holds it to that.
-            let fix = if error.message().contains("duplicate") {
-                "keep one of the two, or rename it"
-            } else if near.contains(['“', '”', '‘', '’']) {
-                "use straight quotes (\")"
-            } else if near.contains('\u{a0}') {
-                "replace the no-break space with a plain one"
-            } else {
-                "look on this line for a missing quote, bracket, comma or equals sign"
-            };
-            Diagnostic::new(
-                self.file,
-                line,
-                format!("this is not valid TOML: {}", error.message()),
-                fix,
-            )
-        })?;
-        self.convert(
-            "".into(),
-            Spanned::new(0..0, DeValue::Table(table.into_inner())),
-            0,
-        )
-    }
-
-    fn convert(
-        &self,
-        key: Cow<'a, str>,
-        value: Spanned<DeValue<'a>>,
-        depth: usize,
-    ) -> Result<Node<'a>, Diagnostic> {
-        let at = value.span().start as u32;
-        let problem = |cause: &str, fix| Diagnostic::new(self.file, self.line(at), cause, fix);
-        if depth > MAX_NESTING {
-            return Err(problem(
-                &format!("values nest more than {MAX_NESTING} deep"),
+    fn describe(&self, Mistake { at, kind }: Mistake) -> Diagnostic {
+        let line = self.line(at);
+        let near = self.text.lines().nth(line as usize - 1).unwrap_or_default();
+        let (cause, fix) = match kind {
+            MistakeKind::Syntax(why) => {
+                let fix = if near.contains(['“', '”', '‘', '’']) {
+                    "use straight quotes (\")"
+                } else if near.contains('\u{a0}') {
+                    "replace the no-break space with a plain one"
+                } else {
+                    "look on this line for a missing quote, bracket, comma or equals sign"
+                };
+                (format!("this is not valid TOML: {why}"), fix)
+            }
+            MistakeKind::DuplicateKey => (
+                "this is not valid TOML: duplicate key".into(),
+                "keep one of the two, or rename it",
+            ),
+            MistakeKind::TooDeep => (
+                format!("this is not valid TOML: values nest more than {MAX_NESTING} deep"),
                 "flatten them",
-            ));
-        }
-        let bad_number = || problem("this number is out of range", "use a smaller, finite one");
-        let value = match value.into_inner() {
-            DeValue::String(text) => Value::Text(text),
-            DeValue::Boolean(value) => Value::Bool(value),
-            DeValue::Datetime(moment) => Value::Text(moment.to_string().into()),
-            DeValue::Integer(number) => Value::Integer(
-                i64::from_str_radix(number.as_str(), number.radix())
-                    .map_err(|_| bad_number())?
-                    .into(),
             ),
-            DeValue::Float(number) => Value::Float(
-                number
-                    .as_str()
-                    .parse()
-                    .ok()
-                    .filter(|n: &f64| n.is_finite())
-                    .ok_or_else(bad_number)?,
+            MistakeKind::NumberOutOfRange => (
+                "this number is out of range".into(),
+                "use a smaller, finite one",
             ),
-            DeValue::Array(items) => {
-                let items = items
-                    .into_iter()
-                    .map(|item| self.convert(key.clone(), item, depth + 1));
-                Value::Array(items.collect::<Result<_, _>>()?)
-            }
-            DeValue::Table(table) => {
-                let mut entries = Vec::with_capacity(table.len());
-                for (key, value) in table {
-                    entries.push(self.convert(key.into_inner(), value, depth + 1)?);
-                }
-                Value::Table(entries)
-            }
+            MistakeKind::TooLarge(why) => (why.to_string(), TooLarge::FIX),
         };
-        Ok(Node { key, at, value })
+        Diagnostic::new(self.file, line, cause, fix)
     }
+}
+
+fn line_ends(bytes: &[u8]) -> u32 {
+    bytes.iter().filter(|byte| **byte == b'\n').count() as u32
 }
 
 impl<'a> Node<'a> {

@@ -8,12 +8,14 @@ mod backend;
 mod direct;
 mod listener;
 mod loops;
+mod policies;
 mod pool;
 mod pool_check;
 mod questions;
 mod rise_fall;
+mod tenant;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,10 +25,13 @@ pub use self::direct::DirectQuery;
 pub use self::listener::Listener;
 use self::listener::ListenerHealth;
 pub use self::loops::{ForwardingLoop, LoopChange, LoopSearch};
+use self::policies::UnloadedPolicies;
 pub use self::pool::{PoolHealth, PoolProbeId, Verification};
 pub use self::pool_check::{CheckStep, Passed, PoolCheck, PoolResult};
 pub use self::questions::{ProbeQuestion, Questions};
-use crate::ids::{BackendSerial, PoolSlot};
+use self::tenant::TenantProbes;
+pub use self::tenant::{TenantCheck, TenantStep};
+use crate::ids::{BackendSerial, PoolSlot, Slot};
 use crate::snapshot::{CompiledTenant, Snapshot};
 use crate::time::Time;
 
@@ -55,6 +60,12 @@ pub struct Readiness {
     /// These two hold exactly the backends and pools of `snapshot`.
     backends: BTreeMap<BackendSerial, BackendHealth>,
     pools: BTreeMap<PoolSlot, PoolHealth>,
+    /// The pools that are needed and not ready, so that no result leads to a look at every pool.
+    unready_pools: BTreeSet<(Time, PoolSlot)>,
+    /// The pools that have had no result yet. Both sets go by when a pool's grace ends.
+    pending_pools: BTreeSet<(Time, PoolSlot)>,
+    policies: UnloadedPolicies,
+    tenants: TenantProbes,
     listeners: Vec<ListenerHealth>,
     is_draining: bool,
     /// These two follow from the fields above. Only `evaluate` writes them.
@@ -69,6 +80,10 @@ impl Readiness {
             snapshot: Arc::default(),
             backends: BTreeMap::new(),
             pools: BTreeMap::new(),
+            unready_pools: BTreeSet::new(),
+            pending_pools: BTreeSet::new(),
+            policies: UnloadedPolicies::default(),
+            tenants: TenantProbes::default(),
             listeners: (0..listeners).map(|_| ListenerHealth::new()).collect(),
             is_draining: false,
             not_serving: starting.clone(),
@@ -96,13 +111,33 @@ impl Readiness {
         &self.not_ready
     }
 
-    /// An unknown tenant is not ready, and may soon be: a sidecar asks about one that it has just
-    /// pushed.
+    /// What is known without asking as that tenant. An unknown tenant is not ready, and may soon
+    /// be: a sidecar asks about one that it has just pushed.
     pub fn why_tenant_not_ready(&self, name: &str, now: Time) -> Vec<String> {
         match self.snapshot.tenants.named(name) {
             Some(tenant) => self.ready_reasons(Some(tenant), now),
             None => vec!["there is no such tenant".into()],
         }
+    }
+
+    /// The next step in finding whether a tenant is ready. Its pools may be verified by other
+    /// tenants' queries and still refuse its own, so they are asked as that tenant.
+    pub fn ask_tenant(&mut self, name: &str, now: Time) -> TenantStep {
+        let reasons = self.why_tenant_not_ready(name, now);
+        match self.snapshot.tenants.named(name) {
+            Some(tenant) if reasons.is_empty() => self.tenants.step(&self.snapshot, tenant, now),
+            _ => TenantStep::Done(reasons),
+        }
+    }
+
+    /// When the next query of a [`TenantCheck`] may be sent. Call it once for each.
+    pub fn tenant_query_time(&mut self, now: Time) -> Time {
+        self.tenants.query_time(now)
+    }
+
+    /// `results` are those of the check's pools, in their order.
+    pub fn on_tenant_probe(&mut self, check: TenantCheck, results: Vec<PoolResult>, now: Time) {
+        self.tenants.record(check, results, now);
     }
 
     pub fn pool(&self, name: &str) -> Option<&PoolHealth> {
@@ -126,6 +161,10 @@ impl Readiness {
         match subject {
             // Waiting for a silent backend must not delay finding that it is dead.
             Subject::Backend(_) => started + interval(self.backends.len()),
+            // A few failing pools among very many must not keep the node unready for long.
+            Subject::Pool(id) if self.pools.get(&id.slot).is_some_and(PoolHealth::is_lacking) => {
+                ended + interval(self.unready_pools.len())
+            }
             Subject::Pool(_) | Subject::Loops(_) => ended + interval(self.pools.len()),
             Subject::Listener(_) => ended + PROBE_INTERVAL,
         }
@@ -133,8 +172,11 @@ impl Readiness {
 
     /// When [`Readiness::on_time`] next has work, which is when a pool's grace ends.
     pub fn next_deadline(&self, now: Time) -> Option<Time> {
-        let pools = self.pools.values();
-        pools.filter_map(|pool| pool.grace_ends(now)).min()
+        let after_now = (now + Duration::from_nanos(1), PoolSlot::from_index(0));
+        self.pending_pools
+            .range(after_now..)
+            .next()
+            .map(|(ends, _)| *ends)
     }
 
     pub fn on_time(&mut self, now: Time) {
@@ -160,6 +202,14 @@ impl Readiness {
                 }
             }
         }
+        let pools = || self.pools.values();
+        self.unready_pools = pools()
+            .filter(|it| it.is_lacking())
+            .map(PoolHealth::order)
+            .collect();
+        let pending = pools().filter(|it| it.verification() == Verification::Pending);
+        self.pending_pools = pending.map(PoolHealth::order).collect();
+        self.policies = UnloadedPolicies::new(&snapshot);
         self.snapshot = snapshot;
         self.evaluate(now);
     }
@@ -176,10 +226,16 @@ impl Readiness {
     }
 
     pub fn on_pool_probe(&mut self, id: PoolProbeId, result: PoolResult, now: Time) {
-        if let Some(pool) = self.pools.get_mut(&id.slot)
-            && pool.id() == id
-            && pool.record(result)
-        {
+        let Some(pool) = self.pools.get_mut(&id.slot).filter(|it| it.id() == id) else {
+            return;
+        };
+        let before = pool.order();
+        if pool.record(result) {
+            self.pending_pools.remove(&before);
+            self.unready_pools.remove(&before);
+            if pool.is_lacking() {
+                self.unready_pools.insert(pool.order());
+            }
             self.evaluate(now);
         }
     }
@@ -237,6 +293,8 @@ impl Readiness {
             vec!["it is draining".into()]
         } else if !self.has_rules() {
             vec!["no rule set is installed".into()]
+        } else if self.policies.stop_every_tenant() {
+            vec!["every tenant has a policy that did not load".into()]
         } else {
             let faults = self.listeners.iter().filter_map(ListenerHealth::fault);
             faults.cloned().collect()
@@ -247,6 +305,7 @@ impl Readiness {
     fn ready_reasons(&self, tenant: Option<&CompiledTenant>, now: Time) -> Vec<String> {
         let mut reasons: Vec<String> = (self.not_serving.iter().cloned())
             .chain(self.gate_reasons(tenant))
+            .chain(self.policies.reasons(tenant))
             .chain(self.pool_reasons(tenant, now))
             .take(MAX_REASONS)
             .collect();
@@ -270,14 +329,19 @@ impl Readiness {
         tenant: Option<&CompiledTenant>,
         now: Time,
     ) -> impl Iterator<Item = String> {
-        self.pools.values().filter_map(move |health| {
-            let pool = health.pool();
-            let is_used = tenant.is_none_or(|tenant| tenant.grants.contains(&pool.slot));
-            // Grace keeps a node ready. It never makes one so.
-            let is_excused = self.is_ready() && health.grace_ends(now).is_some();
-            let is_fine = health.verification().is_ready() || is_excused;
-            (is_used && health.is_needed() && !is_fine)
-                .then(|| format!("pool {} is not verified: {}", pool.name, health.why()))
-        })
+        // Grace keeps a node ready. It never makes one so.
+        let is_excused = move |ends: Time| self.is_ready() && now < ends;
+        let unready = self.unready_pools.iter();
+        unready
+            .take_while(move |(ends, _)| !is_excused(*ends))
+            .filter(move |(_, slot)| tenant.is_none_or(|it| it.grants.binary_search(slot).is_ok()))
+            .map(|(_, slot)| {
+                let health = &self.pools[slot];
+                format!(
+                    "pool {} is not verified: {}",
+                    health.pool().name,
+                    health.why()
+                )
+            })
     }
 }

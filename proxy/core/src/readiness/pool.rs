@@ -116,15 +116,19 @@ impl PoolHealth {
         &self.pool
     }
 
-    /// Whether readiness depends on it. A pool that lacks something is a mistake even if optional.
-    pub(super) fn is_needed(&self) -> bool {
-        self.pool.config.required || self.pool.waiting_for.is_some()
+    /// Whether readiness depends on it, and it is not ready. A pool that waits for something is a
+    /// mistake even if it is optional.
+    pub(super) fn is_lacking(&self) -> bool {
+        let is_needed = self.pool.config.required || self.pool.waiting_for.is_some();
+        is_needed && !self.verification.is_ready()
     }
 
-    /// When its grace ends, if it is in grace now.
-    pub(super) fn grace_ends(&self, now: Time) -> Option<Time> {
-        let is_in_grace = self.verification == Verification::Pending && now < self.grace_ends;
-        is_in_grace.then_some(self.grace_ends)
+    /// Sorts pools by when their grace ends. The first result ends it.
+    pub(super) fn order(&self) -> (Time, PoolSlot) {
+        match self.verification {
+            Verification::Pending => (self.grace_ends, self.id.slot),
+            _ => (Time(0), self.id.slot),
+        }
     }
 
     pub(super) fn start_check(&self) -> PoolCheck {

@@ -9,7 +9,7 @@ use crate::snapshot::{CompiledPool, CompiledTenant, Snapshot};
 use crate::wire::{build_query, class, flag, rtype, type_text};
 
 /// One tenant's broken zone must not fail a pool, so several questions are tried.
-const MAX_QUESTIONS: usize = 8;
+pub(super) const MAX_QUESTIONS: usize = 8;
 
 /// A real query, and the tenant that asks it.
 #[derive(Clone, Debug, Eq, PartialEq)]

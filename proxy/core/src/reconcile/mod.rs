@@ -114,7 +114,8 @@ pub struct Reconciler<D, R, E> {
 
 impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
     /// Serves what `controller` restored, and applies the rule file if it has changed. Fails with
-    /// that file's errors if nothing is retained and it cannot be applied.
+    /// that file's errors if nothing is retained and it is at fault. What this host lacks, such as
+    /// a backend's name, may come just after the start, and is waited for.
     pub fn start(
         controller: Controller<D, R>,
         environment: E,
@@ -142,6 +143,7 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         if !reconciler.is_paused
             && let Some(report) = reconciler.take_charge()
             && !reconciler.controller.has_rules()
+            && (!report.retrying || reconciler.names_missing_file())
         {
             return Err(report.errors);
         }

@@ -112,6 +112,13 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         (on_disk.written.fingerprint() == hash).then_some(hash)
     }
 
+    /// Whether a path in the rule file leads nowhere, which is most often a misspelling.
+    pub(super) fn names_missing_file(&self) -> bool {
+        let path = self.config.rule_file.as_ref();
+        let source = path.and_then(|path| Source::read(self.environment.files(), path).ok());
+        source.is_some_and(|source| source.written.missing().next().is_some())
+    }
+
     fn was_tried(&self, written: &WrittenRules, hash: Fingerprint) -> bool {
         let last_try = self.controller.gates().last_try();
         let Some(Tried {

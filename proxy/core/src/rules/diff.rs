@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::reverse::Scope;
 use super::{ConfigName, ParsedRules, Policy, Route, RuleSet, Tenant, Unparsed, UnparsedFields};
 use crate::name::Name;
-use crate::net::Prefix;
+use crate::net::{Prefix, aggregate_overlapping};
 
 /// Something that a tenant can lose.
 #[derive(Clone, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
@@ -31,8 +31,8 @@ impl Access {
     pub fn is_held_by(&self, tenant: &Tenant) -> bool {
         match self {
             Self::Tenant => true,
-            Self::Address(lost) => tenant.addresses.iter().any(|held| held.overlaps(lost)),
-            Self::Clients(lost) => tenant.clients.iter().any(|held| held.overlaps(lost)),
+            Self::Address(lost) => !aggregate_overlapping(&tenant.addresses, lost).is_empty(),
+            Self::Clients(lost) => !aggregate_overlapping(&tenant.clients, lost).is_empty(),
             Self::Pool(pool) => tenant.is_granted(pool),
             Self::Zone(zone) => tenant.route(zone).and_then(Route::pool).is_some(),
         }
@@ -107,10 +107,7 @@ fn lost_access(
 
 /// The parts of `old` that `new` does not cover.
 fn lost_prefixes(old: &[Prefix], new: &[Prefix]) -> impl Iterator<Item = Prefix> {
-    let kept: BTreeSet<&Prefix> = new.iter().collect();
-    old.iter()
-        .filter(move |prefix| !kept.contains(prefix))
-        .flat_map(|prefix| prefix.minus(new))
+    old.iter().flat_map(|prefix| prefix.minus(new))
 }
 
 fn lost_routes(before: &Tenant, after: &Tenant, unsure: &UnparsedFields) -> BTreeSet<Access> {

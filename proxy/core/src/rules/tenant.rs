@@ -102,7 +102,8 @@ impl Tenant {
     }
 
     pub fn is_granted(&self, pool: &str) -> bool {
-        self.granted_pools().any(|granted| &**granted == pool)
+        let mut routed = self.routes.iter().flat_map(|(_, route)| route.pools());
+        self.pools.binary_search_by(|it| (**it).cmp(pool)).is_ok() || routed.any(|it| &**it == pool)
     }
 }
 

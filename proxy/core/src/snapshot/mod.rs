@@ -103,6 +103,14 @@ impl Snapshot {
             .map(|tenant| &**tenant)
     }
 
+    /// Each once.
+    pub fn unloaded_policies(&self) -> impl Iterator<Item = &CompiledPolicy> {
+        let chains = self.tenants.iter().flat_map(|tenant| &tenant.chain);
+        let own = chains.filter(|policy| policy.owner.is_some());
+        let all = self.platform.iter().chain(own).map(|policy| &**policy);
+        all.filter(|policy| policy.program.is_none())
+    }
+
     pub fn gated_names(&self) -> Vec<ConfigName> {
         let mut names: Vec<ConfigName> = self
             .gates
@@ -125,19 +133,21 @@ pub struct Gated {
 impl Gated {
     /// Whether the gates stop this client, whatever it asks.
     pub fn stops_client(&self, client: &Client) -> bool {
-        for access in &self.withdrawn {
-            let is_stopped = match access {
-                Access::Tenant => true,
-                Access::Address(prefix) => prefix.contains(client.destination.ip()),
-                Access::Clients(prefix) => prefix.contains(client.source.ip()),
-                // These sort last.
-                Access::Pool(_) | Access::Zone(_) => break,
-            };
-            if is_stopped {
-                return true;
+        // Narrowing a list of clients can leave very many gates, so they are not gone through.
+        let holds = |access: fn(Prefix) -> Access, address| {
+            let mut prefixes = Prefix::all_containing(address);
+            prefixes.any(|it| self.withdrawn.binary_search(&access(it)).is_ok())
+        };
+        let is_stopped = match self.withdrawn.first() {
+            Some(Access::Tenant) => true,
+            Some(Access::Address(_) | Access::Clients(_)) => {
+                holds(Access::Address, client.destination.ip())
+                    || holds(Access::Clients, client.source.ip())
             }
-        }
-        self.by_hand
+            // These sort last.
+            Some(Access::Pool(_) | Access::Zone(_)) | None => false,
+        };
+        is_stopped || self.by_hand
     }
 
     /// Whether the gates stop the route that has this key, in whatever spelling they hold it.
@@ -222,6 +232,13 @@ pub struct CompiledPolicy {
 }
 
 impl CompiledPolicy {
+    pub fn describe(&self) -> String {
+        match &self.owner {
+            Some(tenant) => format!("policy {} of tenant {tenant}", self.config.name),
+            None => format!("policy {}", self.config.name),
+        }
+    }
+
     pub fn has_joined_hook(&self) -> bool {
         self.program.as_ref().is_some_and(|it| it.has_joined_hook)
     }

@@ -14,9 +14,10 @@ pub use self::journal::{HistoryEntry, HistoryText};
 pub(super) use self::kept::Kept;
 use super::file_header::{add_header, check_header};
 use super::gates::GateTable;
+use super::runtime::FileSource;
 use super::versions::Versions;
 use crate::digest::Digest;
-use crate::rules::{NoFiles, ParsedRules, RuleSet};
+use crate::rules::{ParsedRules, RuleSet};
 
 pub const RULES: &str = "rules.retained";
 pub const GATES: &str = "gates";
@@ -44,6 +45,10 @@ pub trait Disk {
     /// Gives a file that will never be written again a second name, which must be free.
     fn link(&mut self, from: &str, to: &str) -> io::Result<()>;
     fn sync(&mut self, name: &str) -> io::Result<()>;
+    /// Syncs each of them, in any order.
+    fn sync_each(&mut self, names: &[String]) -> io::Result<()> {
+        names.iter().try_for_each(|name| self.sync(name))
+    }
     /// Makes all creations, renames and removals durable.
     fn sync_names(&mut self) -> io::Result<()>;
     /// Gives the file `from` the name `to`, in one step. A file that had that name takes `from`,
@@ -183,7 +188,7 @@ impl<D: Disk> Store<D> {
             .ok_or_else(|| unusable("no text"))?;
         let versions =
             serde_json::from_str(versions).map_err(|error| unusable(&error.to_string()))?;
-        let parsed = ParsedRules::read(RULES, json, &mut NoFiles)
+        let parsed = ParsedRules::read_retained(RULES, json)
             .map_err(|diagnostics| unusable(&diagnostics[0].cause))?;
         if let Some(error) = parsed.diagnostics.first() {
             return Err(unusable(&error.cause));
@@ -255,11 +260,28 @@ impl<D: Disk> Store<D> {
         self.stored.difference(in_use).copied().collect()
     }
 
-    pub(super) fn save_file(&mut self, digest: Digest, bytes: &[u8]) -> io::Result<()> {
-        let next = format!("{MODULES}/next");
-        self.write_new(&next, bytes)?;
-        self.disk.swap(&next, &module_name(&digest))?;
-        self.stored.insert(digest);
+    /// Saves the files that it lacks. All are written before any is synced, so that many small ones
+    /// share the disk's flushes. [`Self::remove_unused`] clears up after a failure.
+    pub(super) fn save_files(
+        &mut self,
+        wanted: &BTreeSet<Digest>,
+        files: FileSource<'_>,
+    ) -> io::Result<()> {
+        let lacking: Vec<Digest> = wanted.difference(&self.stored).copied().collect();
+        let staged: Vec<String> = lacking.iter().map(|it| module_name(it) + ".next").collect();
+        for (digest, name) in lacking.iter().zip(&staged) {
+            let Some(bytes) = files(digest) else {
+                return Err(io::Error::other(format!("{digest} was not uploaded")));
+            };
+            // As in `write_new`.
+            self.disk.remove(name)?;
+            self.disk.write(name, &bytes)?;
+        }
+        self.disk.sync_each(&staged)?;
+        for (digest, name) in lacking.into_iter().zip(&staged) {
+            self.disk.swap(name, &module_name(&digest))?;
+            self.stored.insert(digest);
+        }
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use namegate_core::digest::Digest;
 use namegate_core::document;
 use namegate_core::rules::{
@@ -73,9 +73,9 @@ impl PoolLoader {
     }
 
     pub fn keep_only(&mut self, rule_sets: &[&RuleSet]) {
-        let pools = || rule_sets.iter().flat_map(|rules| rules.pools.values());
-        self.trust
-            .retain(|ca, _| pools().any(|pool| pool.tls.ca == *ca));
+        let pools = rule_sets.iter().flat_map(|rules| rules.pools.values());
+        let trusted: HashSet<_> = pools.map(|pool| pool.tls.ca).collect();
+        self.trust.retain(|ca, _| trusted.contains(ca));
         if let Some((resolver, _)) = &self.resolver {
             let names = rule_sets.iter().flat_map(|rules| resolver::names_in(rules));
             resolver.keep_only(&names.collect());

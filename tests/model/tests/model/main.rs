@@ -6,11 +6,13 @@ mod cache;
 mod chains;
 #[path = "../../../fuzz/src/lib.rs"]
 mod checks;
+mod documents;
 mod layers;
 mod limits;
 mod neighbours;
 mod parsers;
 mod policy_inputs;
+mod prefixes;
 mod readiness;
 mod reconcile;
 mod relay;

@@ -4,6 +4,7 @@ mod direct;
 mod examples;
 mod loops;
 mod sequences;
+mod tenants;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -16,7 +16,6 @@ mod tenant;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use files::{FileError, Files, NoFiles};
-use hashbrown::HashSet;
 pub(super) use names::labels;
 pub use patch::{Names, Patch};
 pub(super) use policy::{lists, module, settings, tenant_policies};
@@ -73,7 +72,20 @@ pub struct UnparsedFields {
 impl ParsedRules {
     /// Fails only if the text is unreadable: it does not parse, or lacks `tenants` or `[end]`.
     pub fn read(file: &str, text: &str, files: &mut dyn Files) -> Result<Self, Vec<Diagnostic>> {
-        let document = parse(file, text)?;
+        Self::from_document(parse(file, text)?, files)
+    }
+
+    /// For a set that was accepted once, and so is read however many values it has.
+    pub fn read_retained(file: &str, json: &str) -> Result<Self, Vec<Diagnostic>> {
+        let document = Document::parse_within(file, json, usize::MAX);
+        Self::from_document(document.map_err(|error| vec![error])?, &mut NoFiles)
+    }
+
+    fn from_document(
+        document: Document<'_>,
+        files: &mut dyn Files,
+    ) -> Result<Self, Vec<Diagnostic>> {
+        let file = document.file;
         if document.root.get("listen").is_some() && document.root.get("tenants").is_none() {
             let cause = "these are settings, not a rule set";
             let fix = "name the rule file here, and the settings with --config";
@@ -133,7 +145,7 @@ type RulesReader<'d, 'f> = Reader<'d, RulesContext<'f>>;
 pub(crate) struct RulesContext<'f> {
     files: &'f mut dyn Files,
     /// Every pool that is defined, even with mistakes.
-    pools: HashSet<ConfigName>,
+    pools: BTreeSet<ConfigName>,
     /// Of the pool that is being read.
     default_port: u16,
     /// Of the tenant that is being read.
@@ -144,7 +156,7 @@ impl<'f> RulesContext<'f> {
     fn new(files: &'f mut dyn Files) -> Self {
         Self {
             files,
-            pools: HashSet::new(),
+            pools: BTreeSet::new(),
             default_port: 0,
             unparsed: UnparsedFields::default(),
         }

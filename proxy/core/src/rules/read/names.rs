@@ -36,8 +36,7 @@ pub fn pool_name<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Op
     if let Some(found) = reader.context.pools.get(name) {
         return Some(found.clone());
     }
-    let mut known: Vec<&str> = reader.context.pools.iter().map(|pool| &**pool).collect();
-    known.sort_unstable();
+    let known = reader.context.pools.iter().map(|pool| &**pool);
     let nearest = reader.suggest(name, known);
     let fix = if Action::ALL.iter().any(|action| action.as_str() == name) {
         format!("write {{ action = {name:?} }}")

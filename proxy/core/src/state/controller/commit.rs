@@ -127,15 +127,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             self.gates_unsaved = false;
         }
         self.store.reserve_gate_space(&self.gates, rules)?;
-        for &digest in in_use {
-            if self.store.has_file(&digest) {
-                continue;
-            }
-            let Some(bytes) = files(&digest) else {
-                return Err(io::Error::other(format!("{digest} was not uploaded")));
-            };
-            self.store.save_file(digest, &bytes)?;
-        }
+        self.store.save_files(in_use, files)?;
         self.store.stage_rules(contents)?;
         self.store.swap_rules()
     }
