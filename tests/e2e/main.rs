@@ -24,6 +24,7 @@ mod policy_follow_ups;
 mod policy_kit;
 mod proxy_in;
 mod readiness;
+mod released_api;
 mod resolvers;
 mod retained;
 mod reverse_zones;

@@ -422,3 +422,22 @@ fn a_large_set_keeps_its_gates_file_small_and_can_still_be_gated_whole_on_a_full
     assert_eq!(status["gated"].as_array().unwrap().len(), 8000);
     assert_eq!(status["gates"][0]["access"], json!({ "pool": "main" }));
 }
+
+#[test]
+fn on_a_full_file_system_the_history_makes_way_for_a_withdrawal_and_for_nothing_less() {
+    let settings = format!("{ON_SMALL_DISK}\nhistory = {{ rule_sets = 0 }}");
+    let rules =
+        |label: u8| many_tenants(100, json!({ "labels": { "revision": label.to_string() } }));
+    let mut proxy = Proxy::prepare(&settings, &rules(0));
+    let inside = on_small_disk(&mut proxy);
+    inside.run("rm disk/filler");
+    for label in 1..15 {
+        proxy.apply(&rules(label), "applied");
+    }
+    inside.run("! cat /dev/zero >disk/filler");
+    proxy.apply(&rules(15), "rejected");
+    assert_eq!(
+        proxy.http("DELETE", "/v1/tenants/t2", "").1["outcome"],
+        "applied"
+    );
+}

@@ -265,8 +265,8 @@ fn a_gate_does_not_wait_for_an_apply_and_outlasts_its_end_or_a_kill() {
         } else {
             pipe.write_all(next.as_bytes()).unwrap();
             drop(pipe);
-            assert_eq!(proxy.get("/v1/history")["changes"][0]["source"], "gate");
         }
+        assert_has(&proxy.get("/v1/history").to_string(), &["gated by hand"]);
         assert_eq!(
             [ACME, NOBODY].map(|it| proxy.ask(it, "a.test").rcode()),
             [SERVFAIL, NOERROR]

@@ -37,6 +37,8 @@ fn small_rules(backend: SocketAddr) -> Value {
 
 fn start(harness: &Harness, rules: &Value) -> anyhow::Result<Subject> {
     let mut subject = harness.prepare_namegate(Udp, 2, rules)?;
+    // 1 GiB: past it the process aborts, and so ends the run.
+    subject.ulimit = Some("-d 1048576".into());
     harness.start_namegate(&mut subject, 2)?;
     Ok(subject)
 }

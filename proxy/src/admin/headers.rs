@@ -76,8 +76,11 @@ impl<S: Sync> FromRequestParts<S> for Sender {
         let reason = reason.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         let actor = match parts.extensions.get() {
             Some(&Peer(Some(uid))) => {
-                let name = off_thread(move || crate::sys::user_name(uid)).await;
-                name.unwrap_or_else(|| format!("uid {uid}"))
+                // It may ask a directory service, and so block.
+                match off_thread(move || uzers::get_user_by_uid(uid)).await {
+                    Some(user) => user.name().to_string_lossy().into_owned(),
+                    None => format!("uid {uid}"),
+                }
             }
             _ => "unknown".into(),
         };

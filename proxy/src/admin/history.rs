@@ -13,7 +13,7 @@ query_parameters! {
     struct HistoryParameters {
         /// At most this many changes. Default: all that are kept.
         limit: Option<u64>,
-        /// Only the changes that name this tenant.
+        /// Only the changes that name this tenant, or whose list of changes is cut short.
         tenant: Option<String>,
     }
 }
@@ -25,7 +25,9 @@ pub(super) async fn get_history(State(state): Admin, parameters: HistoryParamete
     let subject = parameters.tenant.map(|name| format!("tenant {name}"));
     let is_wanted = move |entry: &HistoryEntry| {
         subject.as_ref().is_none_or(|subject| {
-            entry.source == *subject || entry.changes.iter().any(|it| it.subject == *subject)
+            entry.source == *subject
+                || entry.more_changes > 0
+                || entry.changes.iter().any(|it| it.subject == *subject)
         })
     };
     let limit = parameters.limit.map_or(usize::MAX, |it| it as usize);

@@ -72,7 +72,7 @@ query_parameters! {
 
 query_parameters! {
     struct UngateParameters {
-        /// Lift only the gates that failed changes left, and none that was set by hand.
+        /// Lift only the gates that failed changes to single tenants left.
         failed_only: bool,
     }
 }

@@ -107,7 +107,7 @@ Examples:
     /// Lift all of one tenant's gates
     Ungate {
         tenant: String,
-        /// Lift only those that failed changes left, and none that was set by hand
+        /// Lift only those that failed changes to single tenants left
         #[arg(long)]
         failed_only: bool,
         #[command(flatten)]

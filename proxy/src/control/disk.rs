@@ -4,6 +4,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use namegate_core::state::{Disk, HISTORY, MODULES};
@@ -55,7 +56,14 @@ impl StateDir {
             .with_context(|| format!("cannot create the state directory {path}"))?;
         let directory = File::open(&self.0)
             .with_context(|| format!("cannot open the state directory {path}"))?;
-        match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
+        let try_lock = || flock(&directory, FlockOperation::NonBlockingLockExclusive);
+        // If the last process was killed as it started a compiler, that child has the lock until
+        // its `exec`.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while try_lock() == Err(Errno::WOULDBLOCK) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        match try_lock() {
             Err(Errno::WOULDBLOCK) => bail!(FixableError::new(
                 format!("another namegate uses the state directory {path}"),
                 "stop it first; only `namegate run --takeover` can start beside it",

@@ -44,8 +44,18 @@ pub(super) struct EarlyGates {
 struct State {
     store: Store<StateDir>,
     unadopted: Vec<EarlyGate>,
-    /// What the file holds, if there may be one.
-    in_file: Option<GateTable>,
+    /// What the file may hold.
+    in_file: GateTable,
+}
+
+impl State {
+    fn unadopted_gates(&self) -> GateTable {
+        let mut gates = GateTable::default();
+        for gate in &self.unadopted {
+            gates.gate_by_hand(gate.tenant.clone(), gate.id.clone());
+        }
+        gates
+    }
 }
 
 impl EarlyGates {
@@ -57,7 +67,7 @@ impl EarlyGates {
     ) -> Self {
         let store = Store::new(directory);
         // An earlier process may have left some, which the control thread restores.
-        let in_file = store.load_early_gates().ok();
+        let in_file = store.load_early_gates().unwrap_or_default();
         Self {
             rules,
             workers,
@@ -65,7 +75,7 @@ impl EarlyGates {
             state: Mutex::new(State {
                 store,
                 unadopted: Vec::new(),
-                in_file: in_file.filter(|gates| *gates != GateTable::default()),
+                in_file,
             }),
         }
     }
@@ -83,12 +93,11 @@ impl EarlyGates {
         let tenant = snapshot.tenants.named(name).filter(|_| ticket.take())?;
         let id = tenant.config.id.clone();
         let tenant = tenant.name.clone();
-        let in_file = state.in_file.get_or_insert_default();
-        in_file.gate_by_hand(tenant.clone(), id.clone());
+        state.in_file.gate_by_hand(tenant.clone(), id.clone());
         let ticket = ticket.clone();
         state.unadopted.push(EarlyGate { ticket, tenant, id });
         self.publish_locked(state, snapshot).ok()?;
-        state.store.save_early_gates(state.in_file.as_ref()?).ok()?;
+        state.store.save_early_gates(&state.in_file).ok()?;
         Some(self.rules.load().gated_names())
     }
 
@@ -103,21 +112,24 @@ impl EarlyGates {
     }
 
     /// For the control thread, whenever all of its gates are on disk.
-    pub fn remove_file_if_adopted(&self) {
-        let mut state = self.state.lock();
-        if state.in_file.is_some()
-            && state.unadopted.is_empty()
-            && state.store.remove_early_gates().is_ok()
-        {
-            state.in_file = None;
+    pub fn forget_adopted(&self) {
+        let state = &mut *self.state.lock();
+        let left = state.unadopted_gates();
+        if left == state.in_file {
+            return;
+        }
+        let written = if state.unadopted.is_empty() {
+            state.store.remove_early_gates()
+        } else {
+            state.store.save_early_gates(&left)
+        };
+        if written.is_ok() {
+            state.in_file = left;
         }
     }
 
     fn publish_locked(&self, state: &State, mut snapshot: Arc<Snapshot>) -> Result<(), String> {
-        let mut gates = GateTable::default();
-        for gate in &state.unadopted {
-            gates.gate_by_hand(gate.tenant.clone(), gate.id.clone());
-        }
+        let gates = state.unadopted_gates();
         for slot in gates.for_snapshot(&snapshot).into_keys() {
             let gated = Arc::make_mut(&mut snapshot).gates.entry(slot);
             gated.or_default().by_hand = true;

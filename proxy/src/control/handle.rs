@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use namegate_core::diagnostic::printable;
 use namegate_core::digest::Digest;
 use namegate_core::reconcile::{
     Author, GateAction, Paused, Request, RuleFileState, SetGateError, Summary,
@@ -43,6 +44,23 @@ impl ControlHandle {
     }
 
     pub async fn set_gate(
+        &self,
+        tenant: String,
+        action: GateAction,
+        author: Author,
+    ) -> Result<GateReport, SetGateError> {
+        let report = self.change_gate(tenant, action, author.clone()).await?;
+        tracing::warn!(
+            tenant = %printable(&report.tenant),
+            gated = action == GateAction::Gate,
+            actor = %printable(&author.actor),
+            reason = author.reason.as_deref().map(printable),
+            "gate changed by hand"
+        );
+        Ok(report)
+    }
+
+    async fn change_gate(
         &self,
         tenant: String,
         action: GateAction,
@@ -118,7 +136,7 @@ impl ControlHandle {
 
         let command = with_reply(reply);
         if command.is_urgent() {
-            self.urgent.0.fetch_add(1, Relaxed);
+            self.urgent.0.lock().push_back(Instant::now());
         }
         let _ = self.commands.send(command);
         async {
@@ -163,13 +181,13 @@ impl Command {
     }
 }
 
-/// Counts the urgent commands that were sent and not yet received.
+/// When each urgent command that has yet to be received was sent.
 #[derive(Clone, Default)]
-pub(super) struct UrgentCommands(Arc<AtomicUsize>);
+pub(super) struct UrgentCommands(Arc<Mutex<VecDeque<Instant>>>);
 
 impl UrgentCommands {
-    pub fn are_waiting(&self) -> bool {
-        self.0.load(Relaxed) > 0
+    pub fn longest_wait(&self) -> Option<Duration> {
+        self.0.lock().front().map(Instant::elapsed)
     }
 }
 
@@ -207,7 +225,7 @@ impl Inbox {
             None => self.commands.recv_timeout(timeout)?,
         };
         if command.is_urgent() {
-            self.urgent.0.fetch_sub(1, Relaxed);
+            self.urgent.0.lock().pop_front();
         }
         Ok(command)
     }

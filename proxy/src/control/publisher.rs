@@ -13,8 +13,8 @@ use super::resources::ResourceLoader;
 
 /// How long compiling may keep a withdrawal, or any later change, waiting.
 const COMPILE_LIMIT: Duration = Duration::from_secs(1);
-/// The same for a retry, which may come again and again.
-const RETRY_LIMIT: Duration = Duration::from_millis(100);
+/// What every attempt gets, whatever waits. A retry, which may come again and again, gets no more.
+const LEAST_TURN: Duration = Duration::from_millis(100);
 
 pub(super) struct Publisher {
     loader: ResourceLoader,
@@ -46,14 +46,17 @@ impl Runtime for Publisher {
         deadline: CompileDeadline,
     ) -> Result<Prepared, Interrupted> {
         let started = Instant::now();
-        let has_time = || started.elapsed() < COMPILE_LIMIT;
-        let keep_going = || match deadline {
-            CompileDeadline::Restore => true,
-            CompileDeadline::Full => !self.urgent_commands.are_waiting() || has_time(),
-            CompileDeadline::Retry => {
-                !self.urgent_commands.are_waiting() || started.elapsed() < RETRY_LIMIT
+        let keep_going = || {
+            // Counted from the command's arrival, so that slow changes before it do not add up.
+            let waited = self.urgent_commands.longest_wait();
+            let has_time = waited.is_none_or(|waited| waited < COMPILE_LIMIT);
+            let is_new = started.elapsed() < LEAST_TURN;
+            match deadline {
+                CompileDeadline::Restore => true,
+                CompileDeadline::Full => is_new || has_time,
+                CompileDeadline::Retry => is_new || waited.is_none(),
+                CompileDeadline::Brief => is_new || (has_time && started.elapsed() < COMPILE_LIMIT),
             }
-            CompileDeadline::Brief => has_time(),
         };
         self.loader.load(file, rules, excused, files, &keep_going)
     }

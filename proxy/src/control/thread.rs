@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use namegate_core::diagnostic::{Diagnostic, printable};
-use namegate_core::reconcile::{
-    self, GateAction, Paused, Reconciler, Request, SetGateError, Start,
-};
+use namegate_core::diagnostic::Diagnostic;
+use namegate_core::reconcile::{self, Paused, Reconciler, Request, SetGateError, Start};
 use namegate_core::state::{Controller, CorruptState, Report};
 use namegate_core::time::Time;
 use namegate_sandbox::ModuleCache;
@@ -234,7 +232,7 @@ impl ControlThread {
     fn settle(&self) {
         let summary = self.reconciler.summary();
         if summary.is_saved {
-            self.early_gates.remove_file_if_adopted();
+            self.early_gates.forget_adopted();
         }
         self.inbox.set_summary(summary);
     }
@@ -250,13 +248,6 @@ impl ControlThread {
             Some(gate) => self.reconciler.adopt_gate(&gate.tenant, gate.id, &author)?,
             None => self.reconciler.set_gate(&tenant, action, &author)?,
         }
-        tracing::warn!(
-            tenant = %printable(&tenant),
-            gated = action == GateAction::Gate,
-            actor = %printable(&author.actor),
-            reason = author.reason.as_deref().map(printable),
-            "gate changed by hand"
-        );
         Ok(GateReport {
             tenant,
             gated: self.reconciler.snapshot().gated_names(),

@@ -13,7 +13,6 @@ mod portable;
 #[cfg(target_os = "linux")]
 mod sender;
 mod spare;
-mod users;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -28,7 +27,6 @@ pub use portable::*;
 pub use sender::*;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-pub use users::user_name;
 
 /// How many datagrams one system call moves.
 pub const BATCH: usize = 64;

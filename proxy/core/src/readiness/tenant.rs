@@ -145,7 +145,7 @@ fn questions<'a>(
     for pool in granted.filter(|pool| pool.config.required).take(MAX_POOLS) {
         let health_name = pool.config.health.name.iter();
         let routes = tenant.config.routes.iter().rev();
-        let zones = routes.filter(|(_, route)| route.pool() == Some(&pool.name));
+        let zones = routes.filter(|(_, route)| route.pools().any(|it| *it == pool.name));
         let questions: Vec<_> = health_name
             .map(|name| question(name.clone(), rtype::A))
             .chain(zones.map(|(zone, _)| question(probe_zone(zone), rtype::SOA)))

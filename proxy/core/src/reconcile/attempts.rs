@@ -1,14 +1,16 @@
 //! The life of a job: its first attempt, its retries, and its end.
 
+use std::collections::BTreeSet;
+
 use super::environment::Environment;
 use super::job::{Job, Work};
-use super::request::{Author, Change, Request, tenant_digest};
+use super::request::{Author, Change, Request, TenantLock, tenant_digest};
 use super::source::Contents;
 use super::{Reconciler, lacks_resources, record};
 use crate::diagnostic::Diagnostic;
 use crate::rules::{Names, ParsedRules, Patch};
 use crate::state::{
-    ApplyOutcome, CompileDeadline, Disk, HistoryEntry, Options, Report, Runtime, Tried,
+    ApplyOutcome, CompileDeadline, Disk, Gate, HistoryEntry, Options, Report, Runtime, Tried,
 };
 
 impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
@@ -77,7 +79,11 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
             max_withdrawals: (request.options.max_withdrawals).or(self.config.max_withdrawals),
             ..request.options
         };
+        let lock = (request.change.tenant())
+            .filter(|_| request.precondition.is_set())
+            .map(|tenant| TenantLock::new(self.controller.snapshot(), tenant));
         Ok(Job {
+            lock,
             name,
             work,
             options,
@@ -127,6 +133,9 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
             self.retry_timer.hurry();
         }
         let is_rule_file = matches!(&job.work, Work::Whole(whole) if whole.rule_file.is_some());
+        if is_rule_file && !report.was_judged() {
+            self.pending.detach_from_rule_file();
+        }
         if report.was_judged() || is_rule_file {
             self.finish_or_keep(job, &report);
         }
@@ -170,12 +179,23 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         let Some(mut job) = self.pending.take_due() else {
             return;
         };
-        let report = match job.read_named_files(&self.environment) {
-            Ok(()) => self.attempt(&mut job),
-            Err(errors) => {
-                let outcome = ApplyOutcome::Rejected;
+        let active = self.controller.snapshot();
+        let refusal = if job.lock.as_ref().is_some_and(|lock| !lock.holds(active)) {
+            let cause = "the tenant changed while this waited for a retry";
+            let fix = "read it again, and redo the change on it";
+            Some((
+                ApplyOutcome::Conflict,
+                vec![Diagnostic::new(&job.name, 0, cause, fix)],
+            ))
+        } else {
+            let errors = job.read_named_files(&self.environment).err();
+            errors.map(|errors| (ApplyOutcome::Rejected, errors))
+        };
+        let report = match refusal {
+            Some((outcome, errors)) => {
                 self.refuse(&job.name, &job.author, outcome, errors, job.options)
             }
+            None => self.attempt(&mut job),
         };
         self.finish_or_keep(job, &report);
     }
@@ -278,24 +298,31 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
         if !report.outcome.is_success() {
             return;
         }
-        let snapshot = self.controller.snapshot();
-        let gated = (names.tenants.iter())
-            .filter_map(|name| Some((name, snapshot.gates.get(&snapshot.tenants.slot_of(name)?)?)));
-        for (name, gated) in gated.take(MAX_WARNINGS) {
-            if !gated.withdrawn.is_empty() {
-                report.warnings.push(format!(
-                    "tenant {name} is still gated, since a change that withdrew from it failed. If \
-                     that withdrawal is no longer meant, end it with DELETE \
-                     /v1/tenants/{name}/gate?failed_only=true, or `namegate ungate --failed-only \
-                     {name}`."
-                ));
-            }
-            if gated.by_hand {
-                report.warnings.push(format!(
-                    "tenant {name} is still gated by hand. Whoever did that ends it with `namegate \
-                     ungate {name}`."
-                ));
-            }
-        }
+        let warnings: BTreeSet<String> = (self.controller.gates().gates())
+            .filter(|gate| names.tenants.contains(&gate.withdrawal.tenant))
+            .filter(|gate| report.gated.contains(&gate.withdrawal.tenant))
+            .take(MAX_WARNINGS)
+            .map(|gate| still_gated(&gate))
+            .collect();
+        report.warnings.extend(warnings);
+    }
+}
+
+fn still_gated(gate: &Gate) -> String {
+    let name = &gate.withdrawal.tenant;
+    match gate.version {
+        None => format!(
+            "tenant {name} is still gated by hand. Whoever did that ends it with `namegate ungate \
+             {name}`."
+        ),
+        Some(_) if gate.of_tenant_change => format!(
+            "tenant {name} is still gated, since a change that withdrew from it failed. If that \
+             withdrawal is no longer meant, end it with DELETE \
+             /v1/tenants/{name}/gate?failed_only=true, or `namegate ungate --failed-only {name}`."
+        ),
+        Some(version) => format!(
+            "tenant {name} is still gated, since a whole rule set that withdrew from it failed. \
+             Whoever sent that ends it with a version above {version}, or `namegate ungate {name}`."
+        ),
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use super::environment::Environment;
-use super::request::Author;
+use super::request::{Author, TenantLock};
 use super::source::{Contents, Source};
 use crate::diagnostic::Diagnostic;
 use crate::rules::{Names, ParsedRules, Patch, RuleSet};
@@ -16,6 +16,8 @@ pub(super) struct Job {
     pub work: Work,
     pub options: Options,
     pub author: Author,
+    /// Set if it was sent to one tenant on a condition.
+    pub lock: Option<TenantLock>,
     /// Its files. Uploads expire, so a job keeps its own hold on them.
     pub contents: Contents,
     /// Set if this job counts as a try of the rule file. A push of that file does too.
@@ -95,7 +97,7 @@ impl Job {
         {
             let source = Source::from_text(environment.files(), path, text.clone());
             self.contents = source.contents;
-            self.file_hash = Some(source.written.fingerprint());
+            self.file_hash = self.file_hash.map(|_| source.written.fingerprint());
             whole.parsed = source.parsed?;
         }
         Ok(())

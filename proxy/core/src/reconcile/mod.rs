@@ -74,7 +74,7 @@ pub struct Paused;
 pub enum GateAction {
     Gate,
     Ungate,
-    /// Lifts the gates that failed changes left, and none that was set by hand.
+    /// Lifts only the gates that failed changes to single tenants left.
     UngateFailed,
 }
 
@@ -290,6 +290,13 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
     /// The state directory is this process's to write now. Gives the rule file's report.
     fn take_charge(&mut self) -> Option<Report> {
         self.controller.keep_rule_sets(self.config.kept_rule_sets);
+        let author = Author {
+            actor: "unknown".into(),
+            reason: None,
+        };
+        for tenant in self.controller.take_unrecorded_gates() {
+            self.record_gate(&tenant, GateAction::Gate, &author);
+        }
         self.apply_rule_file()
     }
 

@@ -13,7 +13,7 @@ use crate::state::Fingerprint;
 const MAX_PARTS: usize = 256;
 
 /// At most one is a whole set. That one was offered before the others, and no two of the others
-/// share a name, so they may succeed in any order.
+/// share a name. So they may succeed in any order, as far as their locks allow.
 #[derive(Default)]
 pub(super) struct PendingJobs {
     /// In the order of their next tries.
@@ -84,6 +84,13 @@ impl PendingJobs {
 
     pub fn cancel_rule_file(&mut self) {
         self.keep(|job| job.file_hash.is_none());
+    }
+
+    /// The rule file has other text now. Its earlier text is still owed, but is no try of the file.
+    pub fn detach_from_rule_file(&mut self) {
+        for job in &mut self.jobs {
+            job.file_hash = None;
+        }
     }
 
     /// A later change to `names` was judged, so earlier changes to them alone are no longer wanted.

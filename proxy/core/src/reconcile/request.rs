@@ -77,9 +77,13 @@ pub enum Tags {
 }
 
 impl Precondition {
+    pub(super) fn is_set(&self) -> bool {
+        self.if_match.is_some() || self.if_none_match.is_some()
+    }
+
     /// A request to one `tenant` may name that tenant's digest as well as the whole set's.
     pub(super) fn check(&self, active: &Snapshot, tenant: Option<&str>) -> Result<(), ParseError> {
-        if self.if_match.is_none() && self.if_none_match.is_none() {
+        if !self.is_set() {
             return Ok(());
         }
         let (subject, own_digest) = match tenant {
@@ -115,6 +119,26 @@ impl Precondition {
             (Tags::Digests(digests), Some(digest)) => digests.contains(&digest),
             _ => false,
         })
+    }
+}
+
+/// A tenant as it was when a precondition held. A retry needs it to be so still, whatever happened
+/// to other tenants.
+pub(super) struct TenantLock {
+    tenant: String,
+    digest: Option<Digest>,
+}
+
+impl TenantLock {
+    pub fn new(active: &Snapshot, tenant: &str) -> Self {
+        Self {
+            tenant: tenant.into(),
+            digest: tenant_digest(active, tenant),
+        }
+    }
+
+    pub fn holds(&self, active: &Snapshot) -> bool {
+        tenant_digest(active, &self.tenant) == self.digest
     }
 }
 

@@ -63,6 +63,7 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
             }),
             options,
             author: Author::rule_file(),
+            lock: None,
             contents: source.contents,
             file_hash: Some(hash),
         };

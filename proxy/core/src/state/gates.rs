@@ -17,12 +17,22 @@ pub struct Gate {
     pub withdrawal: Withdrawal,
     /// The version of the apply that failed. A gate set by hand has none.
     pub version: Option<u64>,
+    /// Only changes to single tenants left it, and no whole rule set did.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub of_tenant_change: bool,
+}
+
+/// The changes that left a gate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Failure {
+    version: u64,
+    of_tenant_change: bool,
 }
 
 /// What must be written even when the disk is full.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GateTable {
-    withdrawn: BTreeMap<Withdrawal, u64>,
+    withdrawn: BTreeMap<Withdrawal, Failure>,
     by_hand: BTreeSet<Withdrawal>,
     /// How the `rules` file was when it was last tried, so that a restart does not undo a later
     /// push.
@@ -74,8 +84,13 @@ impl Withdrawal {
 impl GateTable {
     pub fn add(&mut self, gate: Gate) {
         if let Some(version) = gate.version {
-            let known = self.withdrawn.entry(gate.withdrawal).or_default();
-            *known = version.max(*known);
+            let new = Failure {
+                version,
+                of_tenant_change: gate.of_tenant_change,
+            };
+            let known = self.withdrawn.entry(gate.withdrawal).or_insert(new);
+            known.version = known.version.max(version);
+            known.of_tenant_change &= new.of_tenant_change;
         } else {
             self.by_hand.insert(gate.withdrawal);
         }
@@ -93,17 +108,22 @@ impl GateTable {
         let withdrawn = self
             .withdrawn
             .iter()
-            .map(|(withdrawal, version)| (withdrawal, Some(*version)));
+            .map(|(withdrawal, failure)| (withdrawal, Some(*failure)));
         let all = withdrawn.chain(self.by_hand.iter().map(|withdrawal| (withdrawal, None)));
-        all.map(|(withdrawal, version)| Gate {
+        all.map(|(withdrawal, failure)| Gate {
             withdrawal: withdrawal.clone(),
-            version,
+            version: failure.map(|it| it.version),
+            of_tenant_change: failure.is_some_and(|it| it.of_tenant_change),
         })
     }
 
     /// A rule set below this version is from before some withdrawal.
     pub fn highest_version(&self) -> u64 {
-        self.withdrawn.values().copied().max().unwrap_or(0)
+        self.withdrawn
+            .values()
+            .map(|it| it.version)
+            .max()
+            .unwrap_or(0)
     }
 
     /// The highest version among the withdrawals that `rules` carries out.
@@ -112,7 +132,7 @@ impl GateTable {
             .withdrawn
             .iter()
             .filter(|(withdrawal, _)| !is_still_granted(withdrawal, rules));
-        carried_out.map(|(_, version)| *version).max().unwrap_or(0)
+        carried_out.map(|(_, it)| it.version).max().unwrap_or(0)
     }
 
     /// The withdrawals of failed applies that `rules` does not carry out.
@@ -124,8 +144,8 @@ impl GateTable {
     /// stated. Both come from the retained file, so a crash cannot part a rule set from the lifting
     /// of its gates.
     pub fn lift(&mut self, rules: &RuleSet, last_explicit: u64) {
-        self.withdrawn.retain(|withdrawal, version| {
-            last_explicit <= *version && is_still_granted(withdrawal, rules)
+        self.withdrawn.retain(|withdrawal, failure| {
+            last_explicit <= failure.version && is_still_granted(withdrawal, rules)
         });
     }
 
@@ -144,18 +164,21 @@ impl GateTable {
 
     pub fn reset_versions(&mut self, version: u64) {
         for known in self.withdrawn.values_mut() {
-            *known = version;
+            known.version = version;
         }
     }
 
-    /// Lifts the gates that failed applies left on a tenant, and none that was set by hand.
+    /// Lifts the gates that failed changes to this tenant left. One that was set by hand stays, and
+    /// so does one of a whole rule set, which someone else may have sent.
     pub fn ungate_failed(&mut self, tenant: &str) {
-        self.withdrawn
-            .retain(|withdrawal, _| &*withdrawal.tenant != tenant);
+        self.withdrawn.retain(|withdrawal, failure| {
+            &*withdrawal.tenant != tenant || !failure.of_tenant_change
+        });
     }
 
     pub fn ungate(&mut self, tenant: &str) {
-        self.ungate_failed(tenant);
+        self.withdrawn
+            .retain(|withdrawal, _| &*withdrawal.tenant != tenant);
         self.by_hand
             .retain(|withdrawal| &*withdrawal.tenant != tenant);
     }

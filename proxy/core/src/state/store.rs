@@ -103,6 +103,11 @@ fn module_name(digest: &Digest) -> String {
     format!("{MODULES}/{}", digest.hex())
 }
 
+pub(super) fn is_disk_full(error: &io::Error) -> bool {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded)
+}
+
 fn corrupt(file: &str, cause: impl Into<String>) -> CorruptState {
     CorruptState {
         file: file.into(),
@@ -275,7 +280,7 @@ impl<D: Disk> Store<D> {
             };
             // As in `write_new`.
             self.disk.remove(name)?;
-            self.disk.write(name, &bytes)?;
+            self.write_making_room(name, &bytes)?;
         }
         self.disk.sync_each(&staged)?;
         for (digest, name) in lacking.into_iter().zip(&staged) {

@@ -71,6 +71,7 @@ impl ResourceLoader {
 }
 
 /// Why a resource could not be loaded.
+#[derive(Clone)]
 enum ResourceError {
     /// Another try may succeed with no change to the rules.
     Transient(ParseError),

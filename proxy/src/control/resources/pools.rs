@@ -50,8 +50,19 @@ impl PoolLoader {
 
     pub fn load_all(&mut self, load: &mut Load<'_>) {
         self.look_up_new_hosts(load);
+        let mut keys = HashMap::new();
         for (name, pool) in &load.rules.pools {
-            for error in self.load_one(pool, load.files, &mut load.prepared.resources) {
+            let resources = &mut load.prepared.resources;
+            let key_error = pool.edns.as_ref().and_then(|option| {
+                let error = keys.entry(&option.key);
+                error
+                    .or_insert_with(|| self.load_key(&option.key, resources).err())
+                    .clone()
+            });
+            for error in key_error
+                .into_iter()
+                .chain(self.load_one(pool, load.files, resources))
+            {
                 let subject = format!("pool {name:?}");
                 if load.excused.pool(name) {
                     load.excuse(&subject, error);
@@ -99,6 +110,21 @@ impl PoolLoader {
         }
     }
 
+    /// After an error, the key's last good value serves on.
+    fn load_key(
+        &mut self,
+        name: &ConfigName,
+        resources: &mut Resources,
+    ) -> Result<(), ResourceError> {
+        let read = self
+            .read_key(name)
+            .map(|key| self.keys.insert(name.clone(), key));
+        if let Some(key) = self.keys.get(name) {
+            resources.keys.insert(name.clone(), key.clone());
+        }
+        read.map(drop)
+    }
+
     fn load_one(
         &mut self,
         pool: &Pool,
@@ -106,17 +132,6 @@ impl PoolLoader {
         resources: &mut Resources,
     ) -> Vec<ResourceError> {
         let mut errors = Vec::new();
-        if let Some(option) = &pool.edns {
-            match self.read_key(&option.key) {
-                Ok(key) => {
-                    self.keys.insert(option.key.clone(), key);
-                }
-                Err(error) => errors.push(error),
-            }
-            if let Some(key) = self.keys.get(&option.key) {
-                resources.keys.insert(option.key.clone(), key.clone());
-            }
-        }
         if pool.transport == BackendTransport::Tls {
             match self.load_trust(pool.tls.ca, files) {
                 Ok(trust) => {

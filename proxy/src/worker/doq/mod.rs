@@ -29,8 +29,8 @@ use crate::settings::Limits;
 const HANDSHAKES_BEFORE_RETRY: usize = 64;
 const MAX_INCOMING: usize = 4096;
 const RECEIVE_WINDOW: u32 = 256 << 10;
-/// Enough to see that a query is too large, and little more than a waiting stream is charged for.
-const STREAM_WINDOW: u32 = MAX_QUERY as u32 + 64;
+/// Lets a client finish sending a query that is somewhat too large, and so read its FORMERR.
+const STREAM_WINDOW: u32 = 2 * MAX_QUERY as u32;
 const SEND_WINDOW: u64 = 2 << 20;
 
 /// A connection on its way from the endpoint's worker to the one that will serve it.

@@ -205,7 +205,8 @@ impl Patch {
             _ => 0,
         };
         if !claimed.is_empty() {
-            let is_claimed = |prefix: &Prefix| overlaps_any(&claimed, prefix);
+            let is_claimed =
+                |prefix: &Prefix| !net::aggregate_overlapping(&claimed, prefix).is_empty();
             for (line, cause) in overlaps(rules, is_claimed, line_of).take(MAX_MISTAKES) {
                 report(line, cause, super::OVERLAP_FIX);
             }
@@ -284,11 +285,4 @@ fn replace<T>(map: &mut BTreeMap<ConfigName, Arc<T>>, entries: &Entries<T>) {
             None => map.remove(name),
         };
     }
-}
-
-/// `sorted` went through [`net::aggregate`].
-fn overlaps_any(sorted: &[Prefix], prefix: &Prefix) -> bool {
-    let after = sorted.partition_point(|known| known <= prefix);
-    let mut neighbours = sorted[after.saturating_sub(1)..].iter().take(2);
-    neighbours.any(|known| known.overlaps(prefix))
 }

@@ -123,6 +123,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
                 gates.add(Gate {
                     withdrawal: withdrawal.clone(),
                     version: Some(version),
+                    of_tenant_change: options.keep_version,
                 });
             }
         }

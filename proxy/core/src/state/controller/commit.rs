@@ -14,7 +14,7 @@ use crate::snapshot::{Resources, Snapshot};
 use crate::state::canonical::Canonical;
 use crate::state::report::{ApplyOutcome, Options, Report};
 use crate::state::runtime::{FileSource, Runtime};
-use crate::state::store::{Disk, HistoryEntry};
+use crate::state::store::{Disk, HistoryEntry, is_disk_full};
 use crate::state::versions::Digests;
 
 /// A rule set without errors, and all that it needs.
@@ -90,8 +90,15 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
                 self.store.keep_retained(outgoing, &retired, withdrawals);
             }
             let contents = canonical.file(&versions.to_line(), &self.canonical);
-            self.write_rules(&next.rules, &contents, &in_use, files)
-                .map_err(|error| vec![not_saved(&file, &error)])?;
+            while let Err(error) = self.write_rules(&next.rules, &contents, &in_use, files) {
+                // Only a withdrawal is worth more than the history.
+                let has_made_room = is_disk_full(&error)
+                    && !withdrawals.is_empty()
+                    && self.store.drop_oldest_log(contents.len());
+                if !has_made_room {
+                    return Err(vec![not_saved(&file, &error)]);
+                }
+            }
         }
         if let Err(error) = self.sync_and_publish(&file, &next) {
             if must_write {

@@ -46,6 +46,8 @@ pub struct Controller<D, R> {
     gates_unsaved: bool,
     /// A failed apply could not be taken off the disk again.
     rules_unsaved: bool,
+    /// The tenants that the last process gated during an apply, and did not live to record.
+    unrecorded_gates: Vec<ConfigName>,
 }
 
 impl<D: Disk, R: Runtime> Controller<D, R> {
@@ -55,7 +57,11 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         let mut store = Store::new(disk);
         let (retained, stored_gates) = store.load()?;
         let mut gates = stored_gates.clone();
+        let mut unrecorded_gates = Vec::new();
         for gate in store.load_early_gates()?.gates() {
+            if !stored_gates.gates().any(|known| known == gate) {
+                unrecorded_gates.push(gate.withdrawal.tenant.clone());
+            }
             gates.add(gate);
         }
         let mut snapshot = Snapshot::default();
@@ -79,6 +85,7 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             gates_unsaved: gates != stored_gates,
             gates,
             rules_unsaved: false,
+            unrecorded_gates,
         })
     }
 
@@ -130,6 +137,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
     /// Adds to the history. Call it after each [`Controller::apply_described`], even with nothing.
     pub fn record(&mut self, entries: &[HistoryEntry]) {
         self.store.record(entries);
+    }
+
+    pub fn take_unrecorded_gates(&mut self) -> Vec<ConfigName> {
+        std::mem::take(&mut self.unrecorded_gates)
     }
 
     pub fn is_history_saved(&self) -> bool {

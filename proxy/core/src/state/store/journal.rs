@@ -19,6 +19,8 @@ const OLDER_LOG: &str = "history/log.older";
 const NEXT_LINE: &str = "history/next";
 /// For each of the two logs, and for what waits in memory.
 const MAX_LOG_BYTES: usize = 4 << 20;
+/// A history that is smaller than this is not what fills a disk, and is never given up.
+const PROTECTED_BYTES: usize = 64 << 10;
 
 /// One change to the rules or to a gate.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -118,6 +120,20 @@ impl<D: Disk> Store<D> {
         {
             bytes -= oldest.len();
         }
+    }
+
+    /// Gives up the older part of the history, if all of it has the `bytes` that are needed. Gives
+    /// whether it did.
+    pub(in crate::state) fn drop_oldest_log(&mut self, bytes: usize) -> bool {
+        let mut logs = self.disk.list_history().unwrap_or_default();
+        logs.retain(|(name, _)| name == LOG || name == OLDER_LOG);
+        let has_enough =
+            logs.iter().map(|(_, size)| size).sum::<usize>() >= bytes.max(PROTECTED_BYTES);
+        let oldest = logs
+            .iter()
+            .map(|(name, _)| name)
+            .max_by_key(|name| *name == OLDER_LOG);
+        has_enough && oldest.is_some_and(|name| self.disk.remove(name).is_ok())
     }
 
     pub(in crate::state) fn is_history_saved(&self) -> bool {

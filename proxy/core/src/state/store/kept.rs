@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use super::{Disk, HISTORY, RULES, Store, module_name};
+use super::{Disk, HISTORY, RULES, Store, is_disk_full, module_name};
 use crate::digest::Digest;
 use crate::rules::{Access, RuleSet, Withdrawal};
 
@@ -124,12 +124,9 @@ impl<D: Disk> Store<D> {
         &mut self,
         step: impl Fn(&mut D) -> io::Result<()>,
     ) -> io::Result<()> {
-        use io::ErrorKind::{QuotaExceeded, StorageFull};
         loop {
             let result = step(&mut self.disk);
-            let is_full = (result.as_ref())
-                .is_err_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded));
-            if !is_full || !self.drop_oldest_kept() {
+            if !result.as_ref().is_err_and(is_disk_full) || !self.drop_oldest_kept() {
                 return result;
             }
         }

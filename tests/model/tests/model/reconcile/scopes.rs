@@ -1,6 +1,6 @@
 //! Changes to different tenants keep out of each other's way, and share commits.
 
-use namegate_core::reconcile::{Change, Config, Request, Start, Tags};
+use namegate_core::reconcile::{Author, Change, Config, GateAction, Request, Start, Tags};
 use namegate_core::state::ApplyOutcome::{Applied, Conflict, Gated, Rejected, Unchanged};
 use namegate_core::state::Report;
 use namegate_model::{Value, json, patched};
@@ -262,4 +262,47 @@ fn waiting_changes_end_as_they_would_one_by_one() {
             alone.serving().gated_names()
         );
     }
+}
+
+#[test]
+fn a_tenants_writer_cannot_lift_the_gate_of_a_whole_set() {
+    let mut node = with_pending_file(&without_globex(plain(2)));
+    let report = node.send(put("globex", json!({ "addresses": ["10.0.0.2"] })));
+    assert!(
+        report.warnings[0].contains("a whole rule set"),
+        "{report:?}"
+    );
+    node.restart();
+    (node.reconciler)
+        .set_gate("globex", GateAction::UngateFailed, &Author::default())
+        .unwrap();
+    mend(&mut node);
+    assert!(node.is_gated("globex"));
+}
+
+#[test]
+fn a_change_that_only_replaces_does_not_bring_back_a_tenant_that_went_while_it_waited() {
+    let mut node = with_pending_file(&without_globex(plain(2)));
+    node.machine.get().is_slow = true;
+    let mut replace = request(put("globex", slow(json!({ "addresses": ["10.0.0.2"] }))));
+    replace.precondition.if_match = Some(Tags::Any);
+    assert!(node.reconciler.apply(&replace).unwrap().retrying);
+    node.machine.get().lacks_key = false;
+    node.wait(10_000);
+    mend(&mut node);
+    assert!(!has(&node, "globex"));
+}
+
+#[test]
+fn a_file_that_was_over_the_limit_stays_tried_when_its_earlier_text_applies() {
+    let mut node = with_pending_file(&plain(2));
+    node.config.max_withdrawals = Some(0);
+    node.restart();
+    node.machine.write(RULE_FILE, without_globex(plain(3)));
+    node.reconciler.reload().unwrap();
+    mend(&mut node);
+    assert_eq!(node.revision(), 2);
+    node.config.max_withdrawals = None;
+    node.restart();
+    assert_eq!(node.revision(), 2);
 }
