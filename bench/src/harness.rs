@@ -230,6 +230,29 @@ impl Harness {
         Ok(Some(subject))
     }
 
+    /// One server of a cluster, whose servers meet at the ports `routes`. It may use both cores.
+    pub fn nats(&self, program: &Path, routes: &[u16], index: usize) -> anyhow::Result<Subject> {
+        let mut subject = Subject::new(&std::env::temp_dir(), Transport::Tcp)?;
+        let route = |port: &u16| format!("nats://127.0.0.1:{port}");
+        let config = json!({
+            "server_name": format!("nats-{index}"),
+            "listen": format!("127.0.0.1:{}", subject.port),
+            "jetstream": { "store_dir": "store", "sync_interval": "always" },
+            "cluster": {
+                "name": "bench",
+                "listen": format!("127.0.0.1:{}", routes[index]),
+                "routes": routes.iter().map(route).collect::<Vec<_>>(),
+            },
+        });
+        subject.write("nats.conf", format!("{config:#}"))?;
+        machine::pin(&[self.cores.subject, self.cores.load])
+            .and_then(|()| subject.spawn(Command::new(program).args(["-c", "nats.conf"])))
+            .and(machine::pin(&[self.cores.load]))?;
+        let port = subject.port;
+        subject.wait_until(|| std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok())?;
+        Ok(subject)
+    }
+
     fn start(
         &self,
         subject: &mut Subject,

@@ -123,3 +123,16 @@ pub fn describe() -> String {
         models.next().unwrap_or("an unknown CPU")
     )
 }
+
+/// The CPU time of one thread of a process, to the nanosecond.
+pub fn thread_seconds(process: u32, name: &str) -> anyhow::Result<f64> {
+    for thread in std::fs::read_dir(format!("/proc/{process}/task"))? {
+        let path = thread?.path();
+        let read = |file| std::fs::read_to_string(path.join(file)).unwrap_or_default();
+        if read("comm").trim() == name {
+            let nanos = read("schedstat").split(' ').next().map(str::parse::<f64>);
+            return Ok(nanos.context("no schedstat")?? / 1e9);
+        }
+    }
+    anyhow::bail!("process {process} has no thread {name}")
+}

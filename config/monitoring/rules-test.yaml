@@ -51,6 +51,8 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'namegate_build_info{job="namegate",instance="a"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="b"}', values: 1x30 }
       - { series: 'namegate_rules_version{job="namegate",instance="a"}', values: 6x30 }
       - { series: 'namegate_rules_version{job="namegate",instance="b"}', values: 7x30 }
     alert_rule_test:
@@ -63,6 +65,9 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'namegate_build_info{job="namegate",instance="a"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="b"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="c"}', values: 1x30 }
       - { series: 'namegate_rules_info{job="namegate",instance="a",digest="x"}', values: 1x30 }
       - { series: 'namegate_rules_info{job="namegate",instance="b",digest="y"}', values: 1x30 }
       - { series: 'namegate_rules_info{job="namegate",instance="c",digest="y"}', values: 1x30 }
@@ -183,3 +188,92 @@ tests:
         exp_alerts:
           - exp_labels: { job: namegate, instance: a, severity: warning, pool: p, backend: "127.0.0.1:5301" }
             exp_annotations: { summary: "a has set 127.0.0.1:5301 aside in pool p" }
+
+  # b is a canary, d is stale, and e is in another fleet.
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_build_info{job="namegate",instance="a"}', values: 1x30 }
+      - { series: 'namegate_fleet_info{job="namegate",instance="a",fleet="edge"}', values: 1x30 }
+      - { series: 'namegate_fleet_canary{job="namegate",instance="a"}', values: 0x30 }
+      - { series: 'namegate_rules_version{job="namegate",instance="a"}', values: 7x30 }
+      - { series: 'namegate_rules_info{job="namegate",instance="a",digest="x"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="b"}', values: 1x30 }
+      - { series: 'namegate_fleet_info{job="namegate",instance="b",fleet="edge"}', values: 1x30 }
+      - { series: 'namegate_fleet_canary{job="namegate",instance="b"}', values: 1x30 }
+      - { series: 'namegate_rules_version{job="namegate",instance="b"}', values: 8x30 }
+      - { series: 'namegate_rules_info{job="namegate",instance="b",digest="y"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="c"}', values: 1x30 }
+      - { series: 'namegate_fleet_info{job="namegate",instance="c",fleet="edge"}', values: 1x30 }
+      - { series: 'namegate_fleet_canary{job="namegate",instance="c"}', values: 0x30 }
+      - { series: 'namegate_rules_version{job="namegate",instance="c"}', values: 7x30 }
+      - { series: 'namegate_rules_info{job="namegate",instance="c",digest="x"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="d"}', values: 1x30 }
+      - { series: 'namegate_fleet_info{job="namegate",instance="d",fleet="edge"}', values: 1x30 }
+      - { series: 'namegate_fleet_canary{job="namegate",instance="d"}', values: 0x30 }
+      - { series: 'namegate_rules_version{job="namegate",instance="d"}', values: 6x30 }
+      - { series: 'namegate_rules_info{job="namegate",instance="d",digest="w"}', values: 1x30 }
+      - { series: 'namegate_build_info{job="namegate",instance="e"}', values: 1x30 }
+      - { series: 'namegate_fleet_info{job="namegate",instance="e",fleet="core"}', values: 1x30 }
+      - { series: 'namegate_fleet_canary{job="namegate",instance="e"}', values: 0x30 }
+      - { series: 'namegate_rules_version{job="namegate",instance="e"}', values: 2x30 }
+      - { series: 'namegate_rules_info{job="namegate",instance="e",digest="z"}', values: 1x30 }
+    alert_rule_test:
+      - { alertname: NamegateCanaryLeft, eval_time: 20m }
+      - alertname: NamegateRulesStale
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: d, fleet: edge, severity: warning }
+            exp_annotations: { summary: d serves an older version than other nodes }
+      - alertname: NamegateDigestDiffers
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: d, fleet: edge, severity: warning, digest: w }
+            exp_annotations: { summary: d serves other rules than most nodes }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_fleet_connected{job="namegate",instance="a"}', values: 0x70 }
+      - { series: 'namegate_fleet_connected{job="namegate",instance="b"}', values: 1x70 }
+    alert_rule_test:
+      - { alertname: NamegateBrokerLost, eval_time: 0m }
+      - alertname: NamegateBrokerLost
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: critical }
+            exp_annotations: { summary: a has lost its fleet's broker }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_fleet_behind{job="namegate",instance="a"}', values: 1x70 }
+      - { series: 'namegate_fleet_behind{job="namegate",instance="b"}', values: 0x70 }
+    alert_rule_test:
+      - { alertname: NamegateBehindFleet, eval_time: 0m }
+      - alertname: NamegateBehindFleet
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning }
+            exp_annotations: { summary: a does not serve what was published }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_fleet_head_refused{job="namegate",instance="a"}', values: 1x70 }
+      - { series: 'namegate_fleet_head_refused{job="namegate",instance="b"}', values: 0x70 }
+    alert_rule_test:
+      - { alertname: NamegateHeadRefused, eval_time: 0m }
+      - alertname: NamegateHeadRefused
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning }
+            exp_annotations: { summary: a refuses the head that its broker holds }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_fleet_canary{job="namegate",instance="a"}', values: 1x70 }
+      - { series: 'namegate_fleet_canary{job="namegate",instance="b"}', values: 0x70 }
+    alert_rule_test:
+      - { alertname: NamegateCanaryLeft, eval_time: 0m }
+      - alertname: NamegateCanaryLeft
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning }
+            exp_annotations: { summary: a has been a canary for an hour }

@@ -9,6 +9,14 @@ groups:
           / sum by (job, instance) (instance_outcome:namegate_queries:rate5m)
       - record: instance:namegate_query_duration_seconds:p99
         expr: histogram_quantile(0.99, sum by (job, instance, le) (rate(namegate_query_duration_seconds_bucket[5m])))
+      # The nodes that should agree with each other: those of one fleet, or of none, without canaries.
+      - record: instance:namegate_should_agree:info
+        expr: (namegate_fleet_info or on (job, instance) namegate_build_info)
+          unless on (job, instance) namegate_fleet_canary == 1
+      - record: instance_fleet:namegate_rules:version
+        expr: namegate_rules_version * on (job, instance) group_left (fleet) instance:namegate_should_agree:info
+      - record: instance_fleet:namegate_rules:info
+        expr: namegate_rules_info * on (job, instance) group_left (fleet) instance:namegate_should_agree:info
 
       - alert: NamegateDown
         expr: up{job="namegate"} == 0
@@ -35,17 +43,42 @@ groups:
         annotations: { summary: "{{ $labels.instance }} holds gates that are not on disk" }
 
       - alert: NamegateRulesStale
-        expr: namegate_rules_version < on (job) group_left max by (job) (namegate_rules_version)
+        expr: instance_fleet:namegate_rules:version
+          < on (job, fleet) group_left max by (job, fleet) (instance_fleet:namegate_rules:version)
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} serves an older version than other nodes" }
 
       - alert: NamegateDigestDiffers
-        expr: namegate_rules_info
-          unless on (job, digest) topk by (job) (1, count by (job, digest) (namegate_rules_info))
+        expr: instance_fleet:namegate_rules:info unless on (job, fleet, digest)
+          topk by (job, fleet) (1, count by (job, fleet, digest) (instance_fleet:namegate_rules:info))
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} serves other rules than most nodes" }
+
+      - alert: NamegateBrokerLost
+        expr: namegate_fleet_connected == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} has lost its fleet's broker" }
+
+      - alert: NamegateBehindFleet
+        expr: namegate_fleet_behind == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} does not serve what was published" }
+
+      - alert: NamegateHeadRefused
+        expr: namegate_fleet_head_refused == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} refuses the head that its broker holds" }
+
+      - alert: NamegateCanaryLeft
+        expr: namegate_fleet_canary == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has been a canary for an hour" }
 
       - alert: NamegateApplyFailed
         expr: namegate_last_apply_failed == 1

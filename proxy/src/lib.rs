@@ -14,6 +14,7 @@ pub mod control;
 mod egress;
 mod error;
 mod explain;
+mod fleet;
 mod fs;
 mod health;
 mod resolver;

@@ -19,6 +19,7 @@ use crate::admin::{self, AdminState};
 use crate::budget::Budget;
 use crate::clock;
 use crate::control::{self, ControlContext, ControlHandle, RestoreError, StateDir, Uploads};
+use crate::fleet::{Node, NodeContext, Trust};
 use crate::health::Health;
 use crate::resolver::{self, Resolver};
 use crate::settings::{Settings, millis};
@@ -38,6 +39,7 @@ pub enum StartError {
     /// Nothing is retained, and `rules` has a mistake.
     BadRules(Vec<Diagnostic>),
     BadCertificate(anyhow::Error),
+    BadTrust(Diagnostic),
     Other(anyhow::Error),
 }
 
@@ -71,6 +73,7 @@ pub struct Server {
     workers: Workers,
     health: Arc<Health>,
     control: ControlHandle,
+    fleet: Option<Node>,
     handover: Handover,
     metrics: Vec<AbortOnDropHandle<()>>,
     dnstap: Option<Arc<Dnstap>>,
@@ -98,6 +101,8 @@ impl Server {
             .map_err(StartError::BadCertificate)?
             .map(Arc::new);
         warn_if_out_of_date(certificates.as_deref());
+        let trust = settings.fleet.as_ref().map(|it| Trust::load(&it.trust));
+        let trust = trust.transpose().map_err(StartError::BadTrust)?;
         let (mut old_process, inherited) = match mode {
             StartMode::Takeover => OldProcess::find(&settings)?.unzip(),
             StartMode::Fresh => (None, None),
@@ -185,7 +190,22 @@ impl Server {
         // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy
         // node as starting.
         health.first_probes_done().await;
+        let fleet = settings.fleet.clone().zip(trust).map(|(fleet, trust)| {
+            let context = NodeContext {
+                settings: fleet,
+                state_dir: StateDir::new(settings.state_dir.clone()),
+                rules: rules.clone(),
+                workers: workers.clone(),
+                health: health.clone(),
+                control: control.clone(),
+                uploads: uploads.clone(),
+                started_at: started_at.clone(),
+            };
+            Node::start(context, trust)
+        });
+        let fleet = fleet.transpose()?;
         let admin_state = Arc::new(AdminState {
+            fleet: fleet.as_ref().map(Node::handle),
             rules: rules.clone(),
             workers: workers.clone(),
             health: health.clone(),
@@ -216,6 +236,7 @@ impl Server {
             workers,
             health,
             control,
+            fleet,
             metrics,
             dnstap,
             _dnstap_subscription: dnstap_subscription,
@@ -229,6 +250,7 @@ impl Server {
         if new_process.is_some() {
             // The new process answers /servingz now, and this one must not turn it off for both.
             self.metrics.clear();
+            self.fleet = None;
             limit = limit.min(upgrade::DRAIN_LIMIT);
             tracing::info!("the successor serves; draining");
         } else {
@@ -238,7 +260,12 @@ impl Server {
             tokio::time::sleep(millis(self.settings.shutdown.delay_ms)).await;
         }
         self.health.stop_probing();
-        self.workers.drain(limit).await;
+        let leave_fleet = async {
+            if let Some(node) = self.fleet.take() {
+                node.leave().await;
+            }
+        };
+        tokio::join!(self.workers.drain(limit), leave_fleet);
         if new_process.is_none() {
             let _ = tokio::time::timeout(LAST_APPLY_LIMIT, self.control.pause()).await;
             // The last apply's report gets a moment to leave.

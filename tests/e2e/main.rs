@@ -9,6 +9,7 @@ mod certificates;
 mod cli;
 mod encrypted;
 mod failover;
+mod fleet;
 mod health;
 mod history;
 mod hostile_policies;

@@ -65,6 +65,19 @@ fn getting_started_works_as_written() {
 }
 
 #[test]
+fn the_fleet_walk_through_works_as_written() {
+    let directory = tempfile::tempdir().unwrap();
+    let setup = format!(
+        "cp -r {} .; mkdir bin; ln -s {} bin",
+        repository("config").display(),
+        nats_server().display()
+    );
+    let network = Namespace::new(directory.path(), &setup);
+    network.run(&format!("PATH=$PWD/bin:$PATH\n{}", script("docs/fleet.md")));
+    assert_has(&read(directory.path().join("output")), &["REFUSED"]);
+}
+
+#[test]
 fn the_policy_tutorial_works_as_written() {
     let directory = tempfile::tempdir().unwrap();
     let mut bash = Command::new("bash");
@@ -83,6 +96,7 @@ fn load(kind: &str, text: &str) {
         proxy.write(list, "ads.example\n");
     }
     proxy.write("ca.pem", read(proxy.path("cert.pem")));
+    proxy.write("publisher.key.pub", UNUSED_PUBLIC_KEY);
     proxy.write("rules.toml", "tenants = {}\n[end]");
     proxy.write("example.toml", text);
     let ran = proxy.cli(if kind == "rules" {

@@ -76,10 +76,18 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
     let backend = Backend::start("main");
     let shadow = patched(&misbehaving("shadow"), json!({ "mode": "shadow" }));
     let acme = json!({ "tenants": { "acme": { "metrics": true, "policies": [shadow, misbehaving("own")] } } });
-    let nodes = [Proxy::start_with(
+    let mut nodes = [Proxy::start_with(
         "dnstap = { file = 'queries.tap' }",
         &patched(&two_tenants(&backend), acme),
     )];
+    // It keeps its rules, in a fleet whose broker is down.
+    nodes[0].write("key.pub", UNUSED_PUBLIC_KEY);
+    nodes[0].configure(&format!(
+        "# rules\ndnstap = {{ file = 'queries.tap' }}\n\
+         fleet = {{ servers = ['127.0.0.1:{}'], name = 'edge', node = 'n', trust = ['key.pub'] }}",
+        free_port()
+    ));
+    nodes[0].restart();
     let _loads = ["panic.test", "metrics.test"]
         .map(|name| Load::start([nodes[0].target(Transport::Udp, ACME)], name));
     let prometheus = Prometheus::scraping(&nodes);
@@ -103,11 +111,10 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
     let recorded = rules
         .lines()
         .filter_map(|line| line.split("record: ").nth(1));
-    for name in metric_names(&rules)
-        .into_iter()
-        .chain(recorded)
-        .chain(["ALERTS{alertname='NamegatePolicyFailing'}"])
-    {
+    for name in metric_names(&rules).into_iter().chain(recorded).chain([
+        "ALERTS{alertname='NamegatePolicyFailing'}",
+        "ALERTS{alertname='NamegateBrokerLost'}",
+    ]) {
         eventually(name, || !prometheus.query(name).is_empty());
     }
     run(Command::new("promtool")

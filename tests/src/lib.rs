@@ -4,6 +4,7 @@ mod backend;
 mod dns;
 mod load;
 mod namespace;
+mod nats;
 mod process;
 mod proxy;
 
@@ -17,6 +18,7 @@ pub use namegate_core::client::Transport;
 pub use namegate_core::wire::rcode::*;
 pub use namegate_model::{Act, Query, Reply, Seen, TRANSPORTS, patched, read, repository};
 pub use namespace::Namespace;
+pub use nats::{Nats, Relay, nats_server};
 pub use process::{Process, Ran, free_port, run};
 pub use proxy::{Proxy, binary, namegate, path_with_binary};
 pub use rustix::process::Signal;
@@ -26,6 +28,12 @@ pub const ACME: &str = "127.0.1.1";
 pub const GLOBEX: &str = "127.0.1.2";
 /// A local address that no tenant has.
 pub const NOBODY: &str = "127.0.1.99";
+
+/// For settings that need a key to trust, where nothing is published.
+pub const UNUSED_PUBLIC_KEY: &str = "-----BEGIN PUBLIC KEY-----
+MCowBQYDK2VwAyEAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=
+-----END PUBLIC KEY-----
+";
 
 /// Only a test that is about to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -37,7 +37,7 @@ pub fn millis(span: Duration) -> f64 {
 }
 
 /// Each tenant has an id, a label, its own client range and two routes.
-fn full_rules(backend: std::net::SocketAddr, tenants: usize) -> Value {
+pub fn full_rules(backend: std::net::SocketAddr, tenants: usize) -> Value {
     let mut rules = harness::rules(backend, tenants, json!({ "identity": "edns" }));
     for (name, tenant) in rules["tenants"].as_object_mut().into_iter().flatten() {
         tenant["id"] = json!(format!("id-{name}"));

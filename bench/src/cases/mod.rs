@@ -2,6 +2,7 @@
 //! that a noisy minute falls on every program alike.
 
 mod applies;
+mod fleet;
 mod headline;
 mod latency;
 mod neighbours;
@@ -42,7 +43,7 @@ pub struct Options {
     /// The binary to measure [default: the one beside this program]
     #[arg(long, value_name = "FILE")]
     namegate: Option<PathBuf>,
-    /// A root directory that has dnsdist
+    /// A root directory that has dnsdist and nats-server
     #[arg(long, env = "NAMEGATE_TRIXIE", value_name = "DIR")]
     dnsdist_root: Option<PathBuf>,
     /// The built policies/misbehaving
@@ -59,7 +60,7 @@ pub struct Suite<'a> {
 
 type Section = fn(&mut Suite<'_>) -> anyhow::Result<()>;
 
-const SECTIONS: [(&str, Section); 15] = [
+const SECTIONS: [(&str, Section); 16] = [
     ("headline", headline::run),
     ("throughput", throughput::run),
     ("dnsperf", throughput::cross_check),
@@ -70,6 +71,7 @@ const SECTIONS: [(&str, Section); 15] = [
     ("applies", applies::run),
     ("scale", scale::run),
     ("swaps", applies::swaps),
+    ("fleet", fleet::run),
     ("policies", policies::run),
     ("settings", policies::own_settings),
     ("modules", policies::many_modules),

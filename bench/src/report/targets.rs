@@ -242,6 +242,11 @@ pub fn judge(results: &Results) -> Vec<Judged> {
             get("idle", "% of a core"),
         ),
         (
+            "change one of 1,000 tenants on 100 nodes, ms",
+            AtMost(3000.0),
+            get("fleet-100-one", "slowest ms"),
+        ),
+        (
             "apply 10,000 tenants, ms",
             AtMost(500.0),
             get("apply-10000", "apply ms"),

@@ -84,6 +84,8 @@ pub struct Latency {
 pub struct Stats {
     pub queries: [[Counter; Reason::ALL.len()]; Transport::ALL.len()],
     pub latency: [Latency; Transport::ALL.len()],
+    /// Queries that count as answered, though the answer is SERVFAIL.
+    pub relayed_failures: Counter,
     pub in_flight: Counter,
     pub backend_queries: Counter,
     pub discarded_replies: Counter,

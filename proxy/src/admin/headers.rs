@@ -13,9 +13,7 @@ use utoipa::openapi::{Object, Type};
 
 use super::error::ApiError;
 use super::off_thread;
-use crate::api::CHANGE_REASON;
-
-const MAX_REASON_BYTES: usize = 1024;
+use crate::api::{CHANGE_REASON, MAX_REASON_BYTES};
 
 /// The user at the other end of the admin socket, as the kernel tells it. Each request carries it.
 #[derive(Clone, Copy)]

@@ -19,6 +19,7 @@ use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, R
 use namegate_core::verdict::{FailureKind, VerdictKind};
 
 use super::AdminState;
+use crate::fleet::NodeHandle;
 use crate::worker::{RejectReason, WorkerHandle};
 use crate::{clock, sys};
 
@@ -53,6 +54,7 @@ pub fn render(state: &AdminState) -> String {
     transports.dedup();
     scrape.clients(&transports);
     scrape.rules(&snapshot);
+    scrape.fleet();
     scrape.backends(&snapshot);
     scrape.set_aside(&snapshot);
     scrape.tenants(&snapshot);
@@ -304,6 +306,53 @@ impl Scrape<'_> {
                 "The process's resident memory.",
                 &[],
                 (pages * rustix::param::page_size()) as f64,
+            );
+        }
+    }
+
+    fn fleet(&self) {
+        let Some(member) = self.state.fleet.as_ref().map(NodeHandle::status) else {
+            return;
+        };
+        self.gauge(
+            "namegate_fleet_info",
+            "The fleet that this node belongs to.",
+            &[("fleet", &member.name)],
+            1.0,
+        );
+        for (name, help, holds) in [
+            (
+                "namegate_fleet_connected",
+                "Whether the broker stores this node's reports, and gives it the head.",
+                member.connected,
+            ),
+            (
+                "namegate_fleet_behind",
+                "Whether this node has taken a head whose rules it does not serve.",
+                member.behind,
+            ),
+            (
+                "namegate_fleet_canary",
+                "Whether this node is a canary.",
+                member.canary,
+            ),
+            (
+                "namegate_fleet_head_refused",
+                "Whether the broker holds a head that this node will not take.",
+                member.head_refused,
+            ),
+        ] {
+            self.gauge(name, help, &[], holds.into());
+        }
+        for (direction, bytes) in [
+            ("received", member.received_bytes),
+            ("sent", member.sent_bytes),
+        ] {
+            self.counter(
+                "namegate_fleet_bytes_total",
+                "Traffic with the broker.",
+                &[("direction", &direction)],
+                bytes,
             );
         }
     }

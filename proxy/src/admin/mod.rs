@@ -26,6 +26,7 @@ pub(crate) use self::connections::{serve_admin, serve_metrics};
 use crate::active_rules::ActiveRules;
 use crate::budget::Budget;
 use crate::control::{ControlHandle, Uploads};
+use crate::fleet::NodeHandle;
 use crate::health::Health;
 use crate::sockets::Sockets;
 use crate::telemetry::Tap;
@@ -38,6 +39,7 @@ pub(crate) struct AdminState {
     pub workers: Workers,
     pub health: Arc<Health>,
     pub control: ControlHandle,
+    pub fleet: Option<NodeHandle>,
     pub uploads: Arc<Uploads>,
     pub permits: Arc<Permits>,
     pub tap: Arc<Tap>,

@@ -331,6 +331,16 @@ async fn apply(
     Conditions(precondition): Conditions,
     Sender(author): Sender,
 ) -> Result<ApplyReply, ApiError> {
+    if let Some(fleet) = state.fleet.as_ref().filter(|_| !options.dry_run) {
+        return Err(ApiError::new(
+            StatusCode::CONFLICT,
+            format!(
+                "this node takes its rules from the fleet {:?}",
+                fleet.status().name
+            ),
+            "change them with `namegate fleet publish`; `gate` and `ungate` still work here",
+        ));
+    }
     let report = state
         .control
         .apply(Request {

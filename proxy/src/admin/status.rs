@@ -8,6 +8,7 @@ use super::Admin;
 use super::response::Json;
 use crate::api::{BackendStatus, ListenerStatus, PoolStatus, SetAside, Status};
 use crate::clock;
+use crate::fleet::NodeHandle;
 
 /// What is served now
 #[utoipa::path(get, path = "/v1/status", responses(Json<Status>))]
@@ -43,6 +44,7 @@ pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
         workers: state.workers.handles().len(),
         pid: std::process::id(),
         release: env!("CARGO_PKG_VERSION").into(),
+        fleet: state.fleet.as_ref().map(NodeHandle::status),
     })
 }
 

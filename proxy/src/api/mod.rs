@@ -13,10 +13,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::live::{TailLine, TailStep, TopReport, TopRow};
-pub use self::status::{BackendStatus, LastApply, ListenerStatus, PoolStatus, SetAside, Status};
+pub use self::status::{
+    BackendStatus, FleetMember, LastApply, ListenerStatus, PoolStatus, SetAside, Status,
+};
 
 /// The header that says why a change is made.
 pub const CHANGE_REASON: &str = "change-reason";
+pub const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]
 pub struct ErrorBody {

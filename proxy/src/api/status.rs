@@ -42,6 +42,27 @@ pub struct Status {
     pub pid: u32,
     /// The version of namegate.
     pub release: String,
+    /// Present on a node of a fleet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetMember>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema, Serialize)]
+pub struct FleetMember {
+    pub name: String,
+    pub node: String,
+    /// The broker stores this node's reports, and gives it the head.
+    pub connected: bool,
+    /// What the newest head that it has taken tells it to serve.
+    pub version: Option<u64>,
+    /// It does not serve that yet.
+    pub behind: bool,
+    pub canary: bool,
+    /// The broker holds a head that this node will not take.
+    pub head_refused: bool,
+    pub errors: Vec<Diagnostic>,
+    pub received_bytes: u64,
+    pub sent_bytes: u64,
 }
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]

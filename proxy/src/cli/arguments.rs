@@ -9,6 +9,7 @@ use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 
+use super::fleet::FleetCommand;
 use super::policy::PolicyCommand;
 use crate::explain::parse_type;
 
@@ -25,7 +26,8 @@ Examples:
 
 Exit status:
   0 done or unchanged     2 bad input, rejected or conflict    4 gated
-  1 failed, unreachable   3 incomplete retained state          5 stale"
+  1 failed, unreachable   3 incomplete retained state          5 stale
+  6 not every node of the fleet serves it"
 )]
 pub struct Arguments {
     /// The settings [default: namegate.toml]
@@ -130,6 +132,9 @@ Examples:
     Tail(Tail),
     /// Show the busiest tenants, names, clients and failures, and backend health
     Top(Top),
+    /// Publish rules to many nodes, and see what each serves
+    #[command(subcommand)]
+    Fleet(FleetCommand),
     /// Write, build and test policies
     #[command(subcommand)]
     Policy(PolicyCommand),

@@ -11,6 +11,7 @@ use super::arguments::Explain;
 use super::output::{self, Exit, Failure, Output, counted};
 use crate::control::{Checked, Offline, StateDir};
 use crate::explain::{Explainer, Question};
+use crate::fleet::Trust;
 use crate::settings::Settings;
 use crate::tls::Certificates;
 use namegate_sandbox::compile::Compiler;
@@ -109,6 +110,11 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
                 "renew it, or correct this host's clock",
             ));
         }
+    }
+    if rules.is_none()
+        && let Some(fleet) = settings.as_ref().and_then(|it| it.fleet.as_ref())
+    {
+        Trust::load(&fleet.trust).map_err(|error| Failure::Diagnostics(vec![error]))?;
     }
     let Some(path) = rules.or_else(|| settings.as_ref()?.rules.clone()) else {
         output.show(&json!({ "errors": [], "warnings": [] }), || {

@@ -3,6 +3,7 @@
 mod arguments;
 mod demo;
 mod files;
+mod fleet;
 mod history;
 mod live;
 mod output;
@@ -103,6 +104,7 @@ fn run(
         Command::State(StateCommand::Reset) => files::reset_state(&config.load()?, output),
         Command::Tail(arguments) => block_on(live::tail(&proxy()?, arguments)),
         Command::Top(arguments) => block_on(live::top(&proxy()?, arguments)),
+        Command::Fleet(command) => fleet::run(command, config, output),
         Command::Policy(command) => policy::run(command, output),
         Command::Generate { what } => generate(what),
         Command::CompileModule => {

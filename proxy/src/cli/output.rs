@@ -19,6 +19,8 @@ pub enum Exit {
     Incomplete = 3,
     Gated = 4,
     Stale = 5,
+    /// Not every node of a fleet serves what was published.
+    NotEverywhere = 6,
 }
 
 pub enum Failure {

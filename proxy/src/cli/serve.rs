@@ -7,6 +7,13 @@ use crate::settings::Settings;
 use crate::telemetry;
 
 pub async fn run(settings: Settings, mode: StartMode) -> Outcome {
+    if settings.listen.is_empty() {
+        let cause = "these are a publisher's settings, with nothing to listen on";
+        return Err(Failure::bad_input(
+            cause,
+            "add a [[listen]] table with an address",
+        ));
+    }
     let _logs = telemetry::start_logs(&settings.log);
     start(settings, mode).await?.serve().await?;
     Ok(Exit::Done)
@@ -23,6 +30,7 @@ pub async fn start(settings: Settings, mode: StartMode) -> Result<Server, Failur
              damaged files aside with `namegate state reset` and apply the rules again",
         )),
         Err(StartError::BadRules(diagnostics)) => Err(Failure::Diagnostics(diagnostics)),
+        Err(StartError::BadTrust(diagnostic)) => Err(Failure::Diagnostics(vec![diagnostic])),
         Err(StartError::BadCertificate(error)) => Err(Failure::bad_input(
             format!("{error:#}"),
             "correct the files under [tls] in the settings",

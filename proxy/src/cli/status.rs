@@ -3,7 +3,7 @@
 use namegate_core::outliers::Fault;
 
 use super::output::{counted, row};
-use crate::api::{BackendStatus, PoolStatus, SetAside, Status};
+use crate::api::{BackendStatus, FleetMember, PoolStatus, SetAside, Status};
 
 pub const HOW_TO_UNGATE: &str =
     "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
@@ -22,6 +22,7 @@ pub fn status_lines(status: &Status) -> Vec<String> {
         None => "none".into(),
     };
     lines.push(row("rules", rules));
+    lines.extend(status.fleet.iter().flat_map(fleet_lines));
     lines.extend(gate_lines(status));
     lines.extend(last_apply_lines(status));
     lines.extend(status.pools.iter().flat_map(pool_lines));
@@ -72,6 +73,24 @@ fn set_aside_text(set_aside: &SetAside) -> String {
         Fault::Slow => "it is much slower than another backend",
     };
     format!("; SET ASIDE for {tenants}: {why}")
+}
+
+fn fleet_lines(member: &FleetMember) -> Vec<String> {
+    let mut text = format!("{}, as node {}", member.name, member.node);
+    if member.canary {
+        text += ", a canary";
+    }
+    if !member.connected {
+        text += "; NOT CONNECTED";
+    }
+    if let Some(version) = member.version.filter(|_| member.behind) {
+        text += &format!("; BEHIND version {version}");
+    }
+    let mut lines = vec![row("fleet", text)];
+    for error in &member.errors {
+        lines.extend(error.to_string().lines().map(|line| row("", line)));
+    }
+    lines
 }
 
 fn gate_lines(status: &Status) -> Vec<String> {

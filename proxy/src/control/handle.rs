@@ -97,6 +97,11 @@ impl ControlHandle {
         self.send(Command::History).await
     }
 
+    /// Ends when every command that was sent before it has been carried out.
+    pub async fn wait_for_earlier_commands(&self) {
+        self.send(Command::Nothing).await
+    }
+
     /// Applies the rule file if it has changed, and reads keys again.
     pub async fn reload(&self) -> Result<RuleFileState, Paused> {
         self.send(Command::Reload).await
@@ -166,6 +171,8 @@ pub(super) enum Command {
     Pause(Reply<GateTable>),
     Resume(Reply<()>),
     FinishTakeover(Reply<()>),
+    /// It cuts a slow compilation short, as the change that follows it would.
+    Nothing(Reply<()>),
 }
 
 impl Command {
@@ -173,7 +180,7 @@ impl Command {
     fn is_urgent(&self) -> bool {
         match self {
             Self::Apply(request, _) => !request.options.dry_run,
-            Self::SetGate(..) | Self::Reload(_) | Self::Pause(_) => true,
+            Self::SetGate(..) | Self::Reload(_) | Self::Pause(_) | Self::Nothing(_) => true,
             Self::History(_) | Self::Refresh(_) | Self::Resume(_) | Self::FinishTakeover(_) => {
                 false
             }

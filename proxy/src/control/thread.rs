@@ -129,7 +129,10 @@ impl ControlThread {
         let config = reconcile::Config {
             rule_file: settings.rules.clone(),
             watch: settings.watch,
-            max_withdrawals: settings.limits.withdrawals.map(|it| it.0.into()),
+            // A fleet's node may skip versions, so only the publisher can tell what one change takes.
+            max_withdrawals: (settings.limits.withdrawals)
+                .filter(|_| settings.fleet.is_none())
+                .map(|it| it.0.into()),
             kept_rule_sets: settings.history.rule_sets.0 as usize,
             seed: fastrand::u64(..),
         };
@@ -191,6 +194,7 @@ impl ControlThread {
                 let gates = self.reconciler.pause();
                 self.reply(reply, gates);
             }
+            Command::Nothing(reply) => self.reply(reply, ()),
             Command::Resume(reply) => {
                 self.reconciler.resume();
                 self.reply(reply, ());

@@ -1,6 +1,7 @@
 //! `namegate.toml`: what describes the process. It is read at every start, and is no part of the
 //! rule set.
 
+mod fleet;
 mod read;
 
 use std::collections::BTreeMap;
@@ -15,10 +16,13 @@ use namegate_core::net::Prefix;
 use namegate_core::table;
 use schemars::JsonSchema;
 
+pub use self::fleet::Fleet;
+
 table! {
     /// The settings of one namegate process. Relative paths start at the file that names them.
     #[derive(Clone, Debug, JsonSchema)]
     #[serde(deny_unknown_fields)]
+    #[schemars(extend("anyOf" = [{ "required": ["listen"] }, { "required": ["fleet"] }]))]
     pub struct Settings as "the settings" in BaseDirectory {
         /// Holds the retained rules, their modules and the gates. Default: `state`.
         #[serde(default)]
@@ -31,6 +35,8 @@ table! {
         /// Default: the CPUs that this process may use, at most 4.
         #[schemars(with = "Option<WorkerCount>")]
         pub workers: usize => read::workers,
+        /// Only a fleet's publisher may leave it out.
+        #[serde(default)]
         pub listen: Vec<Listen> => read::listeners,
         pub tls: Option<Tls>,
         #[serde(default)]
@@ -50,6 +56,7 @@ table! {
         #[serde(default)]
         pub resolver: Resolver,
         pub dnstap: Option<Dnstap> => read::dnstap,
+        pub fleet: Option<Fleet> => fleet::read,
     }
 }
 

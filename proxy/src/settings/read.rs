@@ -17,7 +17,7 @@ use crate::fs::read_limited;
 
 const MAX_SETTINGS_BYTES: usize = 1 << 20;
 
-type SettingsReader<'d> = Reader<'d, BaseDirectory>;
+pub(super) type SettingsReader<'d> = Reader<'d, BaseDirectory>;
 
 impl Settings {
     pub fn load(path: &Path) -> Result<Self, Vec<Diagnostic>> {
@@ -101,6 +101,9 @@ pub(super) fn dnstap<'d>(reader: &mut SettingsReader<'d>, key: Key<'d>) -> Optio
 
 pub(super) fn listeners<'d>(reader: &mut SettingsReader<'d>, key: Key<'d>) -> Option<Vec<Listen>> {
     let mut listeners = Vec::new();
+    if key.node().is_none() && key.table.get("fleet").is_some() {
+        return Some(listeners);
+    }
     let example = "[{ address = \"127.0.0.1:5353\" }]";
     let Some(node) = reader.required(&key.table, key.name, example) else {
         return Some(listeners);
@@ -202,6 +205,7 @@ mod tests {
             "history": {},
             "shutdown": {},
             "dnstap": { "file": "tap" },
+            "fleet": { "servers": ["127.0.0.1"], "name": "edge", "node": "a", "trust": ["key"] },
         });
         let ranges = document::schema_ranges::<Settings>();
         assert_eq!(ranges["/workers"], 1..=256);

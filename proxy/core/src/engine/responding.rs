@@ -15,6 +15,7 @@ use crate::snapshot::Snapshot;
 use crate::stats::Stats;
 use crate::time::Time;
 use crate::wire::Response;
+use crate::wire::rcode::SERVFAIL;
 
 /// How a client's query ended.
 struct Ending<'a> {
@@ -213,6 +214,9 @@ fn deliver<I: Io>(
     }
     let took = ending.at - context.started;
     stats.count_query(context.client.transport, reason, took);
+    if ending.rcode == SERVFAIL && reason.outcome() == Outcome::Answered {
+        stats.relayed_failures.add(1);
+    }
     if let Some(slot) = context.matched.tenant
         && snapshot.tenants[slot].has_metrics
     {

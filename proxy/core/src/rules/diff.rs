@@ -58,6 +58,46 @@ pub struct Withdrawal {
     pub access: Access,
 }
 
+impl Withdrawal {
+    /// What to tell someone whose change would undo it.
+    pub fn giving_back(&self) -> String {
+        let tenant = &self.tenant;
+        match &self.access {
+            Access::Tenant => format!("it would bring back tenant {tenant:?}"),
+            access => format!("it would give tenant {tenant:?} back {access}"),
+        }
+    }
+}
+
+/// What a return to `kept` grants that has been withdrawn since. `withdrawn` are the tenants and
+/// pools that the sets in between withdrew.
+pub fn given_back<'a>(
+    kept: &RuleSet,
+    active: &RuleSet,
+    withdrawn: impl IntoIterator<Item = &'a Withdrawal>,
+) -> BTreeSet<Withdrawal> {
+    let mut all = BTreeSet::from_iter(withdrawals(kept, active, &Unparsed::default()));
+    // A pool that was withdrawn in one step and replaced in the next looks like a route that was
+    // only re-pointed.
+    for Withdrawal { tenant, access, .. } in withdrawn {
+        let (Some(then), Some(now)) = (kept.tenants.get(tenant), active.tenants.get(tenant)) else {
+            continue;
+        };
+        let granted: BTreeSet<_> = now.granted_pools().collect();
+        for pool in then.granted_pools().filter(|it| !granted.contains(it)) {
+            let pool = Access::Pool(pool.clone());
+            if *access == Access::Tenant || *access == pool {
+                all.insert(Withdrawal {
+                    tenant: tenant.clone(),
+                    id: then.id.clone(),
+                    access: pool,
+                });
+            }
+        }
+    }
+    all
+}
+
 pub fn withdrawals(old: &RuleSet, new: &RuleSet, unparsed: &Unparsed) -> Vec<Withdrawal> {
     let mut all = Vec::new();
     for (name, before, after) in differing(&old.tenants, &new.tenants) {

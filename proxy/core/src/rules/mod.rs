@@ -17,7 +17,7 @@ mod tenant;
 #[cfg(test)]
 mod tests;
 
-pub use diff::{Access, Change, Withdrawal, changes, withdrawals};
+pub use diff::{Access, Change, Withdrawal, changes, given_back, withdrawals};
 pub use egress::{Egress, InterfaceName, SourceAddress};
 pub use endpoint::Endpoint;
 pub use policy::{Builtin, Mode, Module, OnFailure, Policy, Settings};

@@ -9,7 +9,7 @@ use super::Controller;
 use super::apply::dropped_ids;
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::rules::{self, Access, MAX_VERSION, ParsedRules, Unparsed, Withdrawal};
+use crate::rules::{self, MAX_VERSION, ParsedRules, Withdrawal};
 use crate::state::runtime::Runtime;
 use crate::state::store::{Disk, Kept};
 
@@ -47,13 +47,8 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         };
 
         let lifted: Vec<Withdrawal> = self.gates.granted_by(&kept.rules).cloned().collect();
-        let mut causes = Vec::new();
-        for Withdrawal { tenant, access, .. } in self.given_back(&kept) {
-            causes.push(match access {
-                Access::Tenant => format!("it would bring back tenant {tenant:?}"),
-                _ => format!("it would give tenant {tenant:?} back {access}"),
-            });
-        }
+        let given_back = rules::given_back(&kept.rules, &self.snapshot.rules, &kept.withdrawn);
+        let mut causes: Vec<String> = given_back.iter().map(Withdrawal::giving_back).collect();
         for Withdrawal { tenant, access, .. } in &lifted {
             causes.push(format!(
                 "it would lift the gate of tenant {tenant:?} on {access}"
@@ -93,33 +88,5 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             parsed,
             files: kept.files,
         })
-    }
-
-    /// What `kept` grants that has been withdrawn since.
-    fn given_back(&self, kept: &Kept) -> BTreeSet<Withdrawal> {
-        let active = &self.snapshot.rules;
-        let lost = rules::withdrawals(&kept.rules, active, &Unparsed::default());
-        let mut all = BTreeSet::from_iter(lost);
-        // A pool that was withdrawn in one step and replaced in the next looks like a route that
-        // was only re-pointed.
-        for Withdrawal { tenant, access, .. } in &kept.withdrawn {
-            let (Some(then), Some(now)) =
-                (kept.rules.tenants.get(tenant), active.tenants.get(tenant))
-            else {
-                continue;
-            };
-            let granted: BTreeSet<_> = now.granted_pools().collect();
-            for pool in then.granted_pools().filter(|it| !granted.contains(it)) {
-                let pool = Access::Pool(pool.clone());
-                if *access == Access::Tenant || *access == pool {
-                    all.insert(Withdrawal {
-                        tenant: tenant.clone(),
-                        id: then.id.clone(),
-                        access: pool,
-                    });
-                }
-            }
-        }
-        all
     }
 }
