@@ -1,4 +1,5 @@
 # A proxy on every node, following one ConfigMap. Each node keeps its own retained rules.
+# docs/kubernetes.md explains it, and the Helm chart that has more choices.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,9 +9,15 @@ data:
     state_dir = "/var/lib/namegate"
     rules = "rules.toml"
     watch = true
-    listen = [{ address = "0.0.0.0:53" }]
-    metrics = { address = "0.0.0.0:9153" }
+    # Each tenant's address. A wildcard cannot start beside systemd-resolved, which has port 53 of 127.0.0.53.
+    listen = [{ address = "169.254.53.1:53" }]
+    # Tenants can reach any address of the node but a loopback one.
+    metrics = { address = "127.0.0.1:9153" }
+    limits = { policy_memory_mb = 1024 }
   rules.toml: |
+    # Raise it at each change, and to go back: only a higher version lifts the gates of a bad change.
+    version = 1
+
     [pools.private]
     backends = ["127.0.0.1:5301"]
 
@@ -28,10 +35,13 @@ metadata:
 spec:
   selector:
     matchLabels: { app: namegate }
+  # The new pod starts beside the old one, and takes its sockets through the state directory.
+  updateStrategy:
+    rollingUpdate: { maxSurge: 10%, maxUnavailable: 0 }
+  minReadySeconds: 10
   template:
     metadata:
       labels: { app: namegate }
-      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9153" }
     spec:
       hostNetwork: true
       # Backends' names must resolve without this proxy.
@@ -49,10 +59,10 @@ spec:
           securityContext:
             capabilities: { drop: [ALL], add: [NET_ADMIN] }
       containers:
+        # It declares no ports, since the scheduler would then keep a second pod off the node.
         - name: namegate
           image: namegate:0.1.0
-          ports:
-            - { name: metrics, containerPort: 9153 }
+          args: [run, --takeover, --standby, --ready-file, /run/namegate/ready]
           # On the host's network, only root gets the capability to bind port 53. It has no other.
           # For pools with a `mark`, add NET_RAW (before Linux 5.17, NET_ADMIN).
           securityContext:
@@ -63,24 +73,31 @@ spec:
             seccompProfile: { type: RuntimeDefault }
           resources:
             requests: { cpu: 100m, memory: 128Mi }
-            limits: { memory: 1Gi }
+            # Three policy compilers at 2Gi each, the policies' 1Gi, and 1Gi for the rest.
+            limits: { memory: 8Gi }
+          # Not HTTP, which the old pod would answer.
           startupProbe:
-            httpGet: { path: /healthz, port: metrics }
+            exec: { command: [test, -e, /run/namegate/ready] }
             periodSeconds: 1
+            timeoutSeconds: 3
             failureThreshold: 300
           livenessProbe:
-            httpGet: { path: /healthz, port: metrics }
+            httpGet: { path: /healthz, host: 127.0.0.1, port: 9153 }
             timeoutSeconds: 3
           # Not /readyz: one tenant's fault must not pull every node.
           readinessProbe:
-            httpGet: { path: /servingz, port: metrics }
+            httpGet: { path: /servingz, host: 127.0.0.1, port: 9153 }
             periodSeconds: 2
+            timeoutSeconds: 3
           volumeMounts:
             # The whole ConfigMap, since a subPath mount is never updated.
             - { name: config, mountPath: /etc/namegate, readOnly: true }
             - { name: state, mountPath: /var/lib/namegate }
+            - { name: run, mountPath: /run/namegate }
       volumes:
         - name: config
           configMap: { name: namegate }
         - name: state
           hostPath: { path: /var/lib/namegate, type: DirectoryOrCreate }
+        - name: run
+          emptyDir: {}

@@ -66,6 +66,14 @@ pub enum StartMode {
     Takeover,
 }
 
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum End {
+    /// By a signal.
+    Stopped,
+    /// By a takeover.
+    Replaced,
+}
+
 pub struct Server {
     settings: Arc<Settings>,
     signals: Signals,
@@ -84,6 +92,17 @@ struct Signals {
     hangup: Signal,
     terminate: Signal,
     interrupt: Signal,
+}
+
+impl Signals {
+    async fn has_unread_stop(&mut self) -> bool {
+        tokio::select! {
+            biased;
+            _ = self.terminate.recv() => true,
+            _ = self.interrupt.recv() => true,
+            () = std::future::ready(()) => false,
+        }
+    }
 }
 
 impl Server {
@@ -244,7 +263,7 @@ impl Server {
     }
 
     /// Serves until it is told to stop or is replaced.
-    pub async fn serve(mut self) -> anyhow::Result<()> {
+    pub async fn serve(mut self) -> anyhow::Result<End> {
         let new_process = self.wait_for_end().await?;
         let mut limit = millis(self.settings.shutdown.timeout_ms);
         if new_process.is_some() {
@@ -276,8 +295,12 @@ impl Server {
         }
         tracing::info!("stopped");
         // The new process takes the end of this stream as the end of this process.
+        let is_replaced = new_process.is_some();
         std::mem::forget(new_process);
-        Ok(())
+        if is_replaced && !self.signals.has_unread_stop().await {
+            return Ok(End::Replaced);
+        }
+        Ok(End::Stopped)
     }
 
     /// Gives the stream to the process that took over, or nothing after a signal to stop.

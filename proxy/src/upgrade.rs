@@ -12,6 +12,7 @@
 //! This exchange is between two releases, so it may only gain fields.
 
 mod service;
+pub mod standby;
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;

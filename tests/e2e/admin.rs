@@ -1,4 +1,4 @@
-//! The admin API, held against its OpenAPI document, and the example sidecar.
+//! The admin API, held against its OpenAPI document.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -217,39 +217,6 @@ fn the_socket_is_private_and_takes_no_path_nor_too_much() {
         )),
         &["404"],
     );
-}
-
-#[test]
-fn the_example_sidecar_retries_until_its_digest_serves() {
-    let backend = Backend::start("main");
-    let mut proxy = Proxy::prepare("# rules", &two_tenants(&backend));
-    let sidecar = |rules| {
-        let mut command = Command::new(repository("config/sidecar"));
-        command
-            .args([rules, "state/admin.sock"])
-            .env("PATH", path_with_binary());
-        command
-    };
-    let mut pushing = proxy.spawn(&mut sidecar("rules.json"));
-    eventually("its first try fails", || {
-        pushing.log().contains("cannot be reached")
-    });
-    proxy.restart();
-    assert_eq!(pushing.wait(), 0);
-    assert_has(
-        &pushing.log(),
-        &[&format!(
-            "serving {}",
-            proxy.get("/v1/status")["digest"].as_str().unwrap()
-        )],
-    );
-    assert_eq!(proxy.ask(ACME, "a.test").tenant(), ACME);
-
-    proxy.write(
-        "old.json",
-        patched(&two_tenants(&backend), json!({ "version": 0 })).to_string(),
-    );
-    assert_eq!(proxy.spawn(&mut sidecar("old.json")).wait(), 5);
 }
 
 /// Sends `request` on a connection whose writing half then closes. Gives all that comes back.

@@ -202,7 +202,7 @@ fn the_debian_package_holds_a_working_program_and_a_sound_unit() {
         &["NAMEGATE POLICY BUILD"],
     );
     inside.run(". root/usr/share/bash-completion/completions/namegate; complete -p namegate");
-    let verify = "sed \"s|/usr/bin/|$PWD/root&|; s|/bin/kill|/bin/true|\" root/lib/systemd/system/namegate.service >namegate.service
+    let verify = "sed \"s|/usr/bin/|$PWD/root&|\" root/lib/systemd/system/namegate.service >namegate.service
                   mount -t tmpfs none /run; systemd-analyze verify --man=no ./namegate.service 2>&1";
     assert_eq!(inside.run(verify), "");
 }

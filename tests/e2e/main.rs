@@ -29,6 +29,7 @@ mod released_api;
 mod resolvers;
 mod retained;
 mod reverse_zones;
+mod sidecars;
 mod soak;
 mod streams;
 mod surroundings;

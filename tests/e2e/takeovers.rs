@@ -220,3 +220,57 @@ fn a_takeover_may_widen_an_address_and_narrow_it_again() {
         "{log}"
     );
 }
+
+#[test]
+fn a_process_on_standby_serves_again_when_its_successor_dies_and_never_its_old_rules() {
+    let backend = Backend::start("main");
+    let mut proxy = Proxy::prepare("", &two_tenants(&backend));
+    proxy.launch(takeover().arg("--standby"));
+    let mut first = proxy.launch(&mut takeover()).unwrap();
+    eventually("it stands by", || first.log().contains("standing by"));
+    first.signal(Signal::HUP);
+    assert_eq!(proxy.http("DELETE", "/v1/tenants/globex", "").0, 200);
+    assert_eq!(proxy.get("/v1/status")["pid"], proxy.process().id());
+
+    proxy.kill();
+    let mut status = Value::Null;
+    eventually("the first process serves again", || {
+        let reply = proxy.try_http("GET", "/v1/status", &[], "");
+        status = reply.map_or(Value::Null, |(_, body)| body);
+        status["pid"] == first.id()
+    });
+    assert_eq!(status["serving"], true);
+    assert_eq!(status["tenants"], 1);
+
+    proxy.launch(&mut takeover());
+    eventually("it stands by again", || {
+        first.log().matches("standing by").count() == 2
+    });
+    first.signal(Signal::TERM);
+    assert_eq!(first.wait(), 0);
+    assert_eq!(proxy.ask(ACME, "a.test").rcode(), NOERROR);
+}
+
+#[test]
+fn the_ready_file_tells_which_process_serves() {
+    let backend = Backend::start("main");
+    let mut proxy = Proxy::prepare("", &two_tenants(&backend));
+    proxy.launch(takeover().args(["--ready-file", "old"]));
+    eventually("it is written", || proxy.path("old").exists());
+
+    for bad in ["no/such/directory", "rules.json"] {
+        let mut successor = proxy.spawn(takeover().args(["--ready-file", bad]));
+        assert_eq!(successor.wait(), 2);
+        assert_has(&successor.log(), &[bad, "--ready-file"]);
+    }
+    assert!(proxy.path("rules.json").exists());
+
+    // While the old process is stopped, no takeover can end.
+    proxy.write("new", "");
+    proxy.process().signal(Signal::STOP);
+    let _successor = proxy.spawn(takeover().args(["--ready-file", "new"]));
+    eventually("a leftover is removed", || !proxy.path("new").exists());
+    proxy.process().signal(Signal::CONT);
+    eventually("it has taken over", || proxy.path("new").exists());
+    assert!(!proxy.path("old").exists());
+}

@@ -69,11 +69,7 @@ SIGHUP rereads `rules`, keys and certificates. SIGTERM drains, and exits 0.
 Examples:
   namegate run --config /etc/namegate/namegate.toml
   namegate run --takeover    upgrade, or change settings, without losing a query")]
-    Run {
-        /// Take the sockets and state of the running proxy, which drains and exits
-        #[arg(long)]
-        takeover: bool,
-    },
+    Run(RunArguments),
     /// Check a rule set offline, with the proxy's own loader
     #[command(after_help = "Example:\n  namegate check rules.toml")]
     Check {
@@ -269,4 +265,17 @@ pub enum Generated {
     Bash,
     Zsh,
     Fish,
+}
+
+#[derive(Args)]
+pub struct RunArguments {
+    /// Take the sockets and state of the running proxy, which drains and exits
+    #[arg(long)]
+    pub takeover: bool,
+    /// Once replaced, wait instead of exiting, and serve again if the successor ends
+    #[arg(long)]
+    pub standby: bool,
+    /// Keep this file while this process serves, and has no older one beside it
+    #[arg(long, value_name = "FILE")]
+    pub ready_file: Option<PathBuf>,
 }

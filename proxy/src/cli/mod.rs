@@ -21,7 +21,6 @@ use namegate_core::reconcile::GateAction;
 use self::arguments::{Arguments, CacheCommand, Command, Generated, StateCommand};
 use self::output::{Exit, Failure, Output};
 use crate::admin::{openapi, schemas};
-use crate::server::StartMode;
 
 type Outcome = Result<Exit, Failure>;
 
@@ -62,14 +61,7 @@ fn run(
     match command {
         Command::Demo { once } => block_on(demo::run(once, output)),
         Command::Init { directory } => files::init(&directory, output),
-        Command::Run { takeover } => {
-            let mode = if takeover {
-                StartMode::Takeover
-            } else {
-                StartMode::Fresh
-            };
-            block_on(serve::run(config.load()?, mode))
-        }
+        Command::Run(arguments) => block_on(serve::run(config.load()?, arguments)),
         Command::Check { rules } => files::check(rules, config, output),
         Command::Apply(arguments) => {
             block_on(proxy()?.because(&arguments.change.why).apply(arguments))
