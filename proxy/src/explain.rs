@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use namegate_core::client::{Client, Transport};
 use namegate_core::diagnostic::ParseError;
@@ -13,6 +14,7 @@ use namegate_core::pipeline::{self, MatchResult};
 use namegate_core::policy::Policies;
 use namegate_core::rules::{ConfigName, Egress, Identity};
 use namegate_core::snapshot::{CompiledPool, Snapshot};
+use namegate_core::time::Time;
 use namegate_core::upstream::header_addresses;
 use namegate_core::wire::{self, Answer, Response, build_query, class, flag};
 use namegate_sandbox::{Effects, Step, Tracer};
@@ -25,6 +27,8 @@ pub struct Question {
     pub name: Name,
     pub qtype: u16,
     pub client: Client,
+    /// The query in wire form.
+    pub message: Vec<u8>,
 }
 
 impl Question {
@@ -40,14 +44,11 @@ impl Question {
         let from = from.unwrap_or_else(|| admitted_client(snapshot, to));
         let source = SocketAddr::new(from, 49_152);
         Self {
+            message: build_query(0, flag::RD, name.wire(), qtype, class::IN),
             name,
             qtype,
             client: Client::new(transport, source, SocketAddr::new(to, 53)),
         }
-    }
-
-    pub fn to_wire(&self) -> Vec<u8> {
-        build_query(0, flag::RD, self.name.wire(), self.qtype, class::IN)
     }
 }
 
@@ -131,13 +132,25 @@ pub struct ProxyHeader {
 pub struct Explainer {
     snapshot: Arc<Snapshot>,
     tracer: Tracer,
+    /// In place of the clock's.
+    now: Option<Time>,
 }
 
 impl Explainer {
     pub fn new(snapshot: Arc<Snapshot>, effects: Effects) -> Self {
         let mut tracer = Tracer::new(effects);
         tracer.install(&snapshot);
-        Self { snapshot, tracer }
+        Self {
+            snapshot,
+            tracer,
+            now: None,
+        }
+    }
+
+    /// Stops both the wall clock and that of the counters at this time since 1970.
+    pub fn set_time(&mut self, time: Duration) {
+        self.now = Some(Time(0) + time);
+        self.tracer.set_wall_clock(time);
     }
 
     pub fn snapshot(&self) -> &Arc<Snapshot> {
@@ -155,13 +168,12 @@ impl Explainer {
         question: &Question,
         mut backend: impl FnMut(&follow_up::Step, &CompiledPool) -> Option<&'r Answer>,
     ) -> Result<Explanation, String> {
-        let bytes = question.to_wire();
-        let query = pipeline::validate(&bytes).map_err(|_| "the query is not valid")?;
+        let query = pipeline::validate(&question.message).map_err(|_| "the query is not valid")?;
         let mut env = Env {
             snapshot: &self.snapshot,
             client: &question.client,
             policies: &mut self.tracer,
-            now: clock::now(),
+            now: self.now.unwrap_or_else(clock::now),
         };
         let mut request = Request::new(query, MatchResult::default(), None);
         let mut next = request.start(&mut env);

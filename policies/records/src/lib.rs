@@ -1,9 +1,10 @@
 //! `builtin:records`: answers some names itself, like a hosts file with every record type.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use namegate_policy::{
-    Policy, Query, ResourceRecord, Response, Verdict, Zones, export_policy, host, rcode, rtype,
+    Policy, Query, ResourceRecord, Response, Verdict, Zones, export_policy, host, name, rcode, rtype,
 };
 use serde::Deserialize;
 
@@ -14,7 +15,8 @@ const MAX_ALIASES: usize = 8;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Settings {
-    /// Lines of a zone file. An owner that starts with `*.` stands for every name below it.
+    /// Lines of a zone file or of a hosts file. An owner that starts with `*.` stands for every
+    /// name below it.
     records: Vec<String>,
     /// Zones that hold nothing else: their other names get NXDOMAIN, and never reach a backend.
     #[serde(default)]
@@ -23,11 +25,51 @@ struct Settings {
 
 struct Records {
     by_owner: BTreeMap<String, Vec<ResourceRecord>>,
+    dnames: Vec<ResourceRecord>,
     zones: Zones,
 }
 
 fn parents(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('.').map(|(dot, _)| &name[dot + 1..])
+}
+
+fn read_lines(lines: &[String]) -> Result<Vec<ResourceRecord>, String> {
+    let mut records = Vec::new();
+    // The host reads one record at a time, after the directives that are in force. So a directive
+    // is checked by putting a record after it.
+    let mut origin = String::new();
+    let mut ttl = String::new();
+    for line in lines.iter().map(|line| line.trim()) {
+        let first = line.split_whitespace().next().unwrap_or("#");
+        if first.starts_with(['#', ';']) && !line.contains('\n') {
+            continue;
+        }
+        if first.eq_ignore_ascii_case("$TTL") {
+            ttl = format!("{line}\n");
+            host::parse_record(&format!("{ttl}. TXT x"))?;
+            continue;
+        }
+        if first.eq_ignore_ascii_case("$ORIGIN") {
+            let apex = host::parse_record(&format!("{origin}{line}\n@ TXT x"))?.name;
+            origin = format!("$ORIGIN {}.\n", apex.trim_end_matches('.'));
+            continue;
+        }
+        let record = host::parse_record(&format!("{origin}{ttl}{line}"));
+        let (Err(_), Ok(address)) = (&record, first.parse::<IpAddr>()) else {
+            records.push(record?);
+            continue;
+        };
+        let rtype = if address.is_ipv4() { "A" } else { "AAAA" };
+        let text = line[first.len()..].split(['#', ';']).next().unwrap_or_default();
+        if text.trim().is_empty() {
+            return Err(format!("{line:?} has no name; write it like \"10.0.0.5 db.lab\""));
+        }
+        for name in text.split_whitespace() {
+            let record = host::parse_record(&format!("{ttl}{name} {rtype} {address}"))?;
+            records.push(record);
+        }
+    }
+    Ok(records)
 }
 
 impl Records {
@@ -36,6 +78,25 @@ impl Records {
             .get(name)
             .or_else(|| parents(name).find_map(|parent| self.by_owner.get(&format!("*.{parent}"))))
     }
+
+    /// The DNAME that lies above `name`.
+    fn dname_above(&self, name: &str) -> Option<&ResourceRecord> {
+        self.dnames
+            .iter()
+            .find(|dname| dname.name != name && name::is_within(name, &dname.name))
+    }
+}
+
+/// The CNAME that a DNAME stands for (RFC 6672), unless its target would be too long.
+fn alias_under(dname: &ResourceRecord, name: &str) -> Option<ResourceRecord> {
+    let (target, _) = name::read(&dname.data)?;
+    let labels = name.strip_suffix(&dname.name)?;
+    Some(ResourceRecord {
+        name: name.into(),
+        rtype: rtype::CNAME,
+        data: name::to_wire(&format!("{labels}{}", target.trim_end_matches('.')))?,
+        ..dname.clone()
+    })
 }
 
 impl Policy for Records {
@@ -43,8 +104,7 @@ impl Policy for Records {
 
     fn new(Settings { records, zones }: Settings) -> Result<Self, String> {
         let mut by_owner: BTreeMap<String, Vec<ResourceRecord>> = BTreeMap::new();
-        for line in records {
-            let record = host::parse_record(&line)?;
+        for record in read_lines(&records)? {
             // A name with records below it exists. NXDOMAIN would tell resolvers that those do not.
             for parent in parents(&record.name).filter(|parent| zones.cover(parent)) {
                 by_owner.entry(parent.into()).or_default();
@@ -61,7 +121,8 @@ impl Policy for Records {
                 ));
             }
         }
-        Ok(Self { by_owner, zones })
+        let dnames = by_owner.values().flatten().filter(|it| it.rtype == rtype::DNAME);
+        Ok(Self { dnames: dnames.cloned().collect(), by_owner, zones })
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
@@ -72,6 +133,20 @@ impl Policy for Records {
         let mut name = query.name.clone();
         let mut records = Vec::new();
         for _ in 0..MAX_ALIASES {
+            if let Some(dname) = self.dname_above(&name) {
+                records.push(dname.clone());
+                let Some(alias) = alias_under(dname, &name) else {
+                    let rcode = rcode::YXDOMAIN;
+                    return Verdict::Answer(Response { rcode, records });
+                };
+                let target = alias.target().filter(|_| follows_aliases);
+                records.push(alias);
+                match target {
+                    Some(target) => name = target,
+                    None => return Verdict::answer(records),
+                }
+                continue;
+            }
             let Some(set) = self.at(&name) else {
                 return if self.zones.cover(&name) {
                     Verdict::Answer(Response {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// What is wrong with a piece of text, wherever it stands. `cause` reads on from the text: "is not
 /// a name".
-#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq, thiserror::Error)]
 #[error("{cause}; {fix}")]
 pub struct ParseError {
     pub cause: String,

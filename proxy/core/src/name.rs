@@ -214,7 +214,8 @@ pub fn parse_into(text: &str, wire: &mut Vec<u8>) -> Result<(), ParseError> {
     }
 }
 
-fn unescape(bytes: &mut impl Iterator<Item = u8>) -> Result<u8, ParseError> {
+/// The byte that the text after a backslash stands for.
+pub(crate) fn unescape(bytes: &mut impl Iterator<Item = u8>) -> Result<u8, ParseError> {
     let broken = || {
         ParseError::new(
             "has a broken escape",

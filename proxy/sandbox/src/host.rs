@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use namegate_core::client::Client;
-use namegate_core::diagnostic::printable;
+use namegate_core::diagnostic::{ParseError, printable};
 use namegate_core::history::History;
 use namegate_core::ids::{PoolSlot, TenantSlot};
 use namegate_core::list::List;
@@ -29,6 +29,7 @@ use crate::{
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
 const CALL_FUEL: u64 = 200;
 const MAX_LOGS_PER_CALL: usize = 10;
+const MAX_WARNINGS: usize = 10;
 
 /// Whether policies change their counters and metrics.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -60,6 +61,10 @@ pub(crate) struct HostState {
     fuel: u64,
     logs: Vec<String>,
     panic: Option<String>,
+    /// About the records that `configure` had parsed.
+    warnings: Vec<ParseError>,
+    /// The time since 1970, if a tool has set it.
+    wall_clock: Option<Duration>,
     /// Scratch space for a name to look up.
     wire_name: Vec<u8>,
 }
@@ -169,6 +174,8 @@ impl HostState {
             fuel: 0,
             logs: Vec::new(),
             panic: None,
+            warnings: Vec::new(),
+            wall_clock: None,
             wire_name: Vec::new(),
         }
     }
@@ -207,6 +214,14 @@ impl HostState {
 
     pub fn set_fuel(&mut self, fuel: u64) {
         self.fuel = fuel;
+    }
+
+    pub fn set_wall_clock(&mut self, time: Option<Duration>) {
+        self.wall_clock = time;
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<ParseError> {
+        std::mem::take(&mut self.warnings)
     }
 
     pub fn take_panic(&mut self) -> Option<String> {
@@ -433,8 +448,8 @@ impl Host for HostState {
 
     fn now_ms(&mut self) -> Result<u64> {
         self.spend(0)?;
-        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Ok(since_1970.as_millis() as u64)
+        let real = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Ok(self.wall_clock.unwrap_or_else(real).as_millis() as u64)
     }
 
     fn random(&mut self) -> Result<u64> {
@@ -485,9 +500,17 @@ impl Host for HostState {
 
     fn parse_record(&mut self, text: String) -> Result<Result<ResourceRecord, String>> {
         self.spend(2000 + text.len() * 100)?;
-        Ok(match text.parse::<Record>() {
-            Ok(record) => Ok(record.into()),
-            Err(error) => Err(format!("{text:?} {error}")),
-        })
+        let (record, warning) = match Record::read(&text) {
+            Ok(read) => read,
+            Err(error) => return Ok(Err(format!("{text:?} {error}"))),
+        };
+        if let Some(ParseError { cause, fix }) = warning
+            && self.context.is_none()
+            && self.warnings.len() < MAX_WARNINGS
+        {
+            let cause = printable(&format!("its record {text:?} {cause}"));
+            self.warnings.push(ParseError { cause, fix });
+        }
+        Ok(Ok(record.into()))
     }
 }

@@ -149,6 +149,11 @@ impl Instances {
         }
     }
 
+    pub fn host(&mut self, place: Place) -> &mut crate::host::HostState {
+        let running = self.running.get(place.instance);
+        running.expect("it was just placed").instance.host()
+    }
+
     /// Drops what `snapshot` has no use for.
     pub fn install(&mut self, snapshot: &Arc<Snapshot>) {
         let last = std::mem::replace(&mut self.snapshot, Rc::new(snapshot.clone()));

@@ -13,6 +13,7 @@ mod convert;
 mod host;
 mod instance;
 mod instances;
+mod list_cache;
 mod module_cache;
 mod runner;
 mod running;

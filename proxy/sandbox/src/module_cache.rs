@@ -7,13 +7,13 @@ use hashbrown::{HashMap, HashSet};
 use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
 use namegate_core::ids::PolicySerial;
-use namegate_core::list::List;
 use namegate_core::rules::{Module, Policy, RuleSet};
 use namegate_core::snapshot::Program;
 use namegate_core::state::FileSource;
 
 use crate::compile::Compiler;
 use crate::instance::{Instance, StartError};
+use crate::list_cache::ListCache;
 use crate::{CompiledModule, ConfiguredPolicy, Sandbox, builtin_bytes};
 
 #[derive(Clone, Debug)]
@@ -58,13 +58,15 @@ impl From<StartError> for LoadError {
 pub struct LoadedPolicy {
     pub program: Program,
     pub pools: Vec<String>,
+    /// What is in its lists or settings that loads, but may not do what was meant.
+    pub warnings: Vec<ParseError>,
 }
 
 pub struct ModuleCache {
     sandbox: Sandbox,
     compiler: Compiler,
     modules: HashMap<Module, Arc<CompiledModule>>,
-    lists: HashMap<Digest, Arc<List>>,
+    lists: ListCache,
     /// By fingerprint.
     loaded: HashMap<Digest, LoadedPolicy>,
     /// Modules that failed in this pass.
@@ -80,7 +82,7 @@ impl ModuleCache {
             sandbox: Sandbox::new()?,
             compiler,
             modules: HashMap::new(),
-            lists: HashMap::new(),
+            lists: ListCache::default(),
             loaded: HashMap::new(),
             failed: HashMap::new(),
             checkers: HashMap::new(),
@@ -130,10 +132,15 @@ impl ModuleCache {
                 .module(policy.module, files, keep_going)
                 .map_err(|error| error.about("its module"))?;
             let mut lists = Vec::new();
-            for (name, digest) in &policy.lists {
+            let mut warnings = Vec::new();
+            for (name, source) in &policy.lists {
                 let list = self
-                    .list(digest, files)
+                    .lists
+                    .load(source, files)
                     .map_err(|error| error.about(&format!("its list {name:?}")))?;
+                for ParseError { cause, fix } in list.warnings() {
+                    warnings.push(ParseError::new(format!("its list {name:?} {cause}"), fix));
+                }
                 lists.push((name.clone(), list));
             }
             let configured = ConfiguredPolicy {
@@ -142,7 +149,8 @@ impl ModuleCache {
                 settings: policy.settings.clone(),
                 lists: lists.into(),
             };
-            let loaded = self.check(policy.module, configured)?;
+            let mut loaded = self.check(policy.module, configured)?;
+            loaded.warnings.extend(warnings);
             self.loaded.insert(policy.fingerprint, loaded);
         }
         Ok(&self.loaded[&policy.fingerprint])
@@ -167,29 +175,20 @@ impl ModuleCache {
         source_of(module, files).and(Err(LoadError::Interrupted))
     }
 
-    fn list(&mut self, digest: &Digest, files: FileSource<'_>) -> Result<Arc<List>, LoadError> {
-        if !self.lists.contains_key(digest) {
-            let list = List::parse(&fetch(digest, files)?).map_err(|(line, error)| {
-                LoadError::Invalid(error).about(&format!("has a mistake on line {line}:"))
-            })?;
-            self.lists.insert(*digest, Arc::new(list));
-        }
-        Ok(self.lists[digest].clone())
-    }
-
     /// Lets the policy read its settings.
     fn check(
         &mut self,
         module: Module,
         policy: ConfiguredPolicy,
     ) -> Result<LoadedPolicy, LoadError> {
-        let (instance, declaration) = match self.checkers.remove(&module) {
+        let (mut instance, declaration) = match self.checkers.remove(&module) {
             Some(mut instance) => {
                 let declaration = instance.configure(0, &policy, &mut 0)?;
                 (instance, declaration)
             }
             None => Instance::start(&policy, &mut 0)?,
         };
+        let warnings = instance.host().take_warnings();
         if matches!(module, Module::Builtin(_)) {
             self.checkers.insert(module, instance);
         }
@@ -200,6 +199,7 @@ impl ModuleCache {
                 interests: declaration.interests,
             },
             pools: declaration.pools,
+            warnings,
         })
     }
 
@@ -214,13 +214,11 @@ impl ModuleCache {
         let policies = || rule_sets.iter().flat_map(|rules| rules.all_policies());
         let fingerprints: HashSet<Digest> = policies().map(|policy| policy.fingerprint).collect();
         let modules: HashSet<Module> = policies().map(|policy| policy.module).collect();
-        let lists: HashSet<&Digest> = policies()
-            .flat_map(|policy| policy.lists.values())
-            .collect();
         self.loaded
             .retain(|fingerprint, _| fingerprints.contains(fingerprint));
         self.modules.retain(|module, _| modules.contains(module));
-        self.lists.retain(|digest, _| lists.contains(digest));
+        self.lists
+            .keep_only(policies().flat_map(|policy| policy.lists.values()));
         let digests = modules.into_iter().map(|module| match module {
             Module::Builtin(name) => Digest::of(builtin_bytes(name)),
             Module::Stored(digest) => digest,
@@ -244,7 +242,7 @@ fn source_of(module: Module, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadErr
     }
 }
 
-fn fetch(digest: &Digest, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadError> {
+pub(crate) fn fetch(digest: &Digest, files: FileSource<'_>) -> Result<Arc<[u8]>, LoadError> {
     let fix = format!(
         "upload it with PUT /v1/modules/{}, or name the file by its path",
         digest.hex()

@@ -10,7 +10,7 @@ use namegate_core::policy::{Policies, PolicyCall, Usage};
 use namegate_core::rules::Mode;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::verdict::{PolicyFailure, Verdict};
-use namegate_core::wire::{Answer, rcode_text, type_text};
+use namegate_core::wire::{Answer, Record, rcode_text, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,7 @@ use crate::{ConfiguredPolicy, InstanceLimits};
 pub struct Tracer {
     instances: Instances,
     steps: Vec<Step>,
+    wall_clock: Option<Duration>,
 }
 
 /// What one call of a policy did.
@@ -43,6 +44,9 @@ pub struct Step {
     pub logs: Vec<String>,
     #[serde(skip)]
     pub has_failed: bool,
+    /// What `records` shows.
+    #[serde(skip)]
+    pub given_records: Vec<Record>,
 }
 
 impl Tracer {
@@ -50,7 +54,13 @@ impl Tracer {
         Self {
             instances: Instances::new(InstanceLimits::default(), || Duration::ZERO, effects),
             steps: Vec::new(),
+            wall_clock: None,
         }
+    }
+
+    /// Hooks are told this time since 1970, in place of the real one.
+    pub fn set_wall_clock(&mut self, time: Duration) {
+        self.wall_clock = Some(time);
     }
 
     /// The calls since the last time, in order.
@@ -71,6 +81,7 @@ impl Tracer {
             let place = self
                 .instances
                 .place(configured, call, &mut Usage::default())?;
+            self.instances.host(place).set_wall_clock(self.wall_clock);
             let run = self.instances.call(place, call, hook);
             step.fuel = run.fuel;
             step.logs = run.logs;
@@ -140,6 +151,7 @@ impl Step {
             }
             Verdict::Answer(answer) => {
                 self.records = answer.records.iter().map(ToString::to_string).collect();
+                self.given_records.clone_from(&answer.records);
             }
             _ => {}
         }

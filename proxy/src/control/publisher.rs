@@ -20,6 +20,7 @@ pub(super) struct Publisher {
     loader: ResourceLoader,
     early_gates: Arc<EarlyGates>,
     urgent_commands: UrgentCommands,
+    has_prepared: bool,
 }
 
 impl Publisher {
@@ -32,6 +33,7 @@ impl Publisher {
             loader,
             early_gates,
             urgent_commands,
+            has_prepared: false,
         }
     }
 }
@@ -58,7 +60,15 @@ impl Runtime for Publisher {
                 CompileDeadline::Brief => is_new || (has_time && started.elapsed() < COMPILE_LIMIT),
             }
         };
-        self.loader.load(file, rules, excused, files, &keep_going)
+        let prepared = self.loader.load(file, rules, excused, files, &keep_going)?;
+        // Retained rules start without an apply, whose report would carry their warnings.
+        if !self.has_prepared && deadline == CompileDeadline::Restore {
+            for warning in &prepared.warnings {
+                tracing::warn!("{warning}");
+            }
+        }
+        self.has_prepared = true;
+        Ok(prepared)
     }
 
     fn publish(&mut self, snapshot: Arc<Snapshot>) -> Result<(), String> {

@@ -32,50 +32,70 @@ const STOP: u32 = 3;
 const READY: u32 = 4;
 
 #[derive(prost::Message)]
-struct Entry {
+pub struct Entry {
     #[prost(bytes = "vec", optional, tag = "2")]
-    version: Option<Vec<u8>>,
+    pub version: Option<Vec<u8>>,
     /// The tenant's name.
     #[prost(bytes = "vec", optional, tag = "3")]
-    extra: Option<Vec<u8>>,
+    pub extra: Option<Vec<u8>>,
     #[prost(message, optional, tag = "14")]
-    message: Option<Message>,
+    pub message: Option<Message>,
     #[prost(int32, required, tag = "15")]
-    kind: i32,
+    pub kind: i32,
 }
 
 #[derive(Clone, prost::Message)]
-struct Message {
+pub struct Message {
     #[prost(int32, required, tag = "1")]
-    kind: i32,
+    pub kind: i32,
     #[prost(int32, required, tag = "2")]
-    family: i32,
+    pub family: i32,
     #[prost(int32, required, tag = "3")]
-    protocol: i32,
+    pub protocol: i32,
     #[prost(bytes = "vec", required, tag = "4")]
-    client_address: Vec<u8>,
+    pub client_address: Vec<u8>,
     #[prost(bytes = "vec", required, tag = "5")]
-    destination_address: Vec<u8>,
+    pub destination_address: Vec<u8>,
     #[prost(uint32, required, tag = "6")]
-    client_port: u32,
+    pub client_port: u32,
     #[prost(uint32, required, tag = "7")]
-    destination_port: u32,
+    pub destination_port: u32,
     #[prost(uint64, required, tag = "8")]
-    query_seconds: u64,
+    pub query_seconds: u64,
     #[prost(fixed32, required, tag = "9")]
-    query_nanos: u32,
+    pub query_nanos: u32,
     #[prost(bytes = "vec", optional, tag = "10")]
-    query: Option<Vec<u8>>,
+    pub query: Option<Vec<u8>>,
     #[prost(uint64, optional, tag = "12")]
-    reply_seconds: Option<u64>,
+    pub reply_seconds: Option<u64>,
     #[prost(fixed32, optional, tag = "13")]
-    reply_nanos: Option<u32>,
+    pub reply_nanos: Option<u32>,
     #[prost(bytes = "vec", optional, tag = "14")]
-    reply: Option<Vec<u8>>,
+    pub reply: Option<Vec<u8>>,
 }
 
-const CLIENT_QUERY: i32 = 5;
-const CLIENT_RESPONSE: i32 = 6;
+pub const CLIENT_QUERY: i32 = 5;
+pub const CLIENT_RESPONSE: i32 = 6;
+
+/// Each transport's `SocketProtocol`.
+const PROTOCOLS: [(Transport, i32); 5] = [
+    (Transport::Udp, 1),
+    (Transport::Tcp, 2),
+    (Transport::Dot, 3),
+    (Transport::Doh, 4),
+    (Transport::Doq, 7),
+];
+
+/// One that namegate does not speak counts as UDP.
+pub fn transport_of(protocol: i32) -> Transport {
+    let known = PROTOCOLS.iter().find(|(_, known)| *known == protocol);
+    known.map_or(Transport::Udp, |(transport, _)| *transport)
+}
+
+fn protocol_of(transport: Transport) -> i32 {
+    let known = PROTOCOLS.iter().find(|(known, _)| *known == transport);
+    known.expect("every transport has one").1
+}
 
 enum Item {
     /// A query's frames.
@@ -160,13 +180,7 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
     let asked_at = replied_at.saturating_sub(event.took);
     let common = Message {
         family: if is_v4 { 1 } else { 2 },
-        protocol: match event.client.transport {
-            Transport::Udp => 1,
-            Transport::Tcp => 2,
-            Transport::Dot => 3,
-            Transport::Doh => 4,
-            Transport::Doq => 7,
-        },
+        protocol: protocol_of(event.client.transport),
         client_address: octets(source.ip()),
         destination_address: octets(destination.ip()),
         client_port: source.port().into(),

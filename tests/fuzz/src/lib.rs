@@ -6,12 +6,14 @@ use std::net::IpAddr;
 use hickory_proto::op::Message;
 use namegate_core::cache::Stored;
 use namegate_core::client::Transport;
+use namegate_core::list::{List, Options, Wildcards};
+use namegate_core::name::Name;
 use namegate_core::pipeline::{Invalid, validate};
 use namegate_core::rules::{NoFiles, ParsedRules};
 use namegate_core::state::{GateTable, add_header, check_header};
 use namegate_core::time::Time;
 use namegate_core::wire::{
-    Answer, Deframer, Ede, MessageRef, Outbound, ResponseBuilder, frames, proxy, rtype,
+    Answer, Deframer, Ede, MessageRef, Outbound, Record, ResponseBuilder, frames, proxy, rtype,
 };
 
 pub fn message(bytes: &[u8]) {
@@ -218,5 +220,63 @@ pub fn retained(bytes: &[u8]) {
                 .canonical_json(),
             json
         );
+    }
+}
+
+/// A list loads or names one of its lines, and neither its line ends nor `cover-name` changes which.
+pub fn list(bytes: &[u8]) {
+    let outcome = |bytes: &[u8], options| match List::parse(bytes, options) {
+        Ok(list) => {
+            for word in String::from_utf8_lossy(bytes).split_whitespace() {
+                let Ok(name) = word.parse::<Name>() else {
+                    continue;
+                };
+                let action = list.find(name.wire()).and_then(|it| it.action.as_ref());
+                for record in action.map(|it| it.records(name.wire())).unwrap_or_default() {
+                    assert!(!record.to_string().contains(char::is_control));
+                }
+            }
+            Ok(list.len())
+        }
+        Err((line, error)) => {
+            let ends = bytes.iter().filter(|byte| b"\r\n".contains(byte)).count();
+            assert!((1..=ends + 1).contains(&(line as usize)), "{line}");
+            assert!(!error.cause.contains(char::is_control) && !error.fix.is_empty());
+            Err(line)
+        }
+    };
+    let plain = outcome(bytes, Options::default());
+    let covering = Options {
+        wildcards: Some(Wildcards::CoverName),
+        values: false,
+    };
+    assert_eq!(outcome(bytes, covering), plain);
+    let with_values = Options {
+        wildcards: None,
+        values: true,
+    };
+    let _ = outcome(bytes, with_values);
+    if let Ok(text) = str::from_utf8(bytes)
+        && !text.contains('\r')
+    {
+        let windows = text.replace('\n', "\r\n");
+        assert_eq!(outcome(windows.as_bytes(), Options::default()), plain);
+    }
+}
+
+/// A record that is accepted prints as plain text, and without a warning it reads back from the
+/// generic form.
+pub fn record(bytes: &[u8]) {
+    let (record, warning) = match Record::read(&String::from_utf8_lossy(bytes)) {
+        Ok(read) => read,
+        Err(error) => return assert!(!error.cause.is_empty() && !error.fix.is_empty()),
+    };
+    assert!(record.name.parse::<Name>().is_ok(), "{}", record.name);
+    assert!(!record.to_string().contains(char::is_control), "{record:?}");
+    if warning.is_none() {
+        let Record { rtype, data, .. } = &record;
+        let digits: String = data.iter().map(|byte| format!(" {byte:02x}")).collect();
+        let generic = format!(". TYPE{rtype} \\# {}{digits}", data.len());
+        assert_eq!(generic.parse().map(|it: Record| it.data), Ok(record.data));
     }
 }

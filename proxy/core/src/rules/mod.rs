@@ -6,6 +6,7 @@
 mod diff;
 mod egress;
 mod endpoint;
+mod list;
 mod policy;
 mod pool;
 mod read;
@@ -20,6 +21,7 @@ mod tests;
 pub use diff::{Access, Change, Withdrawal, changes, given_back, withdrawals};
 pub use egress::{Egress, InterfaceName, SourceAddress};
 pub use endpoint::Endpoint;
+pub use list::{ListSource, ListTable};
 pub use policy::{Builtin, Mode, Module, OnFailure, Policy, Settings};
 pub use pool::{
     BackendConfig, BackendTls, BackendTransport, Balance, Ecs, Health, Identity, MAX_BACKENDS,

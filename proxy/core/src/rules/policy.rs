@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::read::{self, RulesContext};
 use super::set::as_map;
-use super::{ConfigName, Labels, Line, Tenant, is_default};
+use super::{ConfigName, Labels, Line, ListSource, Tenant, is_default};
 use crate::digest::Digest;
 use crate::document::required;
 
@@ -30,8 +30,7 @@ crate::table! {
         pub settings: Settings => read::settings,
         /// Name and address lists that the policy may look in, each by path or digest.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-        #[schemars(with = "BTreeMap<String, String>")]
-        pub lists: BTreeMap<ConfigName, Digest> => read::lists,
+        pub lists: BTreeMap<ConfigName, ListSource> => read::lists,
         #[serde(default, skip_serializing_if = "is_default")]
         pub on_failure: OnFailure,
         #[serde(default, skip_serializing_if = "is_default")]

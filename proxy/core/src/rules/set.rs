@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Module, Policy, Pool, Tenant};
+use super::{ListSource, Module, Policy, Pool, Tenant};
 use crate::digest::Digest;
 
 /// The name of a tenant, pool or policy.
@@ -39,7 +39,7 @@ impl RuleSet {
         let mut files: BTreeSet<Digest> =
             self.pools.values().filter_map(|pool| pool.tls.ca).collect();
         for policy in self.all_policies() {
-            files.extend(policy.lists.values());
+            files.extend(policy.lists.values().map(ListSource::file));
             if let Module::Stored(digest) = policy.module {
                 files.insert(digest);
             }

@@ -8,6 +8,7 @@ mod outbound;
 pub mod proxy;
 mod records;
 mod response;
+pub mod zone;
 
 pub use frames::{Deframer, frames, write_frame, write_frame_with};
 pub use message::{Layout, Malformed, MessageRef, OwnedMessage, RawRecord, Section};

@@ -6,13 +6,10 @@ use std::str::FromStr;
 use hickory_proto::op::{Message, OpCode, Query};
 use hickory_proto::rr::rdata::NULL;
 use hickory_proto::rr::{self, RData, RecordType};
-use hickory_proto::serialize::binary::{
-    BinDecodable, BinDecoder, BinEncodable, BinEncoder, NameEncoding,
-};
+use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
 
 use super::response::{OWN_SOA_DATA, OWN_SOA_TTL};
-use super::{MessageRef, ResponseBuilder, Section, class, flag, get_u16, rtype, set_u16};
-use crate::diagnostic::ParseError;
+use super::{MessageRef, ResponseBuilder, Section, flag, get_u16, rtype, set_u16};
 use crate::name::{self, Name};
 
 const RCODES: [&str; 6] = [
@@ -153,7 +150,7 @@ impl Record {
         Ok(record)
     }
 
-    fn decode(&self) -> Result<rr::Record, String> {
+    pub(super) fn decode(&self) -> Result<rr::Record, String> {
         let broken = |why: &dyn fmt::Display| {
             format!("a {} record is malformed: {why}", type_text(self.rtype))
         };
@@ -183,55 +180,6 @@ impl Record {
     }
 }
 
-/// One line of a zone file: `NAME [TTL] [IN] TYPE DATA`. Names are absolute, and the TTL defaults
-/// to 60.
-impl FromStr for Record {
-    type Err = ParseError;
-
-    fn from_str(line: &str) -> Result<Self, ParseError> {
-        let bad = |why: &dyn fmt::Display| {
-            ParseError::new(
-                format!("is not a record: {why}"),
-                "write it like \"www.example 60 A 192.0.2.1\"",
-            )
-        };
-        let mut rest = line.trim();
-        let mut next_word = || {
-            let (word, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-            rest = after.trim_start();
-            word
-        };
-        let owner: Name = next_word()
-            .parse()
-            .map_err(|mistake: ParseError| bad(&format!("its name {}", mistake.cause)))?;
-        let mut word = next_word();
-        let mut ttl = 60;
-        loop {
-            if let Ok(seconds) = word.parse() {
-                ttl = seconds;
-            } else if !word.eq_ignore_ascii_case("IN") {
-                break;
-            }
-            word = next_word();
-        }
-        let rtype = parse_type(word).ok_or_else(|| bad(&format!("{word:?} is not a type")))?;
-        let parsed = RData::try_from_str(rtype.into(), rest).map_err(|error| bad(&error))?;
-        let mut data = Vec::new();
-        let mut encoder = BinEncoder::new(&mut data);
-        encoder.set_name_encoding(NameEncoding::Uncompressed);
-        encoder.set_canonical_form(true);
-        parsed.emit(&mut encoder).map_err(|error| bad(&error))?;
-        Ok(Self {
-            section: Section::Answer,
-            name: owner.to_string(),
-            rtype,
-            class: class::IN,
-            ttl,
-            data,
-        })
-    }
-}
-
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} {} ", self.name, self.ttl, type_text(self.rtype))?;
@@ -244,6 +192,9 @@ impl fmt::Display for Record {
 
 /// A mnemonic such as `AAAA`, `TYPE65` or a plain number, in any case.
 pub fn parse_type(text: &str) -> Option<u16> {
+    if let Some(code) = super::zone::type_named(text) {
+        return Some(code);
+    }
     let text = text.to_ascii_uppercase();
     let known = || RecordType::from_str(&text).ok().map(u16::from);
     let more = || {

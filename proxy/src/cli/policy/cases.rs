@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::ParseError;
 use namegate_core::document::{Document, Fields, Node, Number, Reader};
 use namegate_core::name::Name;
-use namegate_core::wire::{Record, parse_rcode};
 
 use super::harness::Fixture;
-use super::replies::{Replies, parse_follow_up, parse_question, to_answer};
-use crate::cli::output::Failure;
+use super::replies::{
+    Replies, WrittenRecord, parse_follow_up, parse_question, parse_reply_rcode, to_answer,
+};
+use super::traffic::parse_time;
+use crate::cli::output::{self, Failure};
 use crate::control::read_text;
 
 pub const DEFAULT_FILE: &str = "cases.toml";
@@ -22,6 +25,10 @@ const CASE_KEYS: &[&str] = &[
     "query",
     "client",
     "transport",
+    "class",
+    "flags",
+    "edns",
+    "time",
     "repeat",
     "reply",
     "reply_rcode",
@@ -46,6 +53,10 @@ pub struct Case {
     pub fixture: Option<Fixture>,
     pub name: Name,
     pub qtype: u16,
+    /// The query in wire form.
+    pub message: Vec<u8>,
+    /// Since 1970: its own, or else the last that the file gave.
+    pub time: Option<Duration>,
     pub client: Option<IpAddr>,
     pub transport: Transport,
     pub repeat: u32,
@@ -53,7 +64,7 @@ pub struct Case {
     pub expect: String,
     pub expect_reply: Option<String>,
     pub expect_joined: Option<String>,
-    pub records: Option<Vec<Record>>,
+    pub records: Option<Vec<WrittenRecord>>,
     pub log: Option<String>,
 }
 
@@ -65,6 +76,12 @@ impl Cases {
             .map_err(|diagnostic| Failure::Diagnostics(vec![diagnostic]))?;
         let mut reader = Reader::new(&document);
         let cases = read_file(&mut reader, &document.root, path);
+        let warnings: Vec<String> = reader
+            .take_warnings()
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        output::print_warnings(&warnings);
         let diagnostics = reader.finish();
         match cases {
             Some(cases) if diagnostics.is_empty() => Ok(cases),
@@ -77,7 +94,7 @@ fn read_file<'d>(reader: &mut Reader<'d>, root: &'d Node<'d>, path: &Path) -> Op
     let fields = reader.table(
         root,
         "the cases",
-        &[FIXTURE_KEYS, &["module", "case"]].concat(),
+        &[FIXTURE_KEYS, &["module", "time", "case"]].concat(),
     )?;
     let mut fixture = Fixture {
         file: path.into(),
@@ -88,17 +105,23 @@ fn read_file<'d>(reader: &mut Reader<'d>, root: &'d Node<'d>, path: &Path) -> Op
         fixture.module = module;
     }
     read_fixture(reader, &fields, &mut fixture);
-    let cases = match fields.get("case") {
+    let mut cases = match fields.get("case") {
         Some(node) => reader.list(node, |reader, item| read_case(reader, item, &fixture)),
         None => Vec::new(),
     };
+    let mut time = read_time(reader, &fields);
+    for case in &mut cases {
+        time = case.time.or(time);
+        case.time = time;
+    }
     Some(Cases { fixture, cases })
 }
 
 /// Changes only what `fields` names.
 fn read_fixture<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>, fixture: &mut Fixture) {
-    if let Some(lists) = read_strings(reader, fields, "lists") {
-        fixture.lists = lists;
+    if let Some(lists) = fields.get("lists").and_then(|node| reader.entries(node)) {
+        let as_written = |list: &Node<'_>| (list.key.to_string(), list.to_json());
+        fixture.lists = lists.iter().map(as_written).collect();
     }
     if let Some(labels) = read_strings(reader, fields, "labels") {
         fixture.labels = labels;
@@ -144,6 +167,7 @@ fn read_case<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>, shared: &Fixture) 
         );
     }
     let transport = read_with(reader, &fields, "transport", str::parse);
+    let time = read_time(reader, &fields);
     let repeat = reader.value::<Number<1, 100_000, 1>>(fields.key("repeat"));
     let query = reader.required(&fields, "query", "\"www.example A\"")?;
     let query_text = reader.text(query)?;
@@ -152,6 +176,8 @@ fn read_case<'d>(reader: &mut Reader<'d>, node: &'d Node<'d>, shared: &Fixture) 
         line: reader.line(query),
         title: title.unwrap_or_else(|| query_text.into()),
         fixture,
+        message: super::query::read(reader, &fields, &name, qtype),
+        time,
         name,
         qtype,
         client,
@@ -189,9 +215,17 @@ fn read_replies<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>) -> Replies {
 }
 
 fn read_rcode<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>) -> Option<u16> {
-    read_with(reader, fields, "reply_rcode", |text| {
-        parse_rcode(text)
-            .ok_or_else(|| ParseError::new("is not a response code", "write it like NXDOMAIN"))
+    read_with(reader, fields, "reply_rcode", parse_reply_rcode)
+}
+
+fn read_time<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>) -> Option<Duration> {
+    read_with(reader, fields, "time", |text| {
+        parse_time(text).ok_or_else(|| {
+            ParseError::new(
+                "is not a date with a time",
+                "write it like 2030-01-31T09:30:00Z",
+            )
+        })
     })
 }
 
@@ -199,8 +233,14 @@ fn read_records<'d>(
     reader: &mut Reader<'d>,
     fields: &Fields<'d>,
     key: &str,
-) -> Option<Vec<Record>> {
-    Some(reader.list(fields.get(key)?, Reader::parsed::<Record>))
+) -> Option<Vec<WrittenRecord>> {
+    Some(reader.list(fields.get(key)?, |reader, item| {
+        let written: WrittenRecord = reader.parsed(item)?;
+        if let Some(ParseError { cause, fix }) = &written.warning {
+            reader.warn(item, format!("this record {cause}"), fix);
+        }
+        Some(written)
+    }))
 }
 
 fn read_string<'d>(reader: &mut Reader<'d>, fields: &Fields<'d>, key: &str) -> Option<String> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::{Diagnostic, ParseError};
@@ -18,6 +19,7 @@ use namegate_sandbox::{
 use serde_json::{Value, json};
 
 use super::replies::Replies;
+use super::stale;
 use crate::cli::output::Failure;
 use crate::control::{LocalFiles, MAX_FILE_BYTES, Source};
 use crate::explain::{Explainer, Explanation, Question};
@@ -36,7 +38,8 @@ pub struct Fixture {
     pub line: u32,
     pub module: String,
     pub settings: Value,
-    pub lists: BTreeMap<String, String>,
+    /// Each is a path, or a table as in the rules.
+    pub lists: BTreeMap<String, Value>,
     pub labels: BTreeMap<String, String>,
     /// The first is the default.
     pub pools: Vec<String>,
@@ -45,6 +48,9 @@ pub struct Fixture {
 
 pub struct Harness {
     explainer: Explainer,
+    warnings: Vec<String>,
+    /// Since 1970. Without it, the clock runs.
+    time: Option<Duration>,
 }
 
 /// What became of one query.
@@ -70,6 +76,32 @@ impl Default for Fixture {
 }
 
 impl Fixture {
+    /// A list that is there already keeps its other keys.
+    pub fn add_lists(&mut self, lists: Vec<(String, String)>) {
+        for (name, file) in lists {
+            match self.lists.entry(name).or_default() {
+                Value::Object(table) => _ = table.insert("file".into(), file.into()),
+                other => *other = file.into(),
+            }
+        }
+    }
+
+    /// Says so if the project's own module is older than its sources.
+    pub fn staleness(&self) -> Option<String> {
+        if self.module != DEFAULT_MODULE {
+            return None;
+        }
+        let source = stale::newer_source(&self.default_module_path())?;
+        Some(format!(
+            "{DEFAULT_MODULE} is stale: it is older than {source:?}"
+        ))
+    }
+
+    fn default_module_path(&self) -> PathBuf {
+        let folder = self.file.parent().unwrap_or(&self.file);
+        folder.join(DEFAULT_MODULE)
+    }
+
     fn to_rules(&self) -> Value {
         let mut pools = json!({});
         for name in &self.pools {
@@ -96,7 +128,11 @@ impl Fixture {
         json!({ "pools": pools, "tenants": { &self.tenant: tenant } })
     }
 
-    fn load(&self, modules: &mut ModuleCache) -> Result<Snapshot, Vec<ParseError>> {
+    fn load(
+        &self,
+        modules: &mut ModuleCache,
+        warnings: &mut Vec<String>,
+    ) -> Result<Snapshot, Vec<ParseError>> {
         self.check_default_module().map_err(|error| vec![error])?;
         let without_places = |diagnostics: Vec<Diagnostic>| -> Vec<ParseError> {
             diagnostics
@@ -112,6 +148,8 @@ impl Fixture {
         for policy in parsed.rules.all_policies() {
             match modules.load(policy, &files, &|| true) {
                 Ok(loaded) => {
+                    let describe = |it: &ParseError| self.locate(it).to_string();
+                    warnings.extend(loaded.warnings.iter().map(describe));
                     errors.extend(self.undefined_pools(&loaded.pools));
                     resources
                         .programs
@@ -131,12 +169,7 @@ impl Fixture {
     /// If the default module is missing, it has most likely not been built yet.
     fn check_default_module(&self) -> Result<(), ParseError> {
         if self.module == DEFAULT_MODULE
-            && let Err(error) = std::fs::File::open(
-                self.file
-                    .parent()
-                    .unwrap_or(&self.file)
-                    .join(DEFAULT_MODULE),
-            )
+            && let Err(error) = std::fs::File::open(self.default_module_path())
         {
             return Err(ParseError::new(
                 format!("{DEFAULT_MODULE:?} cannot be read: {error}"),
@@ -168,12 +201,31 @@ impl Fixture {
 
 impl Harness {
     pub fn new(modules: &mut ModuleCache, fixture: &Fixture) -> Result<Self, Failure> {
-        let snapshot = fixture.load(modules).map_err(|errors| {
+        let mut warnings = Vec::new();
+        let snapshot = fixture.load(modules, &mut warnings).map_err(|errors| {
             Failure::Diagnostics(errors.iter().map(|error| fixture.locate(error)).collect())
         })?;
         Ok(Self {
             explainer: Explainer::new(snapshot.into(), Effects::Apply),
+            warnings,
+            time: None,
         })
+    }
+
+    /// About the policy's lists and records.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Stops the clock at this time since 1970, or lets it run.
+    pub fn set_time(&mut self, time: Option<Duration>) {
+        self.time = time;
+    }
+
+    pub fn has_response_hook(&self) -> bool {
+        let tenants = self.snapshot().tenants.iter();
+        let mut policies = tenants.flat_map(|tenant| &tenant.chain);
+        policies.any(|policy| policy.interests().is_some() || policy.has_joined_hook())
     }
 
     pub fn snapshot(&self) -> &Arc<Snapshot> {
@@ -199,19 +251,21 @@ impl Harness {
 
     /// Goes as far as `replies` allow.
     pub fn ask(&mut self, question: &Question, replies: &Replies) -> Result<Trace, Failure> {
-        let has_hook = self
-            .snapshot()
-            .tenants
-            .iter()
-            .flat_map(|tenant| &tenant.chain)
-            .any(|policy| policy.interests().is_some() || policy.has_joined_hook());
-        if replies.to_query.is_some() && !has_hook {
+        if replies.to_query.is_some() && !self.has_response_hook() {
             return Err(Failure::bad_input(
                 "there is a reply, but the policy has no response hook to show it to",
                 "export one with `export_policy!(MyPolicy, responses)`, and see that its \
                  `interests` ask for something",
             ));
         }
+        self.trace(question, replies)
+            .map_err(|why| Failure::bad_input(why, "correct the reply"))
+    }
+
+    /// Like [`Harness::ask`], whether or not the policy has a use for `replies`.
+    pub fn trace(&mut self, question: &Question, replies: &Replies) -> Result<Trace, String> {
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.explainer.set_time(self.time.unwrap_or_else(now));
         let mut unused: Vec<_> = replies
             .to_follow_ups
             .iter()
@@ -223,7 +277,7 @@ impl Harness {
             Some(reply)
         });
         Ok(Trace {
-            explanation: explained.map_err(|why| Failure::bad_input(why, "correct the reply"))?,
+            explanation: explained?,
             unused: unused.iter().map(ToString::to_string).collect(),
         })
     }

@@ -1,20 +1,24 @@
 //! The policy author's kit. It runs policies with the proxy's own loader, host and limits.
 
+mod bench;
 mod build;
 mod cases;
 mod harness;
+mod query;
+mod replay;
 mod replies;
+mod stale;
 mod test;
+mod traffic;
 mod trial;
 
 use std::path::PathBuf;
 
 use clap::Subcommand;
 use namegate_core::digest::Digest;
-use namegate_core::wire::{Record, parse_rcode};
 use serde_json::json;
 
-use self::replies::{FollowUpPart, Replies};
+use self::replay::Replay;
 use self::trial::Trial;
 use super::Outcome;
 use super::output::{Exit, Output, row};
@@ -46,19 +50,7 @@ Examples:
   namegate policy run www.example --reply 'www.example 60 A 10.0.0.1'
   namegate policy run a.old --follow-up 'a.new A = a.new 60 A 10.0.0.1'
   namegate policy run a.test --module builtin:router --settings '{ rules = [{ action = \"drop\" }] }'")]
-    Run {
-        #[command(flatten)]
-        trial: Trial,
-        /// A record of the backend's reply, for the response hook; may be repeated
-        #[arg(long, value_name = "RECORD")]
-        reply: Vec<Record>,
-        /// The code of the backend's reply
-        #[arg(long, value_name = "RCODE", value_parser = rcode)]
-        reply_rcode: Option<u16>,
-        /// A record or the code of the reply to a follow-up; may be repeated
-        #[arg(long, value_name = "NAME TYPE = RECORD|RCODE")]
-        follow_up: Vec<FollowUpPart>,
-    },
+    Run(Trial),
     /// Run the cases in a file
     Test {
         /// A file of cases, or a directory that has cases.toml
@@ -68,8 +60,16 @@ Examples:
         #[arg(long, short)]
         module: Option<String>,
     },
-    /// Measure the time and fuel that one query takes
+    /// Measure the time and fuel that one query takes, and with --reply its reply
     Bench(Trial),
+    /// Run recorded queries through two versions of a policy, and show where they differ
+    #[command(after_help = "\
+Examples:
+  namegate tail --json --count 10000 >queries.json
+  namegate policy replay queries.json --against old.wasm
+  namegate policy replay queries.dnstap --against builtin:blocklist --module builtin:blocklist \\
+      --against-list ads=old.txt --list ads=new.txt")]
+    Replay(Replay),
     /// Show a module's digest, size, hooks and imports, and whether it fits the contract
     Inspect {
         #[arg(default_value = harness::DEFAULT_MODULE)]
@@ -84,29 +84,12 @@ pub fn run(command: PolicyCommand, output: Output) -> Outcome {
             source,
             output: target,
         } => build::build(&source, target, output),
-        PolicyCommand::Run {
-            trial,
-            reply,
-            reply_rcode,
-            follow_up,
-        } => {
-            let mut replies = Replies::default();
-            if !reply.is_empty() || reply_rcode.is_some() {
-                replies.to_query = Some(replies::to_answer(reply_rcode, reply));
-            }
-            for part in follow_up {
-                replies.add_part(part);
-            }
-            trial::run(trial, &replies, output)
-        }
+        PolicyCommand::Run(trial) => trial::run(trial, output),
         PolicyCommand::Test { cases, module } => test::test(&cases, module, output),
-        PolicyCommand::Bench(trial) => trial::bench(trial, output),
+        PolicyCommand::Bench(trial) => bench::bench(trial, output),
+        PolicyCommand::Replay(arguments) => replay::replay(arguments, output),
         PolicyCommand::Inspect { module } => inspect(&module, output),
     }
-}
-
-fn rcode(text: &str) -> Result<u16, &'static str> {
-    parse_rcode(text).ok_or("write it like NXDOMAIN")
 }
 
 fn inspect(module: &str, output: Output) -> Outcome {

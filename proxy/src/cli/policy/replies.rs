@@ -1,5 +1,6 @@
 //! What the backends would reply, as a case or the command line gives it.
 
+use clap::Args;
 use namegate_core::diagnostic::ParseError;
 use namegate_core::follow_up::{Cause, Step};
 use namegate_core::name::Name;
@@ -20,20 +21,79 @@ pub struct Replies {
 pub struct FollowUpPart {
     question: Question,
     rcode: Option<u16>,
-    record: Option<Record>,
+    record: Option<WrittenRecord>,
+}
+
+/// A zone line, which may start with its section, as in `authority: example NS ns.example.`.
+#[derive(Clone)]
+pub struct WrittenRecord {
+    pub section: Option<Section>,
+    pub record: Record,
+    pub warning: Option<ParseError>,
+}
+
+#[derive(Args)]
+pub struct ReplyArguments {
+    /// A record of the backend's reply, for the response hook; may be repeated
+    #[arg(long, value_name = "RECORD")]
+    reply: Vec<WrittenRecord>,
+    /// The code of the backend's reply
+    #[arg(long, value_name = "RCODE", value_parser = parse_reply_rcode)]
+    reply_rcode: Option<u16>,
+    /// A record or the code of the reply to a follow-up; may be repeated
+    #[arg(long, value_name = "NAME TYPE = RECORD|RCODE")]
+    follow_up: Vec<FollowUpPart>,
+}
+
+impl From<ReplyArguments> for Replies {
+    fn from(given: ReplyArguments) -> Self {
+        let mut replies = Self::default();
+        if !given.reply.is_empty() || given.reply_rcode.is_some() {
+            replies.to_query = Some(to_answer(given.reply_rcode, given.reply));
+        }
+        for part in given.follow_up {
+            replies.add_follow_up(part.question, part.rcode, part.record);
+        }
+        replies
+    }
+}
+
+impl std::str::FromStr for WrittenRecord {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let (first, rest) = text.split_once(':').unwrap_or_default();
+        let mut sections = [Section::Answer, Section::Authority, Section::Additional].into_iter();
+        let section = sections.find(|it| section_name(*it).eq_ignore_ascii_case(first.trim()));
+        let (record, warning) = Record::read(if section.is_some() { rest } else { text })?;
+        Ok(Self {
+            section,
+            record,
+            warning,
+        })
+    }
+}
+
+pub fn section_name(section: Section) -> &'static str {
+    match section {
+        Section::Answer => "answer",
+        Section::Authority => "authority",
+        Section::Additional => "additional",
+    }
+}
+
+pub fn parse_reply_rcode(text: &str) -> Result<u16, ParseError> {
+    parse_rcode(text)
+        .ok_or_else(|| ParseError::new("is not a response code", "write it like NXDOMAIN"))
 }
 
 impl Replies {
-    pub fn add_part(&mut self, part: FollowUpPart) {
-        self.add_follow_up(part.question, part.rcode, part.record);
-    }
-
     /// Adds to what is already known of the reply to `question`.
     pub fn add_follow_up(
         &mut self,
         question: Question,
         rcode: Option<u16>,
-        records: impl IntoIterator<Item = Record>,
+        records: impl IntoIterator<Item = WrittenRecord>,
     ) {
         let more = to_answer(rcode, records);
         match self
@@ -89,17 +149,23 @@ impl std::str::FromStr for FollowUpPart {
     }
 }
 
-/// A zone line names no section. An SOA goes where a negative answer has it.
-pub fn to_answer(code: Option<u16>, records: impl IntoIterator<Item = Record>) -> Answer {
-    let mut records = Vec::from_iter(records);
-    for record in &mut records {
-        if record.rtype == rtype::SOA {
-            record.section = Section::Authority;
+/// An SOA that names no section goes where a negative answer has it.
+pub fn to_answer(code: Option<u16>, written: impl IntoIterator<Item = WrittenRecord>) -> Answer {
+    let place = |WrittenRecord {
+                     section, record, ..
+                 }| {
+        let usual = match record.rtype {
+            rtype::SOA => Section::Authority,
+            _ => Section::Answer,
+        };
+        Record {
+            section: section.unwrap_or(usual),
+            ..record
         }
-    }
+    };
     Answer {
         rcode: code.unwrap_or(rcode::NOERROR),
-        records,
+        records: written.into_iter().map(place).collect(),
     }
 }
 

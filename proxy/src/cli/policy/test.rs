@@ -3,14 +3,19 @@
 use std::path::Path;
 
 use namegate_core::diagnostic::printable;
+use namegate_core::wire::Record;
 use namegate_sandbox::{HookKind, Step};
 use serde::Serialize;
 use serde_json::json;
 
 use super::cases::{Case, Cases, DEFAULT_FILE};
 use super::harness::{self, Fixture, Harness, Trace};
+use super::replies::{WrittenRecord, section_name, to_answer};
 use crate::cli::Outcome;
-use crate::cli::output::{Exit, Failure, Output};
+use crate::cli::output::{self, Exit, Failure, Output};
+
+/// What a case expects of a hook that must not be shown its reply.
+const NOT_CALLED: &str = "not called";
 
 #[derive(Serialize)]
 struct CaseResult<'a> {
@@ -32,6 +37,12 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
             "add a [[case]] with `query` and `expect`",
         ));
     }
+    if module.is_none()
+        && let Some(why) = fixture.staleness()
+    {
+        let fix = "run `namegate policy build`, or give --module to test it as it is";
+        return Err(Failure::bad_input(why, fix));
+    }
     let module = match module {
         Some(module) if module.starts_with("builtin:") => module,
         // A module on the command line is relative to here, not to the file.
@@ -47,6 +58,7 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
         Harness::new(&mut modules, &fixture)
     };
     let mut shared = load(&fixture)?;
+    output::print_warnings(shared.warnings());
     let mut results = Vec::new();
     for case in &cases {
         let trace = match &case.fixture {
@@ -88,7 +100,9 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
 
 /// Gives the last repeat.
 fn run(case: &Case, harness: &mut Harness) -> Result<Trace, Failure> {
-    let question = harness.question(case.name.clone(), case.qtype, case.client, case.transport);
+    let mut question = harness.question(case.name.clone(), case.qtype, case.client, case.transport);
+    question.message.clone_from(&case.message);
+    harness.set_time(case.time);
     for _ in 1..case.repeat {
         harness.ask(&question, &case.replies)?;
     }
@@ -98,15 +112,30 @@ fn run(case: &Case, harness: &mut Harness) -> Result<Trace, Failure> {
 /// Fails with the first thing that is not as the case expects.
 fn check(case: &Case, trace: &Trace) -> Result<(), String> {
     let expected = &case.expect;
-    check_hook(trace, HookKind::Query, expected, "pass")
+    check_hook(trace, HookKind::Query, expected)
         .map_err(|actual| format!("expected {expected}, got {actual}"))?;
     if let Some(expected) = &case.expect_reply {
-        check_hook(trace, HookKind::Response, expected, "keep")
+        check_hook(trace, HookKind::Response, expected)
             .map_err(|actual| format!("expected {expected} for the reply, got {actual}"))?;
     }
     if let Some(expected) = &case.expect_joined {
-        check_hook(trace, HookKind::Alias, expected, "no call of the hook")
+        check_hook(trace, HookKind::Alias, expected)
             .map_err(|actual| format!("expected {expected} for the joined reply, got {actual}"))?;
+    }
+    let expectations = [
+        (HookKind::Query, Some(expected)),
+        (HookKind::Response, case.expect_reply.as_ref()),
+        (HookKind::Alias, case.expect_joined.as_ref()),
+    ];
+    for step in trace.explanation.policies.iter().filter(|it| it.has_failed) {
+        let failure = describe(step);
+        let is_expected = expectations.iter().any(|(hook, expected)| {
+            let is_about_it = *hook == step.hook || step.follow_up.is_some();
+            is_about_it && expected.is_some_and(|expected| fits(expected, &failure))
+        });
+        if !is_expected {
+            return Err(format!("the {} hook ended in {failure}", step.hook));
+        }
     }
     if let Some(question) = trace.unused.first() {
         return Err(format!(
@@ -114,16 +143,7 @@ fn check(case: &Case, trace: &Trace) -> Result<(), String> {
         ));
     }
     if let Some(expected) = &case.records {
-        let expected: Vec<String> = expected.iter().map(ToString::to_string).collect();
-        let records = trace
-            .own_calls()
-            .last()
-            .map_or(&[][..], |step| &step.records);
-        if expected != records {
-            return Err(format!(
-                "expected the records {expected:?}, got {records:?}"
-            ));
-        }
+        check_records(expected, trace.own_calls().last())?;
     }
     if let Some(wanted) = &case.log {
         let steps = &trace.explanation.policies;
@@ -135,16 +155,31 @@ fn check(case: &Case, trace: &Trace) -> Result<(), String> {
     Ok(())
 }
 
+/// Sections count only if the case names one.
+fn check_records(expected: &[WrittenRecord], step: Option<&Step>) -> Result<(), String> {
+    let has_sections = expected.iter().any(|it| it.section.is_some());
+    let show = |record: &Record| {
+        if has_sections {
+            format!("{}: {record}", section_name(record.section))
+        } else {
+            record.to_string()
+        }
+    };
+    let expected = to_answer(None, expected.to_vec()).records;
+    let expected: Vec<String> = expected.iter().map(show).collect();
+    let given = step.iter().flat_map(|step| &step.given_records);
+    let given: Vec<String> = given.map(show).collect();
+    if expected != given {
+        return Err(format!("expected the records {expected:?}, got {given:?}"));
+    }
+    Ok(())
+}
+
 /// A hook that asks is called again, and any of its verdicts may fit. Fails with all of them.
-fn check_hook(
-    trace: &Trace,
-    hook: HookKind,
-    expected: &str,
-    if_not_called: &str,
-) -> Result<(), String> {
+fn check_hook(trace: &Trace, hook: HookKind, expected: &str) -> Result<(), String> {
     let mut verdicts: Vec<String> = trace.calls(hook).map(describe).collect();
     if verdicts.is_empty() {
-        verdicts.push(if_not_called.into());
+        verdicts.push(NOT_CALLED.into());
     }
     if verdicts.iter().any(|verdict| fits(expected, verdict)) {
         return Ok(());

@@ -1,7 +1,7 @@
 //! Compiles and configures a rule set's policies.
 
-use hashbrown::HashSet;
-use namegate_core::diagnostic::suggest;
+use hashbrown::{HashMap, HashSet};
+use namegate_core::diagnostic::{ParseError, suggest};
 use namegate_core::rules::{ConfigName, Policy, RuleSet, Tenant};
 use namegate_core::state::Interrupted;
 use namegate_sandbox::{LoadError, ModuleCache};
@@ -14,6 +14,65 @@ const MAX_SUGGESTED_FROM: usize = 1000;
 
 /// The tenant that a policy belongs to. A platform policy has none.
 type Owner<'a> = Option<(&'a ConfigName, &'a Tenant)>;
+
+/// What loading says of policies. Many tenants may share a list or a module, so each thing is said
+/// once, with the first policy that it is true of.
+#[derive(Default)]
+struct Findings {
+    all: Vec<Finding>,
+    places: HashMap<ParseError, usize>,
+}
+
+struct Finding {
+    kind: FindingKind,
+    text: ParseError,
+    line: u32,
+    subject: String,
+    others: usize,
+}
+
+#[derive(Clone, Copy)]
+enum FindingKind {
+    Warning,
+    Transient,
+    Lasting,
+}
+
+impl Findings {
+    fn add(&mut self, kind: FindingKind, text: &ParseError, policy: &Policy, owner: Owner<'_>) {
+        if let Some(place) = self.places.get(text) {
+            self.all[*place].others += 1;
+            return;
+        }
+        self.places.insert(text.clone(), self.all.len());
+        self.all.push(Finding {
+            kind,
+            text: text.clone(),
+            line: policy.line.0,
+            subject: describe(policy, owner),
+            others: 0,
+        });
+    }
+
+    fn report(self, load: &mut Load<'_>) {
+        for finding in self.all {
+            let Finding { text, line, .. } = finding;
+            let subject = match finding.others {
+                0 => finding.subject,
+                others => format!("{}, and {others} more like it", finding.subject),
+            };
+            match finding.kind {
+                FindingKind::Warning => {
+                    load.warn(&format!("{subject}: {}; fix: {}", text.cause, text.fix));
+                }
+                FindingKind::Transient => {
+                    load.report(line, &subject, ResourceError::Transient(text))
+                }
+                FindingKind::Lasting => load.report(line, &subject, ResourceError::Lasting(text)),
+            }
+        }
+    }
+}
 
 pub(super) fn load_all(
     modules: &mut ModuleCache,
@@ -44,9 +103,11 @@ fn load_each(
     load: &mut Load<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<(), Interrupted> {
+    let mut findings = Findings::default();
     for (policy, owner) in with_owners(load.rules) {
-        load_one(modules, load, policy, owner, keep_going)?;
+        load_one(modules, load, &mut findings, policy, owner, keep_going)?;
     }
+    findings.report(load);
     Ok(())
 }
 
@@ -64,6 +125,7 @@ fn with_owners(rules: &RuleSet) -> impl Iterator<Item = (&Policy, Owner<'_>)> {
 fn load_one(
     modules: &mut ModuleCache,
     load: &mut Load<'_>,
+    findings: &mut Findings,
     policy: &Policy,
     owner: Owner<'_>,
     keep_going: &dyn Fn() -> bool,
@@ -75,8 +137,11 @@ fn load_one(
         ));
         return Ok(());
     }
-    let error = match modules.load(policy, load.files, keep_going) {
+    match modules.load(policy, load.files, keep_going) {
         Ok(loaded) => {
+            for warning in &loaded.warnings {
+                findings.add(FindingKind::Warning, warning, policy, owner);
+            }
             for pool in &loaded.pools {
                 check_named_pool(load, policy, owner, pool);
             }
@@ -84,13 +149,13 @@ fn load_one(
             programs
                 .entry(policy.fingerprint)
                 .or_insert_with(|| loaded.program.clone());
-            return Ok(());
         }
         Err(LoadError::Interrupted) => return Err(Interrupted),
-        Err(LoadError::Invalid(error)) => ResourceError::Lasting(error),
-        Err(LoadError::Transient(error)) => ResourceError::Transient(error),
-    };
-    load.report(policy.line.0, &describe(policy, owner), error);
+        Err(LoadError::Invalid(error)) => findings.add(FindingKind::Lasting, &error, policy, owner),
+        Err(LoadError::Transient(error)) => {
+            findings.add(FindingKind::Transient, &error, policy, owner);
+        }
+    }
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use namegate_core::client::Client;
-use namegate_core::list::{List, Listing};
+use namegate_core::list::{self, List, Listing};
 use namegate_core::name::Name;
 use namegate_core::outcome::Reason;
 use namegate_core::state::Options;
@@ -10,19 +10,11 @@ use namegate_core::verdict::Verdict;
 use namegate_core::wire::{Answer, MessageRef, Record, Section, flag};
 use namegate_model::*;
 
-const LIST: &str = "\
-# comment
-$ORIGIN rpz.example.
-@ SOA ns.example. admin.example. ( 1 2
-    3 4 5 )
-ads.example
-!ok.ads.example
-0.0.0.0 host.example other.example
-*.wild.example CNAME .
-fine.example.rpz.example. 60 IN CNAME rpz-passthru.
-2001:db8::/32
-b\u{fc}cher.example
-";
+use crate::checks;
+
+/// One list in each paragraph.
+const LISTS: &str = include_str!("../../../fuzz/seeds/lists.txt");
+const RECORDS: &str = include_str!("../../../fuzz/seeds/records.txt");
 
 const ZONE_LINES: [&str; 9] = [
     "a.example 60 IN A 192.0.2.1",
@@ -54,6 +46,10 @@ fn mutated_text(text: &str, random: &mut Rng) -> Vec<u8> {
         ":",
         ";",
         "=",
+        "#",
+        "|",
+        "$",
+        "@",
         "\u{feff}",
         "\u{130}",
         "\0",
@@ -81,16 +77,20 @@ fn listing(list: &List, name: &str) -> Listing {
 
 #[test]
 fn a_damaged_list_loads_or_names_a_line_and_keeps_the_lines_before_the_damage() {
-    let intact = List::parse(LIST.as_bytes()).expect("the undamaged list loads");
-    assert_eq!(listing(&intact, "a.wild.example"), Listing::Listed);
-    assert_eq!(listing(&intact, "a.ok.ads.example"), Listing::Excepted);
+    let lists: Vec<&str> = LISTS.split("\n\n").collect();
+    for text in &lists {
+        let intact = List::parse(text.as_bytes(), list::Options::default());
+        assert!(intact.is_ok_and(|list| !list.is_empty()), "{text}");
+    }
     for_seeds(5000, |random| {
         let mut bytes = Vec::from("first.test\n198.51.100.0/24\n");
-        bytes.extend(mutated_text(LIST, random));
-        match List::parse(&bytes) {
+        bytes.extend(mutated_text(pick(random, &lists), random));
+        checks::list(&bytes);
+        match List::parse(&bytes, list::Options::default()) {
             Ok(list) => {
                 assert_eq!(listing(&list, "a.first.test"), Listing::Listed);
-                assert_eq!(listing(&list, "absent.test"), Listing::Absent);
+                let has_wildcard_for_all = bytes.windows(2).any(|it| it == b"* " || it == b"*(");
+                assert!(listing(&list, "absent.test") == Listing::Absent || has_wildcard_for_all);
                 assert!(list.has_address([198, 51, 100, 7].into()));
             }
             Err((line, error)) => {
@@ -104,18 +104,12 @@ fn a_damaged_list_loads_or_names_a_line_and_keeps_the_lines_before_the_damage() 
 
 #[test]
 fn a_damaged_zone_line_is_refused_or_makes_a_record_that_prints_as_plain_text() {
-    for line in ZONE_LINES {
-        assert!(line.parse::<Record>().is_ok(), "{line}");
+    let lines: Vec<&str> = RECORDS.lines().collect();
+    for line in &lines {
+        assert!(matches!(Record::read(line), Ok((_, None))), "{line}");
     }
     for_seeds(20_000, |random| {
-        let bytes = mutated_text(pick(random, &ZONE_LINES), random);
-        match String::from_utf8_lossy(&bytes).parse::<Record>() {
-            Ok(record) => {
-                assert!(record.name.parse::<Name>().is_ok(), "{}", record.name);
-                assert!(!record.to_string().contains(char::is_control), "{record:?}");
-            }
-            Err(error) => assert!(!error.cause.is_empty() && !error.fix.is_empty()),
-        }
+        checks::record(&mutated_text(pick(random, &lines), random));
     });
 }
 

@@ -139,7 +139,7 @@ impl ParsedRules {
     }
 }
 
-type RulesReader<'d, 'f> = Reader<'d, RulesContext<'f>>;
+pub(super) type RulesReader<'d, 'f> = Reader<'d, RulesContext<'f>>;
 
 /// What reading one part of a rule set needs to know of the rest.
 pub(crate) struct RulesContext<'f> {

@@ -7,7 +7,7 @@ use super::RulesReader;
 use super::names::config_name;
 use crate::digest::Digest;
 use crate::document::{FromNode, Key, Node};
-use crate::rules::{ConfigName, Line, Module, Policy, Settings, router};
+use crate::rules::{ConfigName, Line, ListSource, Module, Policy, Settings, router};
 
 const MAX_TENANT_POLICIES: usize = 16;
 const MAX_PLATFORM_POLICIES: usize = 256;
@@ -84,11 +84,11 @@ pub fn settings<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Se
 pub fn lists<'d>(
     reader: &mut RulesReader<'d, '_>,
     key: Key<'d>,
-) -> Option<BTreeMap<ConfigName, Digest>> {
+) -> Option<BTreeMap<ConfigName, ListSource>> {
     let mut lists = BTreeMap::new();
     for entry in reader.entries_of(key) {
         let name = config_name(reader, entry, &entry.key);
-        if let (Some(name), Some(file)) = (name, Digest::from_node(reader, entry)) {
+        if let (Some(name), Some(file)) = (name, ListSource::from_node(reader, entry)) {
             lists.insert(name, file);
         }
     }
