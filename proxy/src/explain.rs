@@ -1,5 +1,7 @@
 //! Takes one query through the real pipeline, with its policies and follow-ups, and sends nothing.
 
+mod reply;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +9,7 @@ use std::time::Duration;
 use namegate_core::client::{Client, Transport};
 use namegate_core::diagnostic::ParseError;
 use namegate_core::digest::Digest;
-use namegate_core::follow_up::{self, Env, Next, Reply, Request};
+use namegate_core::follow_up::{self, Cause, Env, Next, Reply, Request};
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::pipeline::{self, MatchResult};
@@ -21,6 +23,7 @@ use namegate_sandbox::{Effects, Step, Tracer};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::reply::{parse_reply, parse_reply_rcode};
 use crate::clock;
 
 pub struct Question {
@@ -85,6 +88,9 @@ pub struct Explanation {
     /// The further queries that it causes, up to the first that needs a backend.
     #[serde(default)]
     pub follow_ups: Vec<FollowUp>,
+    /// The policies whose response hooks wait for the reply of `pool`.
+    #[serde(default)]
+    pub response_hooks: Vec<String>,
     /// Absent if the proxy ends the query itself.
     pub pool: Option<ConfigName>,
     /// The pool that is asked next if `pool` says NXDOMAIN.
@@ -157,9 +163,15 @@ impl Explainer {
         &self.snapshot
     }
 
-    /// Stops at the first step that needs a backend.
-    pub fn explain(&mut self, question: &Question) -> Result<Explanation, String> {
-        self.explain_with(question, |_, _| None)
+    /// `reply` is a backend's to the client's own query. It stops at any other step that needs one.
+    pub fn explain(
+        &mut self,
+        question: &Question,
+        reply: Option<&Answer>,
+    ) -> Result<Explanation, String> {
+        self.explain_with(question, |step, _| {
+            reply.filter(|_| step.cause == Cause::Client)
+        })
     }
 
     /// `backend` says what a pool would reply to a step. This stops at the first that it does not.
@@ -180,6 +192,10 @@ impl Explainer {
         while let Next::Forward(pool) = next
             && let Some(answer) = backend(request.step(), &self.snapshot.pools[pool])
         {
+            if let Some(failure) = reply::as_failure(answer) {
+                next = request.on_reply(&mut env, failure);
+                continue;
+            }
             let response = Response {
                 message: answer.encode_as_relayed(&request.query())?,
                 options: Vec::new(),
@@ -212,6 +228,7 @@ impl Explainer {
                 .iter()
                 .map(|step| FollowUp::new(snapshot, step))
                 .collect(),
+            response_hooks: Vec::new(),
             pool: None,
             fallback: None,
             identity: None,
@@ -226,6 +243,8 @@ impl Explainer {
             Next::Forward(slot) => {
                 explanation.set_pool(&snapshot.pools[*slot], &question.client);
                 explanation.fallback = request.step().fallback(snapshot).cloned();
+                explanation.response_hooks =
+                    reply::waiting_hooks(snapshot, request.step(), question);
             }
             Next::Respond(reply) => {
                 explanation.outcome = Some(reply.reason().outcome());

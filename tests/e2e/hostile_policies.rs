@@ -29,7 +29,6 @@ fn each_fault_costs_the_one_query() {
         ("eat", "trap"),
         ("panic", "trap"),
         ("huge", "trap"),
-        ("reason", "verdict"),
         ("rcode", "verdict"),
         ("malformed", "verdict"),
         ("opt", "verdict"),

@@ -217,6 +217,7 @@ fn the_bundled_components_are_built_from_these_sources_and_pass_their_cases() {
         "rebind-guard",
         "rewrite",
         "dns64",
+        "reply-filter",
     ] {
         assert_has(
             &namegate(&repository("policies"), &["policy", "test", policy]).ok(),

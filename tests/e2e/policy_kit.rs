@@ -89,7 +89,7 @@ fn instructions_that_call_into_the_runtime_cost_fuel_to_match() {
                 (func $room (export "cabi_realloc") (param i32 i32 i32 i32) (result i32) (i32.const 64))
                 (func (export "namegate:policy/query-hook@1.0.0#configure") (param i32 i32) (result i32) (i32.const 0))
                 (func (export "namegate:policy/query-hook@1.0.0#on-query") (param i32 i32 i32 i32 i32 i32) (result i32)
-                    (local.set 0 (i32.const 2000))
+                    (local.set 0 (i32.const 20000))
                     (loop (drop ({instruction})) (br_if 0 (local.tee 0 (i32.sub (local.get 0) (i32.const 1)))))
                     (i32.const 0)))"#
         );

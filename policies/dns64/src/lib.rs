@@ -148,7 +148,7 @@ fn applies_to(query: &Query, qtype: u16) -> bool {
 fn signs_answer(record: &ResourceRecord, signed_type: u16) -> bool {
     record.section == Section::Answer
         && record.rtype == rtype::RRSIG
-        && record.data.starts_with(&signed_type.to_be_bytes())
+        && record.type_covered() == signed_type
 }
 
 /// The answer to `query`, given the reply to `ipv4_query`. Its CNAME must lead straight to data, so

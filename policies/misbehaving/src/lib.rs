@@ -114,7 +114,10 @@ impl Policy for Misbehaving {
                 }
             }
             "huge" => return Verdict::Pool("x".repeat(150_000)),
-            "reason" => return Verdict::refuse(rcode::REFUSED, &"x".repeat(200)),
+            "reason" => {
+                host::log(&"x".repeat(30_000));
+                return Verdict::refuse(rcode::REFUSED, &format!("x{}", "é".repeat(200)));
+            }
             "rcode" => return Verdict::refuse(4000, ""),
             "malformed" => {
                 return Verdict::answer(vec![ResourceRecord {

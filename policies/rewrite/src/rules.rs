@@ -9,10 +9,31 @@ use serde::Deserialize;
 const SURELY_SHORT: usize = 253;
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "Written")]
 pub struct Rule {
     pub from: Zone,
     pub to: Zone,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    from: Zone,
+    to: Zone,
+}
+
+impl TryFrom<Written> for Rule {
+    type Error = &'static str;
+
+    fn try_from(Written { from, to }: Written) -> Result<Self, Self::Error> {
+        if from.as_str() == "." || to.as_str() == "." {
+            Err("it names the root; give `from` and `to` at least one label")
+        } else if from.as_str() == to.as_str() {
+            Err("it has the same `from` and `to`; change one, or remove the rule")
+        } else {
+            Ok(Self { from, to })
+        }
+    }
 }
 
 /// Sorted with the longest `from` first. No `from` is there twice, and no zone is the root.
@@ -32,31 +53,23 @@ impl Rules {
                  rules = [{ from = \"old.corp\", to = \"new.corp\" }]"
                 .into());
         }
-        for (Rule { from, to }, number) in rules.iter().zip(1..) {
-            if from.as_str() == "." || to.as_str() == "." {
-                return Err(format!(
-                    "rule {number} names the root; give `from` and `to` at least one label"
-                ));
-            }
-            if from.as_str() == to.as_str() {
-                return Err(format!(
-                    "rule {number} has the same `from` and `to`; change one, or remove the rule"
-                ));
-            }
-        }
         rules.sort_by_cached_key(|rule| {
             (
                 Reverse(rule.from.as_str().len()),
                 rule.from.as_str().to_owned(),
             )
         });
+        let mut mistakes = Vec::new();
         for pair in rules.windows(2) {
             let from = pair[0].from.as_str();
             if from == pair[1].from.as_str() {
-                return Err(format!(
-                    "two rules have `from` = \"{from}\"; keep one of them"
+                mistakes.push(format!(
+                    "settings.rules: two rules have `from` = \"{from}\"; keep one of them"
                 ));
             }
+        }
+        if !mistakes.is_empty() {
+            return Err(mistakes.join("\n"));
         }
         Ok(Self(rules))
     }

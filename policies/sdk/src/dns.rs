@@ -1,13 +1,15 @@
 //! DNS codes, and conveniences on the contract's types.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::Deserialize;
 
+use crate::glue::cut;
 use crate::{Query, Refusal, ResourceRecord, Response, ResponseVerdict, Section, Verdict, name};
 
 /// A longer chain within one reply counts as a loop.
 const MAX_ALIASES: usize = 32;
+const CLASS_IN: u16 = 1;
 
 pub mod rcode {
     pub const NOERROR: u16 = 0;
@@ -15,6 +17,9 @@ pub mod rcode {
     pub const NXDOMAIN: u16 = 3;
     pub const REFUSED: u16 = 5;
     pub const YXDOMAIN: u16 = 6;
+    /// No reply has this code. In [`Interests`](crate::Interests), it asks to see the queries that
+    /// no backend answered, as a SERVFAIL with no records.
+    pub const POOL_FAILED: u16 = u16::MAX;
 }
 
 pub mod rtype {
@@ -66,7 +71,7 @@ impl Verdict {
     pub fn refuse(rcode: u16, reason: &str) -> Self {
         Self::Refuse(Refusal {
             rcode,
-            reason: reason.into(),
+            reason: cut(reason).into(),
         })
     }
 
@@ -82,7 +87,7 @@ impl ResponseVerdict {
     pub fn refuse(rcode: u16, reason: &str) -> Self {
         Self::Refuse(Refusal {
             rcode,
-            reason: reason.into(),
+            reason: cut(reason).into(),
         })
     }
 }
@@ -151,7 +156,91 @@ impl Response {
     }
 }
 
+/// Records of class IN, for the answer section. A name is written as a query's is, and those in a
+/// record's data may have a final dot. A constructor panics if one of those is not a name.
 impl ResourceRecord {
+    /// `data` is in wire form, with no compression.
+    pub fn new(name: &str, rtype: u16, ttl: u32, data: Vec<u8>) -> Self {
+        Self {
+            section: Section::Answer,
+            name: name.into(),
+            rtype,
+            class: CLASS_IN,
+            ttl,
+            data,
+        }
+    }
+
+    pub fn a(name: &str, ttl: u32, address: Ipv4Addr) -> Self {
+        Self::new(name, rtype::A, ttl, address.octets().into())
+    }
+
+    pub fn aaaa(name: &str, ttl: u32, address: Ipv6Addr) -> Self {
+        Self::new(name, rtype::AAAA, ttl, address.octets().into())
+    }
+
+    /// An A or an AAAA record, as the address needs.
+    pub fn for_address(name: &str, ttl: u32, address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self::a(name, ttl, v4),
+            IpAddr::V6(v6) => Self::aaaa(name, ttl, v6),
+        }
+    }
+
+    pub fn cname(name: &str, ttl: u32, target: &str) -> Self {
+        Self::new(name, rtype::CNAME, ttl, numbers_and_name(&[], target))
+    }
+
+    pub fn ptr(name: &str, ttl: u32, target: &str) -> Self {
+        Self::new(name, rtype::PTR, ttl, numbers_and_name(&[], target))
+    }
+
+    pub fn mx(name: &str, ttl: u32, preference: u16, host: &str) -> Self {
+        Self::new(name, rtype::MX, ttl, numbers_and_name(&[preference], host))
+    }
+
+    pub fn srv(name: &str, ttl: u32, priority: u16, weight: u16, port: u16, host: &str) -> Self {
+        let data = numbers_and_name(&[priority, weight, port], host);
+        Self::new(name, rtype::SRV, ttl, data)
+    }
+
+    /// A text of over 255 bytes becomes several strings.
+    pub fn txt(name: &str, ttl: u32, text: impl AsRef<[u8]>) -> Self {
+        let mut data = Vec::new();
+        for string in text.as_ref().chunks(u8::MAX.into()) {
+            data.push(string.len() as u8);
+            data.extend_from_slice(string);
+        }
+        if data.is_empty() {
+            data.push(0);
+        }
+        Self::new(name, rtype::TXT, ttl, data)
+    }
+
+    #[must_use]
+    pub fn in_section(self, section: Section) -> Self {
+        Self { section, ..self }
+    }
+}
+
+fn numbers_and_name(numbers: &[u16], name: &str) -> Vec<u8> {
+    let without_dot = name.strip_suffix('.').filter(|rest| !rest.is_empty());
+    let Some(wire) = name::to_wire(without_dot.unwrap_or(name)) else {
+        panic!("\"{name}\" is not a name")
+    };
+    let numbers = numbers.iter().flat_map(|number| number.to_be_bytes());
+    numbers.chain(wire).collect()
+}
+
+impl ResourceRecord {
+    /// For an RRSIG, the type that it signs. For any other record, its own.
+    pub fn type_covered(&self) -> u16 {
+        match self.data.first_chunk() {
+            Some(covered) if self.rtype == rtype::RRSIG => u16::from_be_bytes(*covered),
+            _ => self.rtype,
+        }
+    }
+
     /// The address in an A or AAAA record.
     pub fn address(&self) -> Option<IpAddr> {
         match self.rtype {
@@ -167,5 +256,34 @@ impl ResourceRecord {
             rtype::CNAME | rtype::NS | rtype::PTR => Some(name::read(&self.data)?.0),
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn constructors_write_the_wire_form() {
+        let data = |record: ResourceRecord| (record.rtype, record.data);
+        assert_eq!(
+            [
+                ResourceRecord::for_address("x", 1, [192, 0, 2, 1].into()),
+                ResourceRecord::ptr("x", 1, "a.b."),
+                ResourceRecord::mx("x", 1, 10, "."),
+                ResourceRecord::srv("x", 1, 1, 2, 443, "a"),
+                ResourceRecord::txt("x", 1, ""),
+            ]
+            .map(data),
+            [
+                (1, vec![192, 0, 2, 1]),
+                (12, b"\x01a\x01b\0".into()),
+                (15, vec![0, 10, 0]),
+                (33, b"\0\x01\0\x02\x01\xbb\x01a\0".into()),
+                (16, vec![0]),
+            ]
+        );
+        let long = ResourceRecord::txt("x", 1, [b'x'; 300]).data;
+        assert_eq!((long.len(), long[0], long[256]), (302, 255, 45));
     }
 }

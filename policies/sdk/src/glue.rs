@@ -71,6 +71,16 @@ thread_local! {
     };
 }
 
+/// The proxy shortens texts further, but it takes only so much from one call.
+pub(crate) fn cut(text: &str) -> &str {
+    const MAX_BYTES: usize = 1024;
+    let mut end = text.len().min(MAX_BYTES);
+    while !text.is_char_boundary(end) {
+        end -= 1;
+    }
+    &text[..end]
+}
+
 pub struct Export<P>(PhantomData<P>);
 
 impl Slot {
@@ -101,25 +111,10 @@ impl<P: Policy> queries::exports::namegate::policy::query_hook::Guest for Export
                 .location()
                 .map(|at| format!(" at {}:{}", at.file(), at.line()))
                 .unwrap_or_default();
-            let message = panic.payload_as_str().unwrap_or("no message");
+            let message = cut(panic.payload_as_str().unwrap_or("no message"));
             queries::namegate::policy::host::report_panic(&format!("panicked{place}: {message}"));
         }));
-        let mut unknown = None;
-        let mut reader = serde_json::Deserializer::from_str(&json);
-        let settings =
-            serde_ignored::deserialize(&mut reader, |path| unknown = Some(path.to_string()));
-        if let Some(key) = unknown {
-            return Err(format!("unknown setting `{key}`"));
-        }
-        // The position is in JSON that the operator never saw.
-        let without_position = |error: serde_json::Error| {
-            error
-                .to_string()
-                .split(" at line ")
-                .take(1)
-                .collect::<String>()
-        };
-        let policy = P::new(settings.map_err(without_position)?)?;
+        let policy = P::new(crate::reader::read(&json)?)?;
         let pools = policy.pools();
         STATE.with_borrow_mut(|state| {
             if state.slots.len() <= state.selected {

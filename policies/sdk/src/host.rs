@@ -2,13 +2,33 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::Response;
-use crate::glue::queries::namegate::policy::host as raw;
+use serde::Deserialize;
+
+use crate::glue::cut;
+pub(crate) use crate::glue::queries::namegate::policy::host as raw;
 pub use crate::glue::queries::namegate::policy::host::{
-    Listing, Question, client_question, counter_add, default_pool, is_follow_up, is_signed, label,
-    log, metric_add, now_ms, parse_name, parse_record, parse_type, query_edns, random, tenant,
+    ListEntry, Listing, Question, RpzAction, block, block_reason, client_question, counter_add,
+    counter_clear, default_pool, is_follow_up, is_signed, label, metric_add, now_ms, parse_name,
+    parse_record, parse_type, pool_failure, pool_is_down, query_edns, random, set_query_option,
+    set_reply_option, set_tag, skip_cache, tag, take_token, tenant,
 };
 use crate::glue::queries::namegate::policy::types::Address;
+use crate::{ResourceRecord, Response};
+
+/// Writes a line to the proxy's log. A long one is cut.
+pub fn log(message: &str) {
+    raw::log(cut(message));
+}
+
+/// Says why this call decides as it does, for `explain` and for a shadow's log.
+pub fn note_reason(reason: &str) {
+    raw::note_reason(cut(reason));
+}
+
+/// Gives the reply this Extended DNS Error (RFC 8914). False if that is not allowed.
+pub fn set_extended_error(code: u16, text: &str) -> bool {
+    raw::set_extended_error(code, cut(text))
+}
 
 /// The reply to another question, which is resolved as if the client had asked it.
 ///
@@ -40,7 +60,10 @@ pub fn asked() -> IpAddr {
     from_contract(raw::asked())
 }
 
-/// One of the files in the policy's `lists`. The proxy holds it, so its size costs nothing.
+/// One of the files in the policy's `lists`. The proxy holds it, so its size costs nothing. In the
+/// settings, it is written by its name.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
 pub struct List {
     pub name: String,
     index: u32,
@@ -67,11 +90,37 @@ impl List {
     }
 
     pub fn has_address(&self, address: IpAddr) -> bool {
-        let address = match address {
-            IpAddr::V4(v4) => Address::V4(v4.to_bits()),
-            IpAddr::V6(v6) => Address::V6(((v6.to_bits() >> 64) as u64, v6.to_bits() as u64)),
-        };
-        raw::lookup_address(self.index, address)
+        raw::lookup_address(self.index, to_contract(address))
+    }
+
+    /// The most specific entry that covers the name, with its value and its RPZ action.
+    pub fn find(&self, name: &str) -> Option<ListEntry> {
+        raw::find_name(self.index, name)
+    }
+
+    /// The entry of the longest prefix that holds the address.
+    pub fn find_address(&self, address: IpAddr) -> Option<ListEntry> {
+        raw::find_address(self.index, to_contract(address))
+    }
+
+    /// The answer that an RPZ's own records give to this question.
+    pub fn local_data(&self, name: &str, qtype: u16) -> Vec<ResourceRecord> {
+        raw::local_data(self.index, name, qtype)
+    }
+}
+
+impl TryFrom<String> for List {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::named(&name)
+    }
+}
+
+fn to_contract(address: IpAddr) -> Address {
+    match address {
+        IpAddr::V4(v4) => Address::V4(v4.to_bits()),
+        IpAddr::V6(v6) => Address::V6(((v6.to_bits() >> 64) as u64, v6.to_bits() as u64)),
     }
 }
 

@@ -7,6 +7,7 @@ mod dns;
 pub mod glue;
 pub mod host;
 pub mod name;
+mod reader;
 mod settings;
 
 pub use dns::{Transport, rcode, rtype};
@@ -15,10 +16,11 @@ pub use glue::queries::namegate::policy::types::{
     Edns, EdnsOption, Query, Refusal, ResourceRecord, Response, Section,
 };
 pub use glue::responses::exports::namegate::policy::response_hook::{Interests, ResponseVerdict};
-pub use settings::{Action, Prefix, RecordType, Zone, Zones};
+pub use settings::{Action, OneOrMany, Pattern, Prefix, RecordType, Tags, Zone, Zones};
 
 pub trait Policy: Sized + 'static {
-    /// The policy's `settings` table. A key that this type does not know rejects the apply.
+    /// The policy's `settings` table. A key that this type does not know rejects the apply. Every
+    /// mistake is reported with its place, and so is the error of a `#[serde(try_from)]`.
     type Settings: serde::de::DeserializeOwned;
 
     /// An error rejects the apply, and the operator reads it. Write it as "CAUSE; FIX".
@@ -32,7 +34,7 @@ pub trait Policy: Sized + 'static {
     fn on_query(&mut self, query: &Query) -> Verdict;
 
     /// The proxy calls this in place of [`Policy::on_query`] where it can, so both must decide
-    /// alike. Implement it only to save the copy of a pool's name.
+    /// alike. Implement it only to save the copy of a pool's name, as `policies/router` does.
     #[inline]
     fn on_query_by_index(&mut self, query: &Query) -> IndexedVerdict {
         IndexedVerdict::Other(self.on_query(query))

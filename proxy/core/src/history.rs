@@ -1,6 +1,7 @@
 //! What a policy may know of the request that a query is a step of.
 
 use crate::name::Name;
+use crate::outcome::Reason;
 use crate::verdict::Question;
 use crate::wire::{Answer, MessageRef};
 
@@ -10,6 +11,8 @@ pub struct History {
     is_policy_follow_up: bool,
     /// To the questions that policies have asked during this step.
     replies: Vec<(Question, Answer)>,
+    /// How this step's pool failed, if it did.
+    pool_failure: Option<Reason>,
 }
 
 impl History {
@@ -19,6 +22,7 @@ impl History {
             client_qtype: client_query.qtype(),
             is_policy_follow_up: false,
             replies: Vec::new(),
+            pool_failure: None,
         }
     }
 
@@ -34,6 +38,7 @@ impl History {
         Self {
             client_name: self.client_name.clone(),
             replies: Vec::new(),
+            pool_failure: None,
             ..*self
         }
     }
@@ -46,6 +51,14 @@ impl History {
     /// Whether the query is a policy's question, or follows from one by an alias or a fallback.
     pub fn is_policy_follow_up(&self) -> bool {
         self.is_policy_follow_up
+    }
+
+    pub fn pool_failure(&self) -> Option<Reason> {
+        self.pool_failure
+    }
+
+    pub fn set_pool_failure(&mut self, reason: Reason) {
+        self.pool_failure = Some(reason);
     }
 
     pub fn replies(&self) -> &[(Question, Answer)] {

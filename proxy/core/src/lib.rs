@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 pub mod alias;
+pub mod annotations;
+pub mod blocks;
 pub mod cache;
 pub mod client;
 pub mod diagnostic;

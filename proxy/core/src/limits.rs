@@ -1,7 +1,7 @@
 //! Rate limits and expiring counters. One tenant's are shared by all workers, and by no other
 //! tenant.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::sync::LazyLock;
@@ -60,7 +60,7 @@ impl<K, V> Default for Recent<K, V> {
     }
 }
 
-impl<K: std::hash::Hash + Eq, V: Default> Recent<K, V> {
+impl<K: Hash + Eq, V: Default> Recent<K, V> {
     fn update<T>(&self, key: K, change: impl FnOnce(&mut V) -> T) -> T {
         let mut map = self.0.lock();
         let map = map.get_or_insert_with(|| Box::new(LruCache::unbounded()));
@@ -110,9 +110,8 @@ pub struct Counters(Recent<u64, (u64, Time)>);
 impl Counters {
     /// Adds to a counter and gives its value. A new one, or one whose time is up, starts at 0 and
     /// lives for `window`.
-    pub fn add(&self, key: impl std::hash::Hash, amount: u64, window: Duration, now: Time) -> u64 {
-        static HASHER: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
-        self.0.update(HASHER.hash_one(key), |(value, expires)| {
+    pub fn add(&self, key: impl Hash, amount: u64, window: Duration, now: Time) -> u64 {
+        self.update(key, |(value, expires)| {
             if now >= *expires || *value == 0 {
                 *value = 0;
                 *expires = now + window;
@@ -120,5 +119,36 @@ impl Counters {
             *value = value.saturating_add(amount);
             *value
         })
+    }
+
+    /// Uses the key for a bucket that holds `burst` tokens and gains one each `interval`. Gives
+    /// whether it has one, and if so takes `tokens`: 1, or 0 just to look.
+    pub fn take(
+        &self,
+        key: impl Hash,
+        tokens: u64,
+        interval: Duration,
+        burst: u64,
+        now: Time,
+    ) -> bool {
+        let interval = interval.as_nanos() as u64;
+        self.update(key, |(_, full_at)| {
+            let debt = full_at.0.saturating_sub(now.0);
+            let has_one = burst > 0 && debt <= (burst - 1).saturating_mul(interval);
+            if has_one {
+                *full_at = now + Duration::from_nanos(debt.saturating_add(tokens * interval));
+            }
+            has_one
+        })
+    }
+
+    /// Makes a counter 0, or a bucket full.
+    pub fn clear(&self, key: impl Hash) {
+        self.update(key, |entry| *entry = Default::default());
+    }
+
+    fn update<T>(&self, key: impl Hash, change: impl FnOnce(&mut (u64, Time)) -> T) -> T {
+        static HASHER: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
+        self.0.update(HASHER.hash_one(key), change)
     }
 }

@@ -65,6 +65,11 @@ impl Reason {
         }
     }
 
+    /// Whether a pool was asked, and gave nothing that can be relayed.
+    pub fn is_pool_failure(self) -> bool {
+        matches!(self, Self::NoBackend | Self::Timeout | Self::BackendFailure)
+    }
+
     /// The code of the reply that the proxy makes for this reason, unless a rule chose another.
     pub fn rcode(self) -> u16 {
         match (self, self.outcome()) {

@@ -7,6 +7,13 @@ use crate::diagnostic::printable;
 use crate::name::Name;
 use crate::wire::{Answer, rcode_text, type_text};
 
+const MAX_REASON_BYTES: usize = 128;
+
+/// A policy's text, as a client may be shown it.
+pub fn reason_text(reason: &str) -> String {
+    reason[..reason.floor_char_boundary(MAX_REASON_BYTES)].replace(char::is_control, " ")
+}
+
 /// Which responses a hook wants. Others are relayed without being decoded.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Interests {
@@ -16,6 +23,13 @@ pub struct Interests {
 }
 
 impl Interests {
+    /// No reply has this code. A hook that lists it is also shown the failures of pools.
+    pub const POOL_FAILED: u16 = u16::MAX;
+
+    pub fn wants_pool_failures(&self) -> bool {
+        self.rcodes.contains(&Self::POOL_FAILED)
+    }
+
     pub fn matches(&self, rcode: u16, mut rtypes: impl Iterator<Item = u16>) -> bool {
         self.always
             || self.rcodes.contains(&rcode)

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use namegate_core::list::Listing;
+use namegate_core::list::{Action, Entry, Listing};
 use namegate_core::verdict::Verdict;
 use namegate_core::wire::{self, Answer, Record};
 
@@ -38,6 +38,23 @@ impl From<Listing> for host::Listing {
             Listing::Absent => Self::Absent,
             Listing::Listed => Self::Listed,
             Listing::Excepted => Self::Excepted,
+        }
+    }
+}
+
+impl From<&Entry> for host::ListEntry {
+    fn from(entry: &Entry) -> Self {
+        Self {
+            listing: entry.listing().into(),
+            value: entry.value.as_deref().map(String::from),
+            action: entry.action.as_ref().map(|action| match action {
+                Action::Nxdomain => host::RpzAction::Nxdomain,
+                Action::Nodata => host::RpzAction::Nodata,
+                Action::Passthru => host::RpzAction::Passthru,
+                Action::Drop => host::RpzAction::Drop,
+                Action::TcpOnly => host::RpzAction::TcpOnly,
+                Action::LocalData(_) => host::RpzAction::LocalData,
+            }),
         }
     }
 }

@@ -4,32 +4,41 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use namegate_core::annotations::{Annotation, Annotations, Author};
 use namegate_core::client::Client;
 use namegate_core::diagnostic::{ParseError, printable};
 use namegate_core::history::History;
 use namegate_core::ids::{PoolSlot, TenantSlot};
-use namegate_core::list::List;
+use namegate_core::limits::Counters;
+use namegate_core::list::{Entry, List};
 use namegate_core::name::{self, Name};
+use namegate_core::outcome::Reason;
 use namegate_core::policy::PolicyCall;
 use namegate_core::rules::ConfigName;
 use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
-use namegate_core::verdict::Question;
-use namegate_core::wire::{self, Answer, Record, edns};
+use namegate_core::verdict::{Question, reason_text};
+use namegate_core::wire::{self, Answer, Record, edns, rtype};
 use wasmtime::{ResourceLimiter, Result, StoreLimits, StoreLimitsBuilder, Trap, bail, format_err};
 
-use crate::bindings::namegate::policy::host::{self, Host, Listing};
+use crate::bindings::namegate::policy::host::{self, Host, ListEntry, Listing};
 use crate::bindings::namegate::policy::types::{
     self, Address, Edns, EdnsOption, ResourceRecord, Response,
 };
+use crate::instance::Hook;
+use crate::patterns::{MAX_AUTOMATON_BYTES, Pattern, PatternError, Patterns};
 use crate::{
-    ConfiguredPolicy, FUEL_PER_RECORD, FUEL_PER_REPLY_BYTE, Lists, MAX_REPLY_FUEL, MEMORY_BYTES,
+    ConfiguredPolicy, FUEL_PER_RECORD, FUEL_PER_REPLY_BYTE, FUEL_PER_SETTINGS_KIB, Lists,
+    MAX_REPLY_FUEL, MEMORY_BYTES,
 };
 
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
 const CALL_FUEL: u64 = 200;
 const MAX_LOGS_PER_CALL: usize = 10;
 const MAX_WARNINGS: usize = 10;
+/// More would cost a policy more fuel to pass on than a call has.
+const MAX_LOCAL_DATA: usize = 64;
+const FUEL_PER_AUTOMATON_BYTE: usize = 20;
 
 /// Whether policies change their counters and metrics.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -42,9 +51,27 @@ pub enum Effects {
 /// Cloning the `Arc` itself would write to a count that workers share.
 pub(crate) type LocalSnapshot = Rc<Arc<Snapshot>>;
 
+/// What a call gave beside its verdict. Most give nothing.
+#[derive(Default)]
+pub(crate) struct Remarks {
+    pub logs: Vec<String>,
+    pub reason: Option<String>,
+    /// All of the query's, if the call changed any.
+    pub annotations: Option<Annotations>,
+}
+
+/// What the host holds for one set of settings.
+#[derive(Clone)]
+struct Resources {
+    lists: Lists,
+    patterns: Patterns,
+}
+
 pub(crate) struct HostState {
     /// By slot.
-    lists: Vec<Lists>,
+    resources: Vec<Option<Resources>>,
+    /// Those of a `configure` that is under way, if it is its policy's first.
+    new_patterns: Vec<Pattern>,
     slot: usize,
     limits: Limits,
     /// A module that cannot ask is spared the copy of the replies.
@@ -59,7 +86,9 @@ pub(crate) struct HostState {
     client_name: Vec<u8>,
     /// What is left for the host's own work in this call.
     fuel: u64,
-    logs: Vec<String>,
+    remarks: Option<Box<Remarks>>,
+    /// The query's, as the call found them. Empty between calls.
+    annotations: Annotations,
     panic: Option<String>,
     /// About the records that `configure` had parsed.
     warnings: Vec<ParseError>,
@@ -134,6 +163,8 @@ struct Context {
     is_signed: bool,
     client_qtype: u16,
     is_follow_up: bool,
+    pool_failure: Option<Reason>,
+    settings_bytes: usize,
     /// To the questions that policies have asked about this query.
     replies: Vec<(Question, Answer)>,
     /// The first question of this call that has no reply yet.
@@ -148,6 +179,20 @@ impl Context {
     fn policy(&self) -> &CompiledPolicy {
         &self.tenant().chain[self.step]
     }
+
+    fn author(&self) -> Author {
+        match self.policy().owner {
+            Some(_) => Author::Tenant,
+            None => Author::Platform,
+        }
+    }
+
+    /// The counters that hold the policy's `key`, and what it is known by there.
+    fn counter(&self, key: String) -> (&Counters, (&ConfigName, String)) {
+        let policy = self.policy();
+        let counters = &self.tenant().state.counters[usize::from(policy.owner.is_some())];
+        (counters, (&policy.config.name, key))
+    }
 }
 
 impl HostState {
@@ -160,7 +205,8 @@ impl HostState {
             .instances(8)
             .trap_on_grow_failure(true);
         Self {
-            lists: Vec::new(),
+            resources: Vec::new(),
+            new_patterns: Vec::new(),
             slot: 0,
             limits: Limits {
                 fixed: limits.build(),
@@ -172,7 +218,8 @@ impl HostState {
             options: Vec::new(),
             client_name: Vec::new(),
             fuel: 0,
-            logs: Vec::new(),
+            remarks: None,
+            annotations: Annotations::default(),
             panic: None,
             warnings: Vec::new(),
             wall_clock: None,
@@ -196,16 +243,40 @@ impl HostState {
         self.slot = slot;
     }
 
-    pub fn set_lists(&mut self, slot: usize, lists: Lists) {
-        if self.lists.len() <= slot {
-            self.lists.resize(slot + 1, Lists::default());
+    pub fn begin_configure(&mut self, slot: usize, policy: &ConfiguredPolicy) {
+        if self.resources.len() <= slot {
+            self.resources.resize(slot + 1, None);
         }
-        self.lists[slot] = lists;
+        self.resources[slot] = Some(Resources {
+            lists: policy.lists.clone(),
+            patterns: policy.patterns.clone(),
+        });
+        self.new_patterns.clear();
+    }
+
+    /// For a `configure` that succeeded.
+    pub fn end_configure(&mut self, policy: &ConfiguredPolicy) {
+        policy
+            .patterns
+            .get_or_init(|| std::mem::take(&mut self.new_patterns));
+    }
+
+    pub fn release(&mut self, slot: usize) {
+        self.resources[slot] = None;
     }
 
     /// None before `configure`.
+    fn own(&self) -> Option<&Resources> {
+        self.resources.get(self.slot)?.as_ref()
+    }
+
     fn own_lists(&self) -> &[(ConfigName, Arc<List>)] {
-        self.lists.get(self.slot).map_or(&[], |lists| lists)
+        self.own().map_or(&[], |own| &own.lists)
+    }
+
+    fn own_patterns(&self) -> &[Pattern] {
+        let kept = self.own().and_then(|own| own.patterns.get());
+        kept.unwrap_or(&self.new_patterns)
     }
 
     pub fn fuel(&self) -> u64 {
@@ -250,6 +321,9 @@ impl HostState {
                 replies = history.replies().to_vec();
             }
         }
+        if !call.annotations.is_empty() {
+            self.annotations.clone_from(call.annotations);
+        }
         self.client_name.clear();
         if self.can_see_question {
             self.client_name.extend_from_slice(client_name);
@@ -267,19 +341,43 @@ impl HostState {
             is_signed: call.query.layout.signed,
             client_qtype,
             is_follow_up: call.history.is_some_and(History::is_policy_follow_up),
+            pool_failure: call.history.and_then(History::pool_failure),
+            settings_bytes: call.policy().config.settings.json().len(),
             replies,
             unanswered: None,
         });
     }
 
-    /// The fuel that this call earns for the records that `ask` can give it.
+    /// The fuel that this call earns for its settings, and for the records that `ask` can give it.
     #[inline]
-    pub fn reply_fuel(&self) -> u64 {
-        let replies = self.context.iter().flat_map(|context| &context.replies);
-        let records = replies.flat_map(|(_, reply)| &reply.records);
+    pub fn extra_fuel(&self) -> u64 {
+        let Some(context) = &self.context else {
+            return 0;
+        };
+        let records = context.replies.iter().flat_map(|(_, reply)| &reply.records);
         let earned =
             |record: &Record| FUEL_PER_RECORD + FUEL_PER_REPLY_BYTE * record.data.len() as u64;
-        records.map(earned).sum::<u64>().min(MAX_REPLY_FUEL)
+        let for_replies = records.map(earned).sum::<u64>().min(MAX_REPLY_FUEL);
+        for_replies + FUEL_PER_SETTINGS_KIB * (context.settings_bytes >> 10) as u64
+    }
+
+    /// How much it takes to give back all the records that this call can see.
+    #[inline]
+    pub fn bytes_seen(&self, hook: Hook<'_>) -> usize {
+        let size = |reply: &Answer| -> usize {
+            let size = |it: &Record| size_of::<ResourceRecord>() + it.name.len() + it.data.len();
+            reply.records.iter().map(size).sum()
+        };
+        let mut bytes = match hook {
+            Hook::Query => 0,
+            Hook::Response(shown) | Hook::Joined(shown, _) => size(shown),
+        };
+        if let Some(context) = &self.context {
+            for (_, reply) in &context.replies {
+                bytes += size(reply);
+            }
+        }
+        bytes
     }
 
     #[inline]
@@ -287,12 +385,50 @@ impl HostState {
         self.context.as_mut()?.unanswered.take()
     }
 
-    /// Gives what the policy logged.
     #[inline]
-    pub fn end_call(&mut self) -> Vec<String> {
+    pub fn end_call(&mut self) -> Option<Box<Remarks>> {
         self.context = None;
         self.panic = None;
-        std::mem::take(&mut self.logs)
+        if !self.annotations.is_empty() {
+            self.annotations = Annotations::default();
+        }
+        self.remarks.take()
+    }
+
+    fn annotate(&mut self, annotation: Annotation, bytes: usize) -> Result<bool> {
+        self.spend(1000 + bytes)?;
+        let context = self.context()?;
+        if let Annotation::QueryOption(code, _) | Annotation::ReplyOption(code, _) = &annotation
+            && context.snapshot.tenant_option_codes.contains(code)
+        {
+            return Ok(false);
+        }
+        let author = context.author();
+        let changed = &mut self.remarks.get_or_insert_default().annotations;
+        let changed = changed.get_or_insert_with(|| self.annotations.clone());
+        Ok(changed.set(author, annotation))
+    }
+
+    /// Leaves the name in `wire_name`.
+    fn entry_for(&mut self, index: u32, name: &str) -> Result<Option<&Entry>> {
+        self.spend(name_fuel(name, 8))?;
+        if name::parse_into(name, &mut self.wire_name).is_err() {
+            return Ok(None);
+        }
+        Ok(self.list(index)?.find(&self.wire_name))
+    }
+
+    fn pay_for_entry(&mut self, entry: Option<ListEntry>) -> Result<Option<ListEntry>> {
+        let value = entry.as_ref().and_then(|entry| entry.value.as_ref());
+        self.spend(value.map_or(0, String::len))?;
+        Ok(entry)
+    }
+
+    /// Only the part that is kept costs fuel, so a long line fails no query.
+    fn pay_for_text(&mut self, text: &str) -> Result<String> {
+        let kept = printable(text);
+        self.spend(kept.len() * 8 + text.len() / 8)?;
+        Ok(kept)
     }
 
     /// Charges one call, and `extra` fuel.
@@ -414,19 +550,110 @@ impl Host for HostState {
         Ok(Some(response))
     }
 
-    fn counter_add(&mut self, key: String, amount: u64, window_ms: u32) -> Result<u64> {
+    fn pool_is_down(&mut self, name: String) -> Result<bool> {
+        self.spend(200 + name.len())?;
+        let context = self.context()?;
+        Ok(context.snapshot.pools.named(&name).is_some_and(|pool| {
+            context.tenant().grants.contains(&pool.slot)
+                && (pool.waiting_for.is_some() || pool.is_down())
+        }))
+    }
+
+    fn pool_failure(&mut self) -> Result<Option<String>> {
+        self.spend(0)?;
+        Ok(self.context()?.pool_failure.map(|it| it.to_string()))
+    }
+
+    fn tag(&mut self, key: String) -> Result<Option<String>> {
+        let changed = self.remarks.as_ref().and_then(|it| it.annotations.as_ref());
+        let annotations = changed.unwrap_or(&self.annotations);
+        let value = annotations.tag(self.context()?.author(), &key);
+        let value = value.map(String::from);
+        self.spend(key.len() + value.as_ref().map_or(0, String::len))?;
+        Ok(value)
+    }
+
+    fn set_tag(&mut self, key: String, value: String) -> Result<bool> {
+        let bytes = key.len() + value.len();
+        self.annotate(Annotation::Tag { key, value }, bytes)
+    }
+
+    fn set_query_option(&mut self, code: u16, data: Option<Vec<u8>>) -> Result<bool> {
+        let bytes = data.as_ref().map_or(0, Vec::len);
+        self.annotate(Annotation::QueryOption(code, data), bytes)
+    }
+
+    fn set_reply_option(&mut self, code: u16, data: Option<Vec<u8>>) -> Result<bool> {
+        let bytes = data.as_ref().map_or(0, Vec::len);
+        self.annotate(Annotation::ReplyOption(code, data), bytes)
+    }
+
+    fn set_extended_error(&mut self, code: u16, text: String) -> Result<bool> {
+        let data = [&code.to_be_bytes(), reason_text(&text).as_bytes()].concat();
+        let annotation = Annotation::ReplyOption(edns::EXTENDED_ERROR, Some(data));
+        self.annotate(annotation, text.len())
+    }
+
+    fn skip_cache(&mut self) -> Result<()> {
+        self.annotate(Annotation::SkipCache, 0).map(drop)
+    }
+
+    fn note_reason(&mut self, reason: String) -> Result<()> {
+        self.spend(reason.len() / 8)?;
+        self.remarks.get_or_insert_default().reason = Some(reason);
+        Ok(())
+    }
+
+    fn block(&mut self, key: String, duration_ms: u32, reason: String) -> Result<bool> {
+        self.spend(2000 + key.len() + reason.len())?;
+        let context = self.context()?;
+        let policy = context.policy();
+        let ends = context.now + Duration::from_millis(duration_ms.into());
+        let blocks = context.tenant().blocks(policy);
+        Ok(context.effects == Effects::DryRun
+            || blocks.add(&policy.config.name, &key, &reason, ends, context.now))
+    }
+
+    fn block_reason(&mut self, key: String) -> Result<Option<String>> {
         self.spend(200 + key.len())?;
         let context = self.context()?;
         let policy = context.policy();
+        let blocks = context.tenant().blocks(policy);
+        Ok(blocks.reason(&policy.config.name, &key, context.now))
+    }
+
+    fn counter_add(&mut self, key: String, amount: u64, window_ms: u32) -> Result<u64> {
+        self.spend(200 + key.len())?;
+        let context = self.context()?;
         let window = Duration::from_millis(window_ms.into());
-        let key = (&policy.config.name, key);
-        let counters = &context.tenant().state.counters[usize::from(policy.owner.is_some())];
+        let (counters, key) = context.counter(key);
         Ok(match context.effects {
             Effects::Apply => counters.add(key, amount, window, context.now),
             Effects::DryRun => counters
                 .add(key, 0, window, context.now)
                 .saturating_add(amount),
         })
+    }
+
+    fn take_token(&mut self, key: String, tokens: u64, window_ms: u32, burst: u64) -> Result<bool> {
+        self.spend(200 + key.len())?;
+        let context = self.context()?;
+        let Some(nanos) = (u64::from(window_ms) * 1_000_000).checked_div(tokens) else {
+            return Ok(false);
+        };
+        let (counters, key) = context.counter(key);
+        let taken = u64::from(context.effects == Effects::Apply);
+        Ok(counters.take(key, taken, Duration::from_nanos(nanos), burst, context.now))
+    }
+
+    fn counter_clear(&mut self, key: String) -> Result<()> {
+        self.spend(200 + key.len())?;
+        let context = self.context()?;
+        if context.effects == Effects::Apply {
+            let (counters, key) = context.counter(key);
+            counters.clear(key);
+        }
+        Ok(())
     }
 
     fn metric_add(&mut self, name: String, amount: u64) -> Result<()> {
@@ -439,9 +666,10 @@ impl Host for HostState {
     }
 
     fn log(&mut self, message: String) -> Result<()> {
-        self.spend(message.len() * 8)?;
-        if self.logs.len() < MAX_LOGS_PER_CALL {
-            self.logs.push(printable(&message));
+        let line = self.pay_for_text(&message)?;
+        let logs = &mut self.remarks.get_or_insert_default().logs;
+        if logs.len() < MAX_LOGS_PER_CALL {
+            logs.push(line);
         }
         Ok(())
     }
@@ -459,8 +687,8 @@ impl Host for HostState {
     }
 
     fn report_panic(&mut self, message: String) -> Result<()> {
-        self.panic = Some(printable(&message));
-        self.spend(message.len() * 8)
+        self.panic = Some(self.pay_for_text(&message)?);
+        Ok(())
     }
 
     fn lists(&mut self) -> Result<Vec<String>> {
@@ -473,16 +701,68 @@ impl Host for HostState {
     }
 
     fn lookup_name(&mut self, index: u32, name: String) -> Result<Listing> {
-        self.spend(name_fuel(&name, 8))?;
-        if name::parse_into(&name, &mut self.wire_name).is_err() {
-            return Ok(Listing::Absent);
-        }
-        Ok(self.list(index)?.lookup(&self.wire_name).into())
+        let entry = self.entry_for(index, &name)?;
+        Ok(entry.map_or(Listing::Absent, |entry| entry.listing().into()))
     }
 
     fn lookup_address(&mut self, index: u32, address: Address) -> Result<bool> {
         self.spend(200)?;
         Ok(self.list(index)?.has_address(address.into()))
+    }
+
+    fn find_name(&mut self, index: u32, name: String) -> Result<Option<ListEntry>> {
+        let entry = self.entry_for(index, &name)?.map(Into::into);
+        self.pay_for_entry(entry)
+    }
+
+    fn find_address(&mut self, index: u32, address: Address) -> Result<Option<ListEntry>> {
+        self.spend(200)?;
+        let entry = self.list(index)?.find_address(address.into());
+        self.pay_for_entry(entry.map(Into::into))
+    }
+
+    fn local_data(&mut self, index: u32, name: String, qtype: u16) -> Result<Vec<ResourceRecord>> {
+        let entry = self.entry_for(index, &name)?;
+        let Some(action) = entry.and_then(|entry| entry.action.clone()) else {
+            return Ok(Vec::new());
+        };
+        let mut records = action.records(&self.wire_name);
+        self.spend(records.iter().map(|it| 400 + it.data.len() / 8).sum())?;
+        records.retain(|it| qtype == rtype::ANY || [qtype, rtype::CNAME].contains(&it.rtype));
+        records.truncate(MAX_LOCAL_DATA);
+        Ok(records.into_iter().map(Into::into).collect())
+    }
+
+    fn compile_pattern(&mut self, text: String) -> Result<Result<u32, String>> {
+        self.spend(text.len() + 20 * self.own_patterns().len())?;
+        if let Some(known) = self.own_patterns().iter().position(|it| it.text == text) {
+            return Ok(Ok(known as u32));
+        }
+        if self.own().is_none_or(|own| own.patterns.get().is_some()) {
+            bail!("it compiled a pattern that its first `configure` did not")
+        }
+        let compiled = Pattern::compile(&text);
+        let bytes = match &compiled {
+            Ok(pattern) => pattern.bytes(),
+            Err(PatternError::Syntax(_)) => 0,
+            Err(PatternError::TooComplex) => MAX_AUTOMATON_BYTES,
+        };
+        self.spend(10_000 + FUEL_PER_AUTOMATON_BYTE * bytes)?;
+        Ok(match compiled {
+            Ok(pattern) => {
+                self.new_patterns.push(pattern);
+                Ok(self.new_patterns.len() as u32 - 1)
+            }
+            Err(error) => Err(error.describe(&text)),
+        })
+    }
+
+    fn matches_pattern(&mut self, index: u32, text: String) -> Result<bool> {
+        self.spend(2 * text.len())?;
+        let Some(pattern) = self.own_patterns().get(index as usize) else {
+            bail!("it has no pattern {index}")
+        };
+        Ok(pattern.is_match(&text))
     }
 
     fn parse_name(&mut self, text: String) -> Result<Result<String, String>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use namegate_core::diagnostic::printable;
 use namegate_core::name;
 use namegate_core::policy::PolicyCall;
-use namegate_core::rules::ConfigName;
+use namegate_core::rules::{ConfigName, Module};
 use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
 use wasmtime::{Store, Trap};
@@ -15,8 +15,8 @@ use crate::bindings::namegate::policy::types::Query;
 use crate::compact::{self, Compact};
 use crate::host::HostState;
 use crate::{
-    ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, alias_hook,
-    query_hook, response_hook,
+    ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, WARM_UP_FUEL,
+    alias_hook, query_hook, response_hook,
 };
 
 /// Matching is not metered, so a hook that wants more types and codes than this sees every reply.
@@ -49,6 +49,8 @@ pub(crate) struct Instance {
     compact: Option<Compact>,
     /// By slot, as `configure` listed them.
     pools: Vec<Box<[ConfigName]>>,
+    /// What is left of [`WARM_UP_FUEL`].
+    warm_up_fuel: u64,
 }
 
 pub(crate) enum StartError {
@@ -114,6 +116,7 @@ impl Instance {
             alias_hook,
             compact,
             pools: Vec::new(),
+            warm_up_fuel: WARM_UP_FUEL,
         };
         let declaration = instance.configure(0, policy, fuel)?;
         Ok((instance, declaration))
@@ -127,7 +130,7 @@ impl Instance {
         policy: &ConfiguredPolicy,
         fuel: &mut u64,
     ) -> Result<Declaration, StartError> {
-        self.host().set_lists(slot, policy.lists.clone());
+        self.host().begin_configure(slot, policy);
         let declared = metered(&mut self.store, START_FUEL, fuel, |store| {
             compact::select(self.compact.as_ref(), store, slot)?;
             let pools = match self
@@ -135,7 +138,7 @@ impl Instance {
                 .call_configure(&mut *store, policy.settings.json())?
             {
                 Ok(pools) => pools,
-                Err(why) => return Ok(Err(StartError::Settings(printable(&why)))),
+                Err(why) => return Ok(Err(StartError::Settings(why))),
             };
             let interests = match &self.response_hook {
                 Some(hook) => read_interests(hook.call_wanted(store)?),
@@ -144,6 +147,7 @@ impl Instance {
             Ok(Ok(Declaration { pools, interests }))
         });
         let declaration: Declaration = declared.map_err(StartError::Failed)??;
+        self.host().end_configure(policy);
         if self.pools.len() <= slot {
             self.pools.resize(slot + 1, Box::default());
         }
@@ -163,7 +167,7 @@ impl Instance {
         self.store.data_mut()
     }
 
-    /// After a failure the instance is unusable.
+    /// `fuel` must start at 0. After a failure the instance is unusable.
     pub fn call(
         &mut self,
         slot: usize,
@@ -175,8 +179,14 @@ impl Instance {
             Hook::Query => 0,
             Hook::Response(answer) | Hook::Joined(answer, _) => answer.records.len(),
         };
-        let allowance = QUERY_FUEL + FUEL_PER_RECORD * shown as u64 + self.host().reply_fuel();
-        let verdict = metered(&mut self.store, allowance, fuel, |store| {
+        let allowance = QUERY_FUEL + FUEL_PER_RECORD * shown as u64 + self.host().extra_fuel();
+        let warm_up = match call.policy().config.module {
+            Module::Builtin(_) => 0,
+            Module::Stored(_) => self.warm_up_fuel,
+        };
+        let transfer = TRANSFER_BYTES + self.host().bytes_seen(hook);
+        self.store.set_hostcall_fuel(transfer);
+        let verdict = metered(&mut self.store, allowance + warm_up, fuel, |store| {
             if let (Hook::Query, Some(compact)) = (hook, &self.compact)
                 && let Some(query) = compact::pack(call)
             {
@@ -195,6 +205,7 @@ impl Instance {
                 _ => Verdict::Pass,
             })
         })?;
+        self.warm_up_fuel -= fuel.saturating_sub(allowance).min(warm_up);
         // A hook that lacked a reply has not decided yet, whatever it returned.
         Ok(self.host().take_question().map_or(verdict, Verdict::Ask))
     }

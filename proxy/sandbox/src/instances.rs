@@ -6,16 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use namegate_core::diagnostic::printable;
 use namegate_core::ids::{PolicySerial, PoolSlot, TenantSerial, TenantSlot};
 use namegate_core::policy::{PolicyCall, Usage, fuel_for};
 use namegate_core::rules::Module;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::verdict::{FailureKind, PolicyFailure, Verdict};
 
-use crate::host::{Effects, LocalSnapshot};
+use crate::host::{Effects, LocalSnapshot, Remarks};
 use crate::instance::{Hook, Instance, StartError};
 use crate::running::{InstanceId, Owner, RunningSet};
-use crate::{ConfiguredPolicy, InstanceLimits, Lists};
+use crate::{ConfiguredPolicy, InstanceLimits};
 
 /// Tenants' settings for a bundled module share an instance if they are no larger than this.
 const MAX_SHARED_SETTINGS: usize = 4096;
@@ -48,7 +49,7 @@ pub(crate) struct Run {
     pub fuel: u64,
     /// If the call broke an instance that serves others too, what it takes to start that again.
     pub restart_fuel: u64,
-    pub logs: Vec<String>,
+    pub remarks: Option<Box<Remarks>>,
 }
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
@@ -126,7 +127,7 @@ impl Instances {
             .host()
             .begin_call(&self.snapshot, call, self.effects);
         let result = instance.call(place.slot as usize, call, hook, &mut fuel);
-        let logs = instance.host().end_call();
+        let remarks = instance.host().end_call();
         let mut restart_fuel = 0;
         if result.is_err() {
             restart_fuel = running.restart_fuel;
@@ -145,7 +146,7 @@ impl Instances {
             result,
             fuel,
             restart_fuel,
-            logs,
+            remarks,
         }
     }
 
@@ -294,10 +295,7 @@ impl Instances {
         let in_use = running.slots.iter().flatten().count() as u64;
         running.restart_fuel -= running.restart_fuel / in_use;
         running.slots[place.slot as usize] = None;
-        running
-            .instance
-            .host()
-            .set_lists(place.slot as usize, Lists::default());
+        running.instance.host().release(place.slot as usize);
         if in_use == 1 {
             self.running.remove(place.instance);
         } else if let Some(module) = running.shared_module {
@@ -345,7 +343,7 @@ pub(crate) fn pool_names(call: &PolicyCall<'_>, pools: &[PoolSlot]) -> Vec<Strin
 
 fn start_failure(error: StartError) -> PolicyFailure {
     let why = match error {
-        StartError::Settings(why) => why,
+        StartError::Settings(why) => printable(&why),
         StartError::Failed(failure) => failure.to_string(),
     };
     PolicyFailure::new(FailureKind::Start, format!("it failed to start: {why}"))

@@ -15,8 +15,10 @@ mod instance;
 mod instances;
 mod list_cache;
 mod module_cache;
+mod patterns;
 mod runner;
 mod running;
+mod settings_errors;
 mod tracer;
 
 use std::sync::Arc;
@@ -37,8 +39,10 @@ pub use self::host::Effects;
 use self::host::HostState;
 pub use self::instance::HookKind;
 pub use self::module_cache::{LoadError, LoadedPolicy, ModuleCache};
+use self::patterns::Patterns;
 pub use self::runner::{Clocks, Runner};
 pub use self::running::InstanceLimits;
+pub use self::settings_errors::SettingsMistake;
 pub use self::tracer::{Step, Tracer};
 
 mod bindings {
@@ -56,6 +60,11 @@ const FUEL_PER_RECORD: u64 = 4_000;
 const FUEL_PER_REPLY_BYTE: u64 = 200;
 /// The most that the replies to a policy's questions add to one call: about 2 ms.
 const MAX_REPLY_FUEL: u64 = 8_000_000;
+/// Lets a call go through its settings once, however long they are.
+const FUEL_PER_SETTINGS_KIB: u64 = 16_000;
+/// What an instance's calls may burn beyond their allowance, all together. Libraries build tables
+/// on first use, and without this each new instance would fail on its first query.
+const WARM_UP_FUEL: u64 = 4_000_000;
 const START_FUEL: u64 = 20_000_000;
 const MEMORY_BYTES: usize = 16 << 20;
 const GUARD_BYTES: usize = 64 << 10;
@@ -126,6 +135,7 @@ struct ConfiguredPolicy {
     module: Arc<CompiledModule>,
     settings: Settings,
     lists: Lists,
+    patterns: Patterns,
 }
 
 impl ConfiguredPolicy {
@@ -154,5 +164,6 @@ pub fn builtin_bytes(module: Builtin) -> &'static [u8] {
         Builtin::RebindGuard => include_bytes!("../assets/built/rebind-guard.wasm"),
         Builtin::Rewrite => include_bytes!("../assets/built/rewrite.wasm"),
         Builtin::Dns64 => include_bytes!("../assets/built/dns64.wasm"),
+        Builtin::ReplyFilter => include_bytes!("../assets/built/reply-filter.wasm"),
     }
 }

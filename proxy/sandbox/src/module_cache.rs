@@ -14,11 +14,15 @@ use namegate_core::state::FileSource;
 use crate::compile::Compiler;
 use crate::instance::{Instance, StartError};
 use crate::list_cache::ListCache;
-use crate::{CompiledModule, ConfiguredPolicy, Sandbox, builtin_bytes};
+use crate::{
+    CompiledModule, ConfiguredPolicy, Sandbox, SettingsMistake, builtin_bytes, settings_errors,
+};
 
 #[derive(Clone, Debug)]
 pub enum LoadError {
     Invalid(ParseError),
+    /// The policy refuses its settings.
+    Settings(Vec<SettingsMistake>),
     /// Trying again may work.
     Transient(ParseError),
     /// The caller asked to stop.
@@ -35,7 +39,7 @@ impl LoadError {
         match self {
             Self::Invalid(error) => Self::Invalid(reword(error)),
             Self::Transient(error) => Self::Transient(reword(error)),
-            Self::Interrupted => Self::Interrupted,
+            Self::Settings(_) | Self::Interrupted => self,
         }
     }
 }
@@ -43,9 +47,7 @@ impl LoadError {
 impl From<StartError> for LoadError {
     fn from(error: StartError) -> Self {
         match error {
-            StartError::Settings(message) => {
-                Self::Invalid(split_cause_and_fix(&message)).about("it refuses its settings:")
-            }
+            StartError::Settings(message) => Self::Settings(settings_errors::parse(&message)),
             StartError::Failed(failure) => Self::Invalid(ParseError::new(
                 format!("it fails to start: {failure}"),
                 "try it with `namegate policy run`, and mend it",
@@ -148,6 +150,7 @@ impl ModuleCache {
                 module,
                 settings: policy.settings.clone(),
                 lists: lists.into(),
+                patterns: Default::default(),
             };
             let mut loaded = self.check(policy.module, configured)?;
             loaded.warnings.extend(warnings);
@@ -224,14 +227,6 @@ impl ModuleCache {
             Module::Stored(digest) => digest,
         });
         self.compiler.sweep(&self.sandbox, digests);
-    }
-}
-
-/// By the contract, an error from `configure` is "CAUSE; FIX", or only a cause.
-fn split_cause_and_fix(message: &str) -> ParseError {
-    match message.split_once("; ") {
-        Some((cause, fix)) => ParseError::new(cause, fix),
-        None => ParseError::new(message, "correct its `settings`"),
     }
 }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use namegate_core::annotations::Annotations;
+use namegate_core::history::History;
 use namegate_core::ids::{PoolSlot, TenantSerial, TenantSlot};
 use namegate_core::limits::Bucket;
 use namegate_core::name;
@@ -14,10 +16,10 @@ use namegate_core::time::Time;
 use namegate_core::verdict::{PolicyFailure, Verdict};
 use namegate_core::wire::{Answer, type_text};
 
-use crate::host::Effects;
-use crate::instance::Hook;
+use crate::host::{Effects, Remarks};
+use crate::instance::{Hook, HookKind};
 use crate::instances::{Instances, pool_names};
-use crate::{ConfiguredPolicy, InstanceLimits};
+use crate::{ConfiguredPolicy, InstanceLimits, Step};
 
 /// The clocks by which a call that takes longer than its fuel explains is noticed and charged.
 #[derive(Clone, Copy)]
@@ -35,6 +37,9 @@ pub struct Runner {
     quotas: HashMap<TenantSerial, (TenantSlot, Quota)>,
     /// The lines of all tenants together.
     logs: Bucket,
+    /// Of the last call, until the pipeline has reported it and taken its annotations.
+    hook: HookKind,
+    remarks: Option<Box<Remarks>>,
 }
 
 impl Runner {
@@ -44,6 +49,8 @@ impl Runner {
             instances: Instances::new(limits, clocks.thread_cpu, Effects::Apply),
             logs: Bucket::default(),
             quotas: HashMap::new(),
+            hook: HookKind::Query,
+            remarks: None,
         }
     }
 
@@ -53,6 +60,7 @@ impl Runner {
 
     fn run(&mut self, call: &PolicyCall<'_>, hook: Hook<'_>) -> Result<Verdict, PolicyFailure> {
         let policy = call.policy();
+        self.hook = hook.kind();
         let configured = ConfiguredPolicy::of(policy)?;
         let class = BudgetClass::of(policy);
         // The bundled policies cost what their fuel says, so they are spared the clocks.
@@ -85,17 +93,24 @@ impl Runner {
         if !usage.is_free() {
             self.quota(call).charge(class, usage, call.now);
         }
-        for message in run.logs {
+        if let Some(mut remarks) = run.remarks {
+            self.log(call, std::mem::take(&mut remarks.logs));
+            self.remarks = Some(remarks);
+        }
+        run.result
+    }
+
+    fn log(&mut self, call: &PolicyCall<'_>, lines: Vec<String>) {
+        for line in lines {
             if self.may_log(call) {
                 tracing::info!(
                     tenant = %call.tenant.name,
-                    policy = %policy.config.name,
-                    text = %message,
+                    policy = %call.policy().config.name,
+                    text = %line,
                     "policy log"
                 );
             }
         }
-        run.result
     }
 
     fn quota(&mut self, call: &PolicyCall<'_>) -> &mut Quota {
@@ -123,16 +138,35 @@ impl Runner {
             return;
         }
         policy.stats.count_shadow_verdict(verdict.kind());
-        if *verdict != Verdict::Pass && self.may_log(call) {
-            tracing::info!(
-                tenant = %call.tenant.name,
-                policy = %policy.config.name,
-                name = %name::to_text(call.query.name()),
-                qtype = %type_text(call.query.qtype()),
-                %verdict,
-                "shadow verdict"
-            );
+        let annotates = (self.remarks.as_ref()).is_some_and(|it| it.annotations.is_some());
+        if (*verdict != Verdict::Pass || annotates) && self.may_log(call) {
+            self.log_shadow_verdict(call, verdict);
         }
+    }
+
+    #[cold]
+    fn log_shadow_verdict(&self, call: &PolicyCall<'_>, verdict: &Verdict) {
+        let mut step = Step::new(call, self.hook);
+        if let Some(remarks) = &self.remarks {
+            step.set_remarks(call, remarks);
+        }
+        step.set_verdict(verdict);
+        let sets = (!step.annotations.is_empty()).then(|| step.annotations.join(", "));
+        let asked = call.history.map(History::client_question);
+        let asked = asked.filter(|_| step.follow_up.is_some());
+        tracing::info!(
+            tenant = %call.tenant.name,
+            policy = %step.policy,
+            client = %call.client.source.ip(),
+            name = %name::to_text(call.query.name()),
+            qtype = %type_text(call.query.qtype()),
+            client_question = asked.map(|(name, qtype)| format!("{name} {}", type_text(qtype))),
+            hook = %step.hook,
+            %verdict,
+            why = step.why.or(step.detail),
+            sets,
+            "shadow verdict"
+        );
     }
 
     fn report_failure(&mut self, call: &PolicyCall<'_>, failure: &PolicyFailure) {
@@ -152,6 +186,8 @@ impl Runner {
                 tenant = %call.tenant.name,
                 policy = %policy.config.name,
                 kind = %failure.kind,
+                hook = %self.hook,
+                client = %call.client.source.ip(),
                 name = %name::to_text(call.query.name()),
                 error = %failure,
                 "policy failed"
@@ -187,6 +223,11 @@ impl Policies for Runner {
             Ok(verdict) => self.report_verdict(call, verdict),
             Err(failure) => self.report_failure(call, failure),
         }
+    }
+
+    #[inline]
+    fn take_annotations(&mut self) -> Option<Annotations> {
+        self.remarks.take()?.annotations
     }
 
     fn install(&mut self, snapshot: &Arc<Snapshot>) {

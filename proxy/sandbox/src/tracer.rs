@@ -3,18 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use namegate_core::annotations::Annotations;
 use namegate_core::diagnostic::printable;
 use namegate_core::history::History;
 use namegate_core::ids::PoolSlot;
 use namegate_core::policy::{Policies, PolicyCall, Usage};
 use namegate_core::rules::Mode;
 use namegate_core::snapshot::Snapshot;
-use namegate_core::verdict::{PolicyFailure, Verdict};
+use namegate_core::verdict::{PolicyFailure, Verdict, reason_text};
 use namegate_core::wire::{Answer, Record, rcode_text, type_text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::host::Effects;
+use crate::host::{Effects, Remarks};
 use crate::instance::{Hook, HookKind};
 use crate::instances::{Instances, pool_names};
 use crate::{ConfiguredPolicy, InstanceLimits};
@@ -23,6 +24,8 @@ pub struct Tracer {
     instances: Instances,
     steps: Vec<Step>,
     wall_clock: Option<Duration>,
+    /// As the last call changed them.
+    annotations: Option<Annotations>,
 }
 
 /// What one call of a policy did.
@@ -39,6 +42,12 @@ pub struct Step {
     pub verdict: String,
     /// A refusal's reason, or what went wrong.
     pub detail: Option<String>,
+    /// Why it decided so, if it said.
+    #[serde(default)]
+    pub why: Option<String>,
+    /// What it attached to the query, like `tag plan = free` or `skip the cache`.
+    #[serde(default)]
+    pub annotations: Vec<String>,
     pub records: Vec<String>,
     pub fuel: u64,
     pub logs: Vec<String>,
@@ -55,6 +64,7 @@ impl Tracer {
             instances: Instances::new(InstanceLimits::default(), || Duration::ZERO, effects),
             steps: Vec::new(),
             wall_clock: None,
+            annotations: None,
         }
     }
 
@@ -70,13 +80,7 @@ impl Tracer {
 
     fn run(&mut self, call: &PolicyCall<'_>, hook: Hook<'_>) -> Result<Verdict, PolicyFailure> {
         let policy = call.policy();
-        let mut step = Step {
-            policy: policy.config.name.to_string(),
-            hook: hook.kind(),
-            follow_up: follow_up_of(call),
-            shadow: policy.config.mode == Mode::Shadow,
-            ..Step::default()
-        };
+        let mut step = Step::new(call, hook.kind());
         let result = ConfiguredPolicy::of(policy).and_then(|configured| {
             let place = self
                 .instances
@@ -84,7 +88,10 @@ impl Tracer {
             self.instances.host(place).set_wall_clock(self.wall_clock);
             let run = self.instances.call(place, call, hook);
             step.fuel = run.fuel;
-            step.logs = run.logs;
+            if let Some(remarks) = run.remarks {
+                step.set_remarks(call, &remarks);
+                self.annotations = remarks.annotations;
+            }
             run.result
         });
         self.steps.push(step);
@@ -129,13 +136,36 @@ impl Policies for Tracer {
         }
     }
 
+    fn take_annotations(&mut self) -> Option<Annotations> {
+        self.annotations.take()
+    }
+
     fn install(&mut self, snapshot: &Arc<Snapshot>) {
         self.instances.install(snapshot);
     }
 }
 
 impl Step {
-    fn set_verdict(&mut self, verdict: &Verdict) {
+    pub(crate) fn new(call: &PolicyCall<'_>, hook: HookKind) -> Self {
+        let config = &call.policy().config;
+        Self {
+            policy: config.name.to_string(),
+            hook,
+            follow_up: follow_up_of(call),
+            shadow: config.mode == Mode::Shadow,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn set_remarks(&mut self, call: &PolicyCall<'_>, remarks: &Remarks) {
+        self.logs.clone_from(&remarks.logs);
+        self.why = remarks.reason.as_deref().map(printable);
+        if let Some(annotations) = &remarks.annotations {
+            self.annotations = annotations.changes_since(call.annotations);
+        }
+    }
+
+    pub(crate) fn set_verdict(&mut self, verdict: &Verdict) {
         // The contract has other words for what a hook does with a reply.
         let is_about_reply = self.hook != HookKind::Query;
         self.verdict = match verdict {
@@ -147,7 +177,7 @@ impl Step {
         };
         match verdict {
             Verdict::Refuse { reason, .. } if !reason.is_empty() => {
-                self.detail = Some(printable(reason));
+                self.detail = Some(printable(&reason_text(reason)));
             }
             Verdict::Answer(answer) => {
                 self.records = answer.records.iter().map(ToString::to_string).collect();

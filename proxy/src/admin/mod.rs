@@ -3,6 +3,7 @@
 //! To add a route, write its handler under `#[utoipa::path]`, and name the handler in `router`.
 //! Routing, the `Allow` header and the OpenAPI document all follow from that.
 
+mod blocks;
 pub mod client;
 mod connections;
 mod error;

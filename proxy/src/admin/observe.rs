@@ -28,7 +28,7 @@ use super::parameters::query_parameters;
 use super::response::{Json, json_line};
 use super::{Admin, AdminState, off_thread};
 use crate::api::{Flushed, TailLine, TopReport};
-use crate::explain::{Explainer, Explanation, Question, parse_type};
+use crate::explain::{Explainer, Explanation, Question, parse_reply, parse_type};
 use crate::telemetry::{Observer, Subscription, Tail, TailFilter, Top};
 
 const JSON_LINES: &str = "application/x-ndjson";
@@ -45,6 +45,10 @@ query_parameters! {
         from: Option<IpAddr>,
         /// udp (the default), tcp, doq, dot or doh.
         transport: Option<Transport>,
+        /// The records of a reply to show to the response hooks, one on each line.
+        reply: Option<String>,
+        /// That reply's code, or `timeout`. Default: NOERROR.
+        reply_rcode: Option<String>,
     }
 }
 
@@ -57,6 +61,11 @@ pub(super) async fn explain(
     let qtype = parameters.r#type.as_deref().unwrap_or("A");
     let qtype = parse_type(qtype)
         .map_err(|error| ApiError::bad_request(format!("{qtype:?} {}", error.cause), error.fix))?;
+    let reply = parse_reply(
+        parameters.reply.as_deref(),
+        parameters.reply_rcode.as_deref(),
+    )
+    .map_err(|error| ApiError::bad_request(error.cause, error.fix))?;
     let snapshot = state.rules.load_full();
     let question = Question::new(
         &snapshot,
@@ -66,7 +75,11 @@ pub(super) async fn explain(
         parameters.from,
         parameters.transport.unwrap_or(Transport::Udp),
     );
-    match off_thread(move || Explainer::new(snapshot, Effects::DryRun).explain(&question)).await {
+    match off_thread(move || {
+        Explainer::new(snapshot, Effects::DryRun).explain(&question, reply.as_ref())
+    })
+    .await
+    {
         Ok(explanation) => Ok(Json(explanation)),
         Err(why) => Err(ApiError::bad_request(why, "ask something else")),
     }

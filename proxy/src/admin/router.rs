@@ -9,7 +9,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::error::ApiError;
-use super::{AdminState, history, observe, openapi, probes, rules, status};
+use super::{AdminState, blocks, history, observe, openapi, probes, rules, status};
 
 type Routes = OpenApiRouter<Arc<AdminState>>;
 
@@ -41,6 +41,7 @@ pub(super) fn all_routes() -> Routes {
             rules::delete_tenant
         ))
         .routes(routes!(rules::gate, rules::ungate))
+        .routes(routes!(blocks::list_blocks, blocks::lift_blocks))
         .routes(routes!(rules::upload))
         .routes(routes!(observe::explain))
         .routes(routes!(observe::flush_cache))

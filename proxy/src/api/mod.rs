@@ -3,6 +3,7 @@
 //! Doc comments here become descriptions in the OpenAPI document, and fields are a released
 //! interface: add to them, but change none.
 
+mod blocks;
 mod live;
 mod status;
 
@@ -12,6 +13,7 @@ use namegate_core::state::HistoryEntry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::blocks::{BlockList, BlockStatus, Lifted};
 pub use self::live::{TailLine, TailStep, TopReport, TopRow};
 pub use self::status::{
     BackendStatus, FleetMember, LastApply, ListenerStatus, PoolStatus, SetAside, Status,

@@ -9,6 +9,7 @@ use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
 
+use super::blocks::BlocksCommand;
 use super::fleet::FleetCommand;
 use super::policy::PolicyCommand;
 use crate::explain::parse_type;
@@ -117,6 +118,9 @@ Examples:
   namegate explain db.acme.internal --to 127.0.1.1
   namegate explain example.com AAAA --to fd53::1 --rules rules.toml")]
     Explain(Explain),
+    /// List and lift the blocks that policies have put on clients
+    #[command(subcommand)]
+    Blocks(BlocksCommand),
     /// Work on the cache
     #[command(subcommand)]
     Cache(CacheCommand),
@@ -208,6 +212,26 @@ pub struct Explain {
     /// Use this rule set, not the running proxy's
     #[arg(long, value_name = "FILE")]
     pub rules: Option<PathBuf>,
+    #[command(flatten)]
+    pub reply: SupposedReply,
+}
+
+#[derive(Args)]
+pub struct SupposedReply {
+    /// Show the response hooks a reply with this record, like 'a.example A 192.0.2.1'; may be
+    /// repeated
+    #[arg(long, value_name = "RECORD")]
+    reply: Vec<String>,
+    /// That reply's code, or `timeout` for none at all [default: NOERROR]
+    #[arg(long, value_name = "CODE")]
+    pub reply_rcode: Option<String>,
+}
+
+impl SupposedReply {
+    /// One on each line.
+    pub fn records(&self) -> Option<String> {
+        (!self.reply.is_empty()).then(|| self.reply.join("\n"))
+    }
 }
 
 #[derive(Subcommand)]

@@ -10,7 +10,7 @@ use super::Outcome;
 use super::arguments::Explain;
 use super::output::{self, Exit, Failure, Output, counted};
 use crate::control::{Checked, Offline, StateDir};
-use crate::explain::{Explainer, Question};
+use crate::explain::{Explainer, Question, parse_reply};
 use crate::fleet::Trust;
 use crate::settings::Settings;
 use crate::tls::Certificates;
@@ -155,7 +155,16 @@ pub fn check(rules: Option<PathBuf>, config: &Config, output: Output) -> Outcome
     Ok(Exit::Done)
 }
 
-pub fn explain(Explain { query, to, rules }: Explain, config: &Config, output: Output) -> Outcome {
+pub fn explain(
+    Explain {
+        query,
+        to,
+        rules,
+        reply,
+    }: Explain,
+    config: &Config,
+    output: Output,
+) -> Outcome {
     let snapshot = load_rules(&rules.unwrap_or_default(), config.load_if_named()?)?.snapshot;
     let question = Question::new(
         &snapshot,
@@ -165,8 +174,10 @@ pub fn explain(Explain { query, to, rules }: Explain, config: &Config, output: O
         query.from,
         query.transport,
     );
+    let reply = parse_reply(reply.records().as_deref(), reply.reply_rcode.as_deref())
+        .map_err(|error| Failure::bad_input(error.cause, error.fix))?;
     let explanation = Explainer::new(snapshot, namegate_sandbox::Effects::DryRun)
-        .explain(&question)
+        .explain(&question, reply.as_ref())
         .map_err(anyhow::Error::msg)?;
     output.show(&explanation, || output::explanation_lines(&explanation));
     Ok(Exit::Done)

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod arguments;
+mod blocks;
 mod demo;
 mod files;
 mod fleet;
@@ -90,6 +91,7 @@ fn run(
             files::explain(arguments, config, output)
         }
         Command::Explain(arguments) => block_on(proxy()?.explain(arguments)),
+        Command::Blocks(command) => block_on(blocks::run(&proxy()?, command)),
         Command::Cache(CacheCommand::Flush { tenant, suffix }) => {
             block_on(proxy()?.flush(tenant, suffix))
         }

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::io::Write;
 
 use namegate_core::diagnostic::Diagnostic;
-use namegate_sandbox::Step;
+use namegate_sandbox::{HookKind, Step};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -168,6 +168,8 @@ pub fn step_lines(label: &str, subject: &str, step: &Step) -> Vec<String> {
             step.verdict, step.fuel
         ),
     )];
+    lines.extend(step.why.iter().map(|why| row("  why", why)));
+    lines.extend(step.annotations.iter().map(|it| row("  sets", it)));
     lines.extend(step.records.iter().map(|record| row("", record)));
     lines.extend(step.logs.iter().map(|line| row("  log", line)));
     lines
@@ -206,9 +208,13 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
             .map(|route| row("route", format_args!("{} -> {}", route.zone, route.target))),
     );
     for step in &it.policies {
+        let hook = match step.hook {
+            HookKind::Query => step.policy.clone(),
+            hook => format!("{}, {hook} hook", step.policy),
+        };
         let subject = match &step.follow_up {
-            Some(asked) => format!("{}, for {asked}: ", step.policy),
-            None => format!("{}: ", step.policy),
+            Some(asked) => format!("{hook}, for {asked}: "),
+            None => format!("{hook}: "),
         };
         lines.extend(step_lines("policy", &subject, step));
     }
@@ -239,6 +245,11 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
             "fallback",
             format_args!("{fallback}, if that pool says NXDOMAIN"),
         ));
+    }
+    if !it.response_hooks.is_empty() {
+        let hooks = it.response_hooks.join(", ");
+        let text = format!("{hooks} may change the reply; try one with --reply RECORD");
+        lines.push(row("hooks", text));
     }
     lines.extend(it.reason.map(|reason| {
         row(

@@ -153,13 +153,20 @@ impl Proxy {
         Ok(Exit::Done)
     }
 
-    pub async fn explain(&self, Explain { query, to, .. }: Explain) -> Outcome {
+    pub async fn explain(
+        &self,
+        Explain {
+            query, to, reply, ..
+        }: Explain,
+    ) -> Outcome {
         let parameters = [
             ("name", Some(query.name.to_string())),
             ("type", Some(type_text(query.qtype))),
             ("to", Some(to.to_string())),
             ("from", query.from.map(|from| from.to_string())),
             ("transport", Some(query.transport.to_string())),
+            ("reply", reply.records()),
+            ("reply_rcode", reply.reply_rcode),
         ];
         let explanation = self.get(&with_query("/v1/explain", &parameters)).await?;
         self.output

@@ -63,7 +63,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let Step { matched, pool, .. } = *pending.request.step();
         match next {
             Next::Forward(_) => {
-                let query = pending.request.query().to_owned();
+                let query = pending.request.forwarded_query();
                 let context = QueryContext {
                     query: query.as_ref(),
                     client,

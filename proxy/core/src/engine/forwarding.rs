@@ -77,7 +77,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let pool = &self.snapshot.pools[context.pool.expect("its pool was chosen")];
         if query.layout.signed && outbound(&self.snapshot, pool, query, client).needs_edit() {
             self.respond_locally(context, reply_to, Reason::Signed.into(), now);
-        } else if pool.config.cache {
+        } else if pool.config.cache && !reply_to.skips_cache() {
             self.try_cache(context, reply_to, None, now);
         } else {
             self.forward(context, reply_to, CacheRole::Bypass, now);

@@ -23,6 +23,14 @@ pub(super) enum ReplyTo<T> {
     Cache,
 }
 
+impl<T> ReplyTo<T> {
+    /// Whether a policy has said that the query must go to a backend, and its reply not be kept.
+    #[inline]
+    pub fn skips_cache(&self) -> bool {
+        matches!(self, Self::Request(pending) if pending.request.skips_cache())
+    }
+}
+
 /// A query and what has been decided about it, borrowed from a receive buffer or from a query in
 /// flight.
 #[derive(Clone, Copy)]

@@ -7,6 +7,7 @@ use super::Engine;
 use super::following::PendingRequest;
 use super::io::{Event, Io};
 use super::query::{QueryContext, ReplyTo};
+use crate::annotations::Annotations;
 use crate::follow_up::{Reply, Step, may_need_follow_up};
 use crate::outcome::{Outcome, Reason};
 use crate::pipeline::{HookResult, LocalResponse, Pipeline, Start};
@@ -35,7 +36,14 @@ impl<I: Io, P: Policies> Engine<I, P> {
         local: LocalResponse,
         now: Time,
     ) {
+        let is_shown_to_hooks = local.reason.is_pool_failure()
+            && (context.matched.tenant)
+                .is_some_and(|slot| self.snapshot.tenants[slot].has_hook_for_pool_failures());
         match reply_to {
+            ReplyTo::Client(target) if is_shown_to_hooks => {
+                let pending = ReplyTo::Request(PendingRequest::new(context, target));
+                self.end_exchange(context, pending, Reply::Local(local), now);
+            }
             ReplyTo::Client(target) => {
                 self.reply_to_client(context, target, Reply::Local(local), &[], now)
             }
@@ -147,19 +155,25 @@ impl<I: Io, P: Policies> Engine<I, P> {
             pool: context.pool,
             first_policy: 0,
         };
-        match pipeline.run_response_hooks(
+        let mut annotations = Annotations::default();
+        let result = pipeline.run_response_hooks(
             &mut self.policies,
             start,
             &mut response,
             &mut context.matched,
-        ) {
-            HookResult::Keep => self.relay_to_client(&context, target, response, reason, &[], now),
-            HookResult::Respond(local) => {
+            &mut annotations,
+        );
+        match result {
+            HookResult::Keep if annotations.is_empty() => {
+                self.relay_to_client(&context, target, response, reason, &[], now)
+            }
+            HookResult::Respond(local) if annotations.is_empty() => {
                 self.reply_to_client(&context, target, Reply::Local(local), &[], now)
             }
             // What a hook gives may end in an alias.
-            result @ (HookResult::Replaced | HookResult::Ask(_)) => {
-                let pending = PendingRequest::new(&context, target);
+            result => {
+                let mut pending = PendingRequest::new(&context, target);
+                pending.request.annotate(annotations);
                 self.advance(pending, context.client, now, |request, env| {
                     request.on_hooks(env, response, reason, result)
                 });

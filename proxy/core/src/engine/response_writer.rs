@@ -117,7 +117,7 @@ impl ResponseWriter {
             (None, Outcome::Refused) => builder.start(out, 0),
             (None, _) => builder.start(out, flag::RA),
         }
-        builder.finish(out, local.rcode, &[], local.extended_error());
+        builder.finish(out, local.rcode, &local.options, local.extended_error());
         out
     }
 }

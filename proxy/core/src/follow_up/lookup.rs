@@ -3,6 +3,7 @@
 use super::join::{Part, join};
 use super::{Env, Reply};
 use crate::alias::Chain;
+use crate::annotations::Annotations;
 use crate::history::History;
 use crate::ids::PoolSlot;
 use crate::outcome::Reason;
@@ -25,6 +26,7 @@ impl Waiting {
 }
 
 pub(super) struct Lookup {
+    pub annotations: Annotations,
     first_query: OwnedMessage,
     /// The replies that ended in an alias.
     parts: Vec<Part>,
@@ -91,6 +93,7 @@ impl Lookup {
 
     fn new(current: CurrentStep) -> Self {
         Self {
+            annotations: Annotations::default(),
             first_query: current.query.clone(),
             parts: Vec::new(),
             pools: Vec::new(),
@@ -130,6 +133,10 @@ impl Lookup {
         }
     }
 
+    pub fn note_pool_failure(&mut self, reason: Reason) {
+        self.current.history.set_pool_failure(reason);
+    }
+
     pub fn note_pool(&mut self, pool: Option<PoolSlot>) {
         if let Some(pool) = pool
             && !self.pools.contains(&pool)
@@ -139,6 +146,7 @@ impl Lookup {
     }
 
     pub fn advance(&mut self, query: OwnedMessage, step: usize, pool: Option<PoolSlot>) {
+        self.annotations.end_step();
         self.current = CurrentStep::new(query, step, pool, self.current.history.without_replies());
     }
 
@@ -208,7 +216,7 @@ impl Lookup {
 
     /// The reply to the first query, given that of the last step.
     pub fn join(
-        &self,
+        &mut self,
         env: &mut Env<'_, impl Policies>,
         last: Reply,
         matched: &mut MatchResult,
@@ -216,14 +224,20 @@ impl Lookup {
         if self.parts.is_empty() {
             return last;
         }
-        let query = self.first_query();
+        let query = self.first_query.as_ref();
         let (mut response, reason) = match join(query, &self.parts, last) {
             Ok(joined) => joined,
             Err(local) => return Reply::Local(local),
         };
-        let pipeline =
-            Pipeline::new(env.snapshot, query, env.client, env.now).with_history(self.history());
-        match pipeline.run_joined_hooks(env.policies, &self.pools, &mut response, matched) {
+        let pipeline = Pipeline::new(env.snapshot, query, env.client, env.now)
+            .with_history(&self.current.history);
+        match pipeline.run_joined_hooks(
+            env.policies,
+            &self.pools,
+            &mut response,
+            matched,
+            &mut self.annotations,
+        ) {
             HookResult::Respond(local) => Reply::Local(local),
             _ => Reply::Relayed(response, reason),
         }

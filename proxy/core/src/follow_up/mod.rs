@@ -2,8 +2,9 @@
 //!
 //! An alias, a route's fallback and a policy's question each cause a **follow-up**: a query that
 //! goes through the [`Pipeline`] as if the client had asked it. A [`Request`] decides these one at
-//! a time, and says which pool to ask next. Its caller does the asking. A query that needs no
-//! follow-up never becomes a `Request`.
+//! a time, and says which pool to ask next. Its caller does the asking. A query becomes a
+//! `Request` only if it needs a follow-up, if a policy annotates it, or if a hook is to see that
+//! its pool failed.
 //!
 //! A request holds only under the snapshot that it began with. After a swap that affects any of its
 //! steps, the caller starts again from the client's query.
@@ -14,6 +15,7 @@ mod lookup;
 
 pub use self::aliases::may_need_follow_up;
 use self::lookup::{Lookup, Waiting};
+use crate::annotations::Annotations;
 use crate::client::Client;
 use crate::ids::PoolSlot;
 use crate::name::Name;
@@ -25,7 +27,7 @@ use crate::policy::Policies;
 use crate::rules::ConfigName;
 use crate::snapshot::Snapshot;
 use crate::time::Time;
-use crate::wire::{Answer, MessageRef, Response};
+use crate::wire::{Answer, MessageRef, OwnedMessage, Response, ResponseBuilder, flag, rcode};
 
 /// For one client's query.
 pub const MAX_FOLLOW_UPS: usize = 8;
@@ -39,7 +41,7 @@ pub struct Env<'a, P> {
 }
 
 pub enum Next {
-    /// Ask this pool, or its cache, [`Request::query`], and give the result to
+    /// Ask this pool, or its cache, [`Request::forwarded_query`], and give the result to
     /// [`Request::on_reply`].
     Forward(PoolSlot),
     /// This is the reply to the client's own query. The response hooks have seen it.
@@ -145,6 +147,20 @@ impl Request {
         self.lookup().query()
     }
 
+    /// [`Request::query`], with the EDNS options that policies have set.
+    pub fn forwarded_query(&self) -> OwnedMessage {
+        self.lookup().annotations.edit_query(self.query())
+    }
+
+    pub fn skips_cache(&self) -> bool {
+        self.lookup().annotations.skips_cache()
+    }
+
+    /// Takes over what policies attached to the client's query before it became a request.
+    pub fn annotate(&mut self, annotations: Annotations) {
+        self.lookup_mut().annotations = annotations;
+    }
+
     /// The step that is under way. At the end, the one that gave the client its response code.
     pub fn step(&self) -> &Step {
         &self.steps[self.lookup().step()]
@@ -162,6 +178,17 @@ impl Request {
     /// Goes on from what the pipeline decided about the current step.
     pub fn on_decision(&mut self, env: &mut Env<'_, impl Policies>, decision: Decision) -> Next {
         match decision {
+            Decision::Annotated(annotated) => {
+                let (decision, annotations) = *annotated;
+                self.annotate(annotations);
+                self.on_decision(env, decision)
+            }
+            // Sent as it is, it would let a client choose what the policy meant to.
+            Decision::Forward(_)
+                if self.query().layout.signed && self.lookup().annotations.edits_query() =>
+            {
+                self.end_step(env, Reply::Local(Reason::Signed.into()))
+            }
             Decision::Forward(pool) => {
                 self.step_mut().pool = Some(pool);
                 if self.is_repeat() {
@@ -182,8 +209,10 @@ impl Request {
     /// Goes on from the result of a [`Next::Forward`].
     pub fn on_reply(&mut self, env: &mut Env<'_, impl Policies>, reply: Reply) -> Next {
         let Reply::Relayed(mut response, reason) = reply else {
-            return self.end_step(env, reply);
+            return self.on_failure(env, reply);
         };
+        let annotations = &self.lookup().annotations;
+        annotations.remove_echoes(&mut response.options);
         let fallback = aliases::fallback(env.snapshot, self.step(), &response);
         self.lookup_mut().note_fallback(fallback);
         // The pool may have the name by now, and the fallback may have had it all along.
@@ -204,6 +233,13 @@ impl Request {
         result: HookResult,
     ) -> Next {
         match result {
+            HookResult::Keep | HookResult::Replaced if reason.is_pool_failure() => {
+                let reply = match response.rcode {
+                    rcode::SERVFAIL => Reply::Local(reason.into()),
+                    _ => Reply::Relayed(response, Reason::PolicyAnswer),
+                };
+                self.end_step(env, reply)
+            }
             HookResult::Keep | HookResult::Replaced => {
                 self.end_step(env, Reply::Relayed(response, reason))
             }
@@ -212,6 +248,28 @@ impl Request {
                 self.ask(env, Waiting::ResponseHook(*suspended, response, reason))
             }
         }
+    }
+
+    /// The hooks that asked to see a pool's failure are shown it as a SERVFAIL with no records.
+    fn on_failure(&mut self, env: &mut Env<'_, impl Policies>, reply: Reply) -> Next {
+        let reason = reply.reason();
+        let tenant = self.step().matched.tenant;
+        if !reason.is_pool_failure()
+            || !tenant.is_some_and(|slot| env.snapshot.tenants[slot].has_hook_for_pool_failures())
+        {
+            return self.end_step(env, reply);
+        }
+        let mut response = Response {
+            rcode: rcode::SERVFAIL,
+            ..Response::default()
+        };
+        let builder = ResponseBuilder {
+            query: self.query(),
+            transport: env.client.transport,
+        };
+        builder.start(&mut response.message, flag::RA);
+        self.lookup_mut().note_pool_failure(reason);
+        self.run_response_hooks(env, response, reason, 0)
     }
 
     fn lookup(&self) -> &Lookup {
@@ -243,10 +301,12 @@ impl Request {
 
     fn decide(&mut self, env: &mut Env<'_, impl Policies>, start: Start) -> Next {
         let mut matched = self.step().matched;
+        let mut annotations = std::mem::take(&mut self.lookup_mut().annotations);
         let lookup = self.lookup();
         let pipeline = Pipeline::new(env.snapshot, lookup.query(), env.client, env.now)
             .with_history(lookup.history());
-        let decision = pipeline.decide_from(env.policies, start, &mut matched);
+        let decision = pipeline.decide_from(env.policies, start, &mut matched, &mut annotations);
+        self.annotate(annotations);
         self.step_mut().matched = matched;
         self.on_decision(env, decision)
     }
@@ -263,10 +323,18 @@ impl Request {
             pool: self.step().pool,
             first_policy,
         };
+        let mut annotations = std::mem::take(&mut self.lookup_mut().annotations);
         let lookup = self.lookup();
         let pipeline = Pipeline::new(env.snapshot, lookup.query(), env.client, env.now)
             .with_history(lookup.history());
-        let result = pipeline.run_response_hooks(env.policies, start, &mut response, &mut matched);
+        let result = pipeline.run_response_hooks(
+            env.policies,
+            start,
+            &mut response,
+            &mut matched,
+            &mut annotations,
+        );
+        self.annotate(annotations);
         self.step_mut().matched = matched;
         self.on_hooks(env, response, reason, result)
     }
@@ -374,10 +442,10 @@ impl Request {
     /// `last` is the reply of the lookup's last step.
     fn end_lookup(&mut self, env: &mut Env<'_, impl Policies>, last: Reply) -> Next {
         let mut matched = self.step().matched;
-        let reply = self.lookup().join(env, last, &mut matched);
+        let reply = self.lookup_mut().join(env, last, &mut matched);
         self.step_mut().matched = matched;
         if self.lookups.len() == 1 {
-            return Next::Respond(reply);
+            return self.respond(reply);
         }
         let ended = self.lookups.pop().expect("there are several");
         match self.lookup_mut().resume(ended, reply) {
@@ -394,7 +462,16 @@ impl Request {
             .result
             .get_or_insert((local.reason, local.rcode));
         self.lookups.truncate(1);
-        Next::Respond(Reply::Local(local))
+        self.respond(Reply::Local(local))
+    }
+
+    fn respond(&self, mut reply: Reply) -> Next {
+        let options = match &mut reply {
+            Reply::Relayed(response, _) => &mut response.options,
+            Reply::Local(local) => &mut local.options,
+        };
+        self.lookup().annotations.edit_reply(options);
+        Next::Respond(reply)
     }
 }
 

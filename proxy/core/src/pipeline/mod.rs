@@ -6,6 +6,7 @@ mod validate;
 
 pub use self::policies::HookResult;
 pub use self::validate::{Invalid, validate};
+use crate::annotations::Annotations;
 use crate::client::Client;
 use crate::history::History;
 use crate::ids::{PoolSlot, TenantSlot};
@@ -16,7 +17,7 @@ use crate::rules::Action;
 use crate::snapshot::{CompiledTenant, Gated, RouteTarget, Snapshot};
 use crate::time::Time;
 use crate::verdict::Question;
-use crate::wire::{Ede, MessageRef, ResponseBuilder, opcode, rcode, rtype};
+use crate::wire::{Ede, MessageRef, ResponseBuilder, edns, opcode, rcode, rtype};
 
 /// A reply that the proxy makes itself, or its choice to make none.
 #[derive(Clone, Debug)]
@@ -27,6 +28,8 @@ pub struct LocalResponse {
     pub text: Option<String>,
     /// A message with records, lacking only its OPT.
     pub message: Option<Vec<u8>>,
+    /// The EDNS options that policies have set.
+    pub options: Vec<u8>,
 }
 
 impl From<Reason> for LocalResponse {
@@ -36,6 +39,7 @@ impl From<Reason> for LocalResponse {
             rcode: reason.rcode(),
             text: None,
             message: None,
+            options: Vec::new(),
         }
     }
 }
@@ -43,6 +47,12 @@ impl From<Reason> for LocalResponse {
 impl LocalResponse {
     pub fn extended_error(&self) -> Option<Ede<'_>> {
         let (code, text) = self.reason.extended_error()?;
+        // A policy may choose the error of a policy's refusal. The proxy's own errors always show.
+        if self.reason == Reason::PolicyRefuse
+            && edns::find(&self.options, edns::EXTENDED_ERROR).is_some()
+        {
+            return None;
+        }
         Some(Ede {
             code,
             text: self.text.as_deref().unwrap_or(text),
@@ -55,6 +65,9 @@ pub enum Decision {
     Respond(LocalResponse),
     /// A policy asked a question. A `follow_up::Request` goes on from here.
     Ask(Box<Suspended>),
+    /// One of the others, with what policies attached to the query. A `follow_up::Request` carries
+    /// that, so a query without any pays nothing.
+    Annotated(Box<(Decision, Annotations)>),
 }
 
 impl From<Reason> for Decision {
@@ -140,9 +153,15 @@ impl<'a> Pipeline<'a> {
         rate_limits: RateLimits,
         matched: &mut MatchResult,
     ) -> Decision {
-        match self.choose_pool(policies, rate_limits, Start::default(), matched) {
-            Ok(pool) => Decision::Forward(pool),
-            Err(decision) => decision,
+        let mut annotations = Annotations::default();
+        let start = Start::default();
+        let decision = self
+            .choose_pool(policies, rate_limits, start, matched, &mut annotations)
+            .map_or_else(|decision| decision, Decision::Forward);
+        if annotations.is_empty() {
+            decision
+        } else {
+            Decision::Annotated(Box::new((decision, annotations)))
         }
     }
 
@@ -152,8 +171,9 @@ impl<'a> Pipeline<'a> {
         policies: &mut impl Policies,
         start: Start,
         matched: &mut MatchResult,
+        annotations: &mut Annotations,
     ) -> Decision {
-        match self.choose_pool(policies, RateLimits::Skip, start, matched) {
+        match self.choose_pool(policies, RateLimits::Skip, start, matched, annotations) {
             Ok(pool) => Decision::Forward(pool),
             Err(decision) => decision,
         }
@@ -166,6 +186,7 @@ impl<'a> Pipeline<'a> {
         rate_limits: RateLimits,
         mut start: Start,
         matched: &mut MatchResult,
+        annotations: &mut Annotations,
     ) -> Result<PoolSlot, Decision> {
         let tenant = self
             .snapshot
@@ -178,7 +199,7 @@ impl<'a> Pipeline<'a> {
 
         start.pool = start.pool.or(routed);
         let slot = self
-            .run_query_hooks(policies, tenant, start, matched)?
+            .run_query_hooks(policies, tenant, start, matched, annotations)?
             .ok_or(Reason::NoRoute)?;
         let pool = &self.snapshot.pools[slot];
         // A pool that a route leads to is gated by that route's zone.
@@ -204,10 +225,9 @@ impl<'a> Pipeline<'a> {
         let message =
             rcode::is_answer(rcode).then(|| self.response_builder().negative(zone_length));
         LocalResponse {
-            reason,
             rcode,
-            text: None,
             message,
+            ..reason.into()
         }
     }
 

@@ -1,18 +1,22 @@
 //! Runs a tenant's chain of policies, and checks what each one says.
 
+use hashbrown::HashSet;
+
 use super::{Decision, LocalResponse, MatchResult, Pipeline, Start, Suspended};
 use crate::alias::Chain;
+use crate::annotations::Annotations;
 use crate::client::Transport;
 use crate::diagnostic::printable;
+use crate::history::History;
 use crate::ids::PoolSlot;
 use crate::outcome::Reason;
 use crate::policy::{Policies, PolicyCall};
 use crate::rules::{Mode, OnFailure};
 use crate::snapshot::CompiledTenant;
-use crate::verdict::{FailureKind, PolicyFailure, Verdict};
+use crate::verdict::{FailureKind, PolicyFailure, Verdict, reason_text};
 use crate::wire::{Answer, MessageRef, Record, Response, flag, rcode};
 
-const MAX_REASON_BYTES: usize = 128;
+/// Beside as many as it was shown.
 const MAX_POLICY_RECORDS: usize = 512;
 
 /// What the hooks made of a reply.
@@ -34,12 +38,13 @@ enum PolicyAction {
     Ask(Box<Suspended>),
 }
 
-/// Which hook gave a verdict, and the reply that it was shown.
+/// A hook, and the reply that it is shown.
 #[derive(Clone, Copy)]
 enum Hook<'a> {
     Query,
     Response(&'a Answer),
-    Joined(&'a Answer),
+    /// With the pools that it was joined from.
+    Joined(&'a Answer, &'a [PoolSlot]),
 }
 
 impl<'a> Pipeline<'a> {
@@ -51,12 +56,17 @@ impl<'a> Pipeline<'a> {
         tenant: &'a CompiledTenant,
         start: Start,
         matched: &mut MatchResult,
+        annotations: &mut Annotations,
     ) -> Result<Option<PoolSlot>, Decision> {
         let mut pool = start.pool;
         for step in start.first_policy..tenant.chain.len() {
-            let call = self.call(tenant, step, pool);
-            let verdict = policies.on_query(&call);
-            match self.apply_verdict(policies, &call, Hook::Query, &verdict) {
+            if !tenant.chain[step]
+                .config
+                .applies_to(self.client.source.ip())
+            {
+                continue;
+            }
+            match self.run_hook(policies, tenant, step, pool, Hook::Query, annotations) {
                 PolicyAction::Continue => {}
                 PolicyAction::UsePool(slot) => {
                     matched.policy = Some(step as u16);
@@ -80,14 +90,19 @@ impl<'a> Pipeline<'a> {
         start: Start,
         response: &mut Response,
         matched: &mut MatchResult,
+        annotations: &mut Annotations,
     ) -> HookResult {
         let tenant = self.tenant(matched);
+        let has_pool_failed = self.history.and_then(History::pool_failure).is_some();
         let mut decoded = None;
         let mut result = HookResult::Keep;
         for (step, policy) in tenant.chain.iter().enumerate().skip(start.first_policy) {
             let Some(interests) = policy.interests() else {
                 continue;
             };
+            if !policy.config.applies_to(self.client.source.ip()) {
+                continue;
+            }
             let is_shadow = policy.config.mode == Mode::Shadow;
             let Ok(reply) = MessageRef::parse(&response.message) else {
                 if is_shadow {
@@ -95,7 +110,12 @@ impl<'a> Pipeline<'a> {
                 }
                 return unreadable();
             };
-            if !interests.matches(response.rcode, reply.records().map(|it| it.rtype)) {
+            let is_wanted = if has_pool_failed && response.rcode == rcode::SERVFAIL {
+                interests.wants_pool_failures()
+            } else {
+                interests.matches(response.rcode, reply.records().map(|it| it.rtype))
+            };
+            if !is_wanted {
                 continue;
             }
             let Some(shown) = decoded.take().or_else(|| response.decode()) else {
@@ -104,9 +124,8 @@ impl<'a> Pipeline<'a> {
                 }
                 return unreadable();
             };
-            let call = self.call(tenant, step, start.pool);
-            let verdict = policies.on_response(&call, &shown);
-            let action = self.apply_verdict(policies, &call, Hook::Response(&shown), &verdict);
+            let hook = Hook::Response(&shown);
+            let action = self.run_hook(policies, tenant, step, start.pool, hook, annotations);
             match apply_to_reply(action, step, response, matched) {
                 HookResult::Keep => decoded = Some(shown),
                 HookResult::Replaced => result = HookResult::Replaced,
@@ -123,11 +142,12 @@ impl<'a> Pipeline<'a> {
         pools: &[PoolSlot],
         response: &mut Response,
         matched: &mut MatchResult,
+        annotations: &mut Annotations,
     ) -> HookResult {
         let tenant = self.tenant(matched);
         let mut result = HookResult::Keep;
         for (step, policy) in tenant.chain.iter().enumerate() {
-            if !policy.has_joined_hook() {
+            if !policy.has_joined_hook() || !policy.config.applies_to(self.client.source.ip()) {
                 continue;
             }
             let Some(shown) = response.decode() else {
@@ -136,9 +156,9 @@ impl<'a> Pipeline<'a> {
                 }
                 return unreadable();
             };
-            let call = self.call(tenant, step, pools.last().copied());
-            let verdict = policies.on_joined(&call, &shown, pools);
-            let action = self.apply_verdict(policies, &call, Hook::Joined(&shown), &verdict);
+            let hook = Hook::Joined(&shown, pools);
+            let pool = pools.last().copied();
+            let action = self.run_hook(policies, tenant, step, pool, hook, annotations);
             match apply_to_reply(action, step, response, matched) {
                 HookResult::Keep => {}
                 HookResult::Replaced => result = HookResult::Replaced,
@@ -152,13 +172,18 @@ impl<'a> Pipeline<'a> {
         &self.snapshot.tenants[matched.tenant.expect("only a tenant's query gets a reply")]
     }
 
-    fn call(
+    /// Calls a hook, and checks and reports its result. A shadow policy's is then ignored.
+    #[inline]
+    fn run_hook(
         &self,
-        tenant: &'a CompiledTenant,
+        policies: &mut impl Policies,
+        tenant: &CompiledTenant,
         step: usize,
         pool: Option<PoolSlot>,
-    ) -> PolicyCall<'a> {
-        PolicyCall {
+        hook: Hook<'_>,
+        annotations: &mut Annotations,
+    ) -> PolicyAction {
+        let call = PolicyCall {
             snapshot: self.snapshot,
             tenant,
             step,
@@ -166,37 +191,39 @@ impl<'a> Pipeline<'a> {
             client: self.client,
             pool,
             history: self.history,
+            annotations,
             now: self.now,
-        }
-    }
-
-    /// Checks and reports a call's result. A shadow policy's is then ignored.
-    #[inline]
-    fn apply_verdict(
-        &self,
-        policies: &mut impl Policies,
-        call: &PolicyCall<'_>,
-        hook: Hook<'_>,
-        result: &Result<Verdict, PolicyFailure>,
-    ) -> PolicyAction {
-        let action = match result {
-            Ok(verdict) => match self.check_verdict(call, hook, verdict) {
+        };
+        let result = match hook {
+            Hook::Query => policies.on_query(&call),
+            Hook::Response(shown) => policies.on_response(&call, shown),
+            Hook::Joined(shown, pools) => policies.on_joined(&call, shown, pools),
+        };
+        let mut has_decided = false;
+        let action = match &result {
+            Ok(verdict) => match self.check_verdict(&call, hook, verdict) {
                 Ok(action) => {
-                    policies.report(call, Ok(verdict));
+                    policies.report(&call, Ok(verdict));
+                    has_decided = !matches!(verdict, Verdict::Ask(_));
                     action
                 }
-                Err(why) => apply_failure(
-                    policies,
-                    call,
-                    &PolicyFailure::new(FailureKind::Verdict, why),
-                ),
+                Err(why) => {
+                    let failure = PolicyFailure::new(FailureKind::Verdict, why);
+                    apply_failure(policies, &call, &failure)
+                }
             },
-            Err(failure) => apply_failure(policies, call, failure),
+            Err(failure) => apply_failure(policies, &call, failure),
         };
-        match call.policy().config.mode {
-            Mode::Enforce => action,
-            Mode::Shadow => PolicyAction::Continue,
+        let changed = policies.take_annotations();
+        if call.policy().config.mode == Mode::Shadow {
+            return PolicyAction::Continue;
         }
+        if let Some(changed) = changed
+            && has_decided
+        {
+            *annotations = changed;
+        }
+        action
     }
 
     /// Fails on a verdict that the policy may not give.
@@ -214,7 +241,7 @@ impl<'a> Pipeline<'a> {
                     .granted_pool(call.tenant, name)
                     .map(PolicyAction::UsePool);
             }
-            Verdict::Ask(_) if matches!(hook, Hook::Joined(_)) => {
+            Verdict::Ask(_) if matches!(hook, Hook::Joined(..)) => {
                 return Err("it asked a question about a joined reply".into());
             }
             Verdict::Ask(question) => {
@@ -244,37 +271,55 @@ impl<'a> Pipeline<'a> {
 
     fn refusal(&self, rcode: u16, reason: &str) -> Result<LocalResponse, String> {
         check_rcode(rcode)?;
-        if reason.len() > MAX_REASON_BYTES {
-            return Err(format!("its reason is over {MAX_REASON_BYTES} bytes"));
-        }
-        let text = (!reason.is_empty()).then(|| reason.replace(char::is_control, " "));
+        let text = (!reason.is_empty()).then(|| reason_text(reason));
         let local = self.denial(Reason::PolicyRefuse, rcode, self.query.name().len());
         Ok(LocalResponse { text, ..local })
     }
 
-    fn answer(&self, answer: &Answer, hook: Hook<'_>) -> Result<LocalResponse, String> {
-        check_rcode(answer.rcode)?;
-        if answer.records.len() > MAX_POLICY_RECORDS {
-            return Err(format!("it gave over {MAX_POLICY_RECORDS} records"));
+    /// The replies that a hook has seen: the one that it is shown, and those to its questions.
+    fn replies_seen<'h>(&self, hook: Hook<'h>) -> Vec<&'h Answer>
+    where
+        'a: 'h,
+    {
+        let asked = self.history.map_or(&[][..], History::replies);
+        let mut replies = Vec::from_iter(asked.iter().map(|(_, reply)| reply));
+        if let Hook::Response(shown) | Hook::Joined(shown, _) = hook {
+            replies.push(shown);
         }
+        replies
+    }
+
+    /// A hook may give back whatever it has seen, however odd. Only what it adds is checked.
+    fn answer(&self, answer: &Answer, hook: Hook<'_>) -> Result<LocalResponse, String> {
+        let seen = self.replies_seen(hook);
+        if !seen.iter().any(|reply| reply.rcode == answer.rcode) {
+            check_rcode(answer.rcode)?;
+        }
+        let seen_records = || seen.iter().flat_map(|reply| &reply.records);
+        if answer.records.len() > MAX_POLICY_RECORDS + seen_records().count() {
+            return Err(format!(
+                "it gave over {MAX_POLICY_RECORDS} records of its own"
+            ));
+        }
+        let seen_data: HashSet<_> = seen_records().map(|it| (it.rtype, &it.data)).collect();
+        let was_seen = |record: &Record| seen_data.contains(&(record.rtype, &record.data));
         let chain_of = |answer| Chain::of(answer, self.query.canonical_name(), self.query.qtype());
         let chain = chain_of(answer);
         let needs_soa = match hook {
             Hook::Query => chain.is_negative_without_soa(),
             // The SOA also keeps the proxy, and any resolver behind it, from following the chain.
-            Hook::Response(shown) | Hook::Joined(shown) => {
+            Hook::Response(shown) | Hook::Joined(shown, _) => {
                 chain.is_shortened_from(&chain_of(shown))
             }
         };
-        let builder = self.response_builder();
         let message = if needs_soa {
             let mut answer = answer.clone();
             answer
                 .records
                 .push(Record::own_soa(chain.last(), self.query.qclass()));
-            answer.encode(&builder)?
+            answer.encode_edited(&self.query, was_seen)?
         } else {
-            answer.encode(&builder)?
+            answer.encode_edited(&self.query, was_seen)?
         };
         Ok(LocalResponse {
             rcode: answer.rcode,

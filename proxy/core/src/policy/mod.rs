@@ -5,6 +5,7 @@ mod quota;
 use std::sync::Arc;
 
 pub use self::quota::{BudgetClass, FREE_FUEL, FUEL_PER_SECOND, Quota, Usage, fuel_for};
+use crate::annotations::Annotations;
 use crate::client::Client;
 use crate::history::History;
 use crate::ids::PoolSlot;
@@ -38,6 +39,11 @@ pub trait Policies {
     /// Told of every verdict and failure, once the pipeline has checked it.
     fn report(&mut self, call: &PolicyCall<'_>, result: Result<&Verdict, &PolicyFailure>);
 
+    /// The query's annotations, if the call that was just reported changed them.
+    fn take_annotations(&mut self) -> Option<Annotations> {
+        None
+    }
+
     /// Forgets whatever `snapshot` no longer holds.
     fn install(&mut self, snapshot: &Arc<Snapshot>);
 }
@@ -54,6 +60,8 @@ pub struct PolicyCall<'a> {
     pub pool: Option<PoolSlot>,
     /// Absent for a client's query that has needed no follow-up.
     pub history: Option<&'a History>,
+    /// What the calls before this one have attached to the query.
+    pub annotations: &'a Annotations,
     pub now: Time,
 }
 

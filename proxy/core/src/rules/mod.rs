@@ -14,6 +14,7 @@ pub(crate) mod reverse;
 mod route;
 mod router;
 mod set;
+mod settings_lines;
 mod tenant;
 #[cfg(test)]
 mod tests;
@@ -34,4 +35,5 @@ pub use read::{
 pub use reverse::probe_zone;
 pub use route::{Action, Route};
 pub use set::{ConfigName, Labels, Line, RuleSet, is_default};
+pub use settings_lines::SettingsLines;
 pub use tenant::{FollowCnames, Limits, Tenant, default_clients};

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::read::{self, RulesContext};
 use super::set::as_map;
-use super::{ConfigName, Labels, Line, ListSource, Tenant, is_default};
+use super::{ConfigName, Labels, Line, ListSource, SettingsLines, Tenant, is_default};
 use crate::digest::Digest;
 use crate::document::required;
+use crate::net::{Prefix, aggregate_contains};
 
 crate::table! {
     #[derive(Clone, Debug, JsonSchema, PartialEq, Serialize)]
@@ -35,6 +37,9 @@ crate::table! {
         pub on_failure: OnFailure,
         #[serde(default, skip_serializing_if = "is_default")]
         pub mode: Mode,
+        /// Only these clients' queries pass through the policy. Default: every client's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub clients: Option<Vec<Prefix>> => read::policy_clients,
     }
     derived {
         /// Covers module, settings and lists: all that an instance is made from.
@@ -42,10 +47,18 @@ crate::table! {
         pub fingerprint: Digest,
         #[serde(skip)]
         pub line: Line,
+        #[serde(skip)]
+        pub settings_lines: SettingsLines,
     }
 }
 
 impl Policy {
+    #[inline]
+    pub fn applies_to(&self, client: IpAddr) -> bool {
+        let clients = self.clients.as_ref();
+        clients.is_none_or(|clients| aggregate_contains(clients, client))
+    }
+
     pub fn selects(&self, tenant: &Tenant) -> bool {
         self.select
             .iter()
@@ -116,6 +129,7 @@ crate::keywords! {
         RebindGuard = "rebind-guard",
         Rewrite = "rewrite",
         Dns64 = "dns64",
+        ReplyFilter = "reply-filter",
     }
 }
 

@@ -206,16 +206,22 @@ impl Builder<'_> {
         owner: Option<&ConfigName>,
         old_chain: &[Arc<CompiledPolicy>],
     ) -> Arc<CompiledPolicy> {
-        for old in old_chain {
-            if old.owner.as_ref() == owner && old.config == *config && old.program.is_some() {
-                return old.clone();
-            }
+        let old = old_chain.iter().find(|old| {
+            old.owner.as_ref() == owner
+                && old.config.name == config.name
+                && old.config.module == config.module
+        });
+        if let Some(old) = old
+            && old.config == *config
+            && old.program.is_some()
+        {
+            return old.clone();
         }
         Arc::new(CompiledPolicy {
             config: config.clone(),
             owner: owner.cloned(),
             program: self.resources.programs.get(&config.fingerprint).cloned(),
-            stats: Default::default(),
+            stats: old.map(|old| old.stats.clone()).unwrap_or_default(),
         })
     }
 

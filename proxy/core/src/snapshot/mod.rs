@@ -30,6 +30,7 @@ pub use routes::{CompiledRoute, RouteTarget};
 pub use slots::Slots;
 use smallvec::SmallVec;
 
+use crate::blocks::{Blocks, TenantBlocks};
 use crate::cache::{Cache, CacheMemory};
 use crate::client::Client;
 use crate::digest::Digest;
@@ -195,6 +196,17 @@ impl CompiledTenant {
         aggregate_contains(&self.clients, source)
     }
 
+    /// The table that holds this policy's blocks.
+    pub fn blocks(&self, policy: &CompiledPolicy) -> &Blocks {
+        let is_own = policy.owner.is_some();
+        self.state.blocks.of(is_own, policy.config.mode)
+    }
+
+    pub fn has_hook_for_pool_failures(&self) -> bool {
+        let mut interests = self.chain.iter().filter_map(|policy| policy.interests());
+        self.has_response_hook && interests.any(Interests::wants_pool_failures)
+    }
+
     /// The route of the longest zone that holds `name`, which is in lower-cased wire form.
     pub fn route(&self, name: &[u8]) -> Option<CompiledRoute> {
         self.routes.find(name)
@@ -206,6 +218,7 @@ pub struct TenantState {
     pub limiter: RateLimiter,
     /// The platform policies', then its own: its own cannot crowd the others out.
     pub counters: [Counters; 2],
+    blocks: TenantBlocks,
     pub cache: Cache,
     /// Counted only for tenants that ask for metrics, since all workers write here.
     pub queries: [AtomicU64; Outcome::ALL.len()],
@@ -216,6 +229,7 @@ impl TenantState {
         Self {
             limiter: RateLimiter::default(),
             counters: Default::default(),
+            blocks: Default::default(),
             cache: Cache::new(cache_memory),
             queries: Default::default(),
         }
@@ -228,7 +242,8 @@ pub struct CompiledPolicy {
     pub owner: Option<ConfigName>,
     /// `None` if a retained module no longer loads; the policy then fails on every query.
     pub program: Option<Program>,
-    pub stats: PolicyStats,
+    /// They outlast every change to the policy but one of its name or its module.
+    pub stats: Arc<PolicyStats>,
 }
 
 impl CompiledPolicy {

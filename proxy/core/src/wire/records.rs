@@ -79,9 +79,21 @@ impl Answer {
     /// Like [`Answer::encode`], for records that came from backends. Their data is passed on as it
     /// is, unless it has names that are worth compressing.
     pub fn encode_as_relayed(&self, query: &MessageRef<'_>) -> Result<Vec<u8>, String> {
-        self.encode_with(query, |record| match record.rtype {
-            rtype::NS | rtype::CNAME | rtype::SOA | rtype::PTR | rtype::MX => record.decode(),
-            _ => record.opaque(),
+        self.encode_with(query, Record::as_relayed)
+    }
+
+    /// Like [`Answer::encode`], but a record is not checked if a backend gave the same data.
+    pub fn encode_edited(
+        &self,
+        query: &MessageRef<'_>,
+        is_from_backend: impl Fn(&Record) -> bool,
+    ) -> Result<Vec<u8>, String> {
+        self.encode_with(query, |record| {
+            if is_from_backend(record) {
+                record.as_relayed().or_else(|_| record.opaque())
+            } else {
+                record.decode()
+            }
         })
     }
 
@@ -131,6 +143,13 @@ impl Record {
     /// For an RRSIG, the type that it signs. For any other record, its own.
     pub fn type_covered(&self) -> u16 {
         super::message::type_covered(self.rtype, &self.data)
+    }
+
+    fn as_relayed(&self) -> Result<rr::Record, String> {
+        match self.rtype {
+            rtype::NS | rtype::CNAME | rtype::SOA | rtype::PTR | rtype::MX => self.decode(),
+            _ => self.opaque(),
+        }
     }
 
     fn opaque(&self) -> Result<rr::Record, String> {

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use namegate_core::annotations::Annotations;
 use namegate_core::pipeline::{Decision, MatchResult, Pipeline, RateLimits, Start};
 use namegate_core::policy::{FREE_FUEL, FUEL_PER_SECOND, Policies};
 use namegate_core::wire::{Answer, MessageRef, Response};
@@ -107,8 +108,14 @@ fn time_query(harness: &Harness, question: &Question) -> anyhow::Result<Timing> 
 fn time_response(harness: &Harness, question: &Question, reply: &Answer) -> anyhow::Result<Timing> {
     let (mut pipeline, mut runner) = start(harness, question)?;
     let mut matched = MatchResult::default();
-    let Decision::Forward(pool) = pipeline.decide(&mut runner, RateLimits::Skip, &mut matched)
-    else {
+    let mut annotations = Annotations::default();
+    let decision = pipeline.decide_from(
+        &mut runner,
+        Start::default(),
+        &mut matched,
+        &mut annotations,
+    );
+    let Decision::Forward(pool) = decision else {
         return Err(anyhow!("the query hook does not send this query to a pool"));
     };
     let start = Start {
@@ -124,7 +131,13 @@ fn time_response(harness: &Harness, question: &Question, reply: &Answer) -> anyh
             signed: None,
         };
         pipeline.now = pipeline.now + TIME_PER_CALL;
-        pipeline.run_response_hooks(&mut runner, start, &mut response, &mut matched);
+        pipeline.run_response_hooks(
+            &mut runner,
+            start,
+            &mut response,
+            &mut matched,
+            &mut annotations.clone(),
+        );
     }))
 }
 

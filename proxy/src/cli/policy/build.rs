@@ -42,6 +42,7 @@ pub fn new_project(directory: &Path, output: Output) -> Outcome {
         ("sdk/src/glue.rs", asset!("sdk/glue.rs")),
         ("sdk/src/host.rs", asset!("sdk/host.rs")),
         ("sdk/src/name.rs", asset!("sdk/name.rs")),
+        ("sdk/src/reader.rs", asset!("sdk/reader.rs")),
         ("sdk/src/settings.rs", asset!("sdk/settings.rs")),
         ("sdk/wit/policy.wit", CONTRACT),
     ];

@@ -155,6 +155,9 @@ impl Fixture {
                         .programs
                         .insert(policy.fingerprint, loaded.program.clone());
                 }
+                Err(LoadError::Settings(mistakes)) => {
+                    errors.extend(mistakes.into_iter().map(|mistake| mistake.error));
+                }
                 Err(error) => errors.push(describe(error)),
             }
         }
@@ -336,6 +339,7 @@ fn bad_module(module: &str, error: &ParseError) -> Failure {
 fn describe(error: LoadError) -> ParseError {
     match error {
         LoadError::Invalid(error) | LoadError::Transient(error) => error,
+        LoadError::Settings(mut mistakes) => mistakes.swap_remove(0).error,
         LoadError::Interrupted => unreachable!("the kit never asks to stop"),
     }
 }

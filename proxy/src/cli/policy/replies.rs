@@ -7,6 +7,7 @@ use namegate_core::name::Name;
 use namegate_core::verdict::Question;
 use namegate_core::wire::{Answer, Record, Section, parse_rcode, rcode, rtype};
 
+pub use crate::explain::parse_reply_rcode;
 use crate::explain::parse_type;
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ pub struct ReplyArguments {
     /// A record of the backend's reply, for the response hook; may be repeated
     #[arg(long, value_name = "RECORD")]
     reply: Vec<WrittenRecord>,
-    /// The code of the backend's reply
+    /// The code of the backend's reply, or `timeout`
     #[arg(long, value_name = "RCODE", value_parser = parse_reply_rcode)]
     reply_rcode: Option<u16>,
     /// A record or the code of the reply to a follow-up; may be repeated
@@ -80,11 +81,6 @@ pub fn section_name(section: Section) -> &'static str {
         Section::Authority => "authority",
         Section::Additional => "additional",
     }
-}
-
-pub fn parse_reply_rcode(text: &str) -> Result<u16, ParseError> {
-    parse_rcode(text)
-        .ok_or_else(|| ParseError::new("is not a response code", "write it like NXDOMAIN"))
 }
 
 impl Replies {

@@ -4,7 +4,7 @@ use hashbrown::{HashMap, HashSet};
 use namegate_core::diagnostic::{ParseError, suggest};
 use namegate_core::rules::{ConfigName, Policy, RuleSet, Tenant};
 use namegate_core::state::Interrupted;
-use namegate_sandbox::{LoadError, ModuleCache};
+use namegate_sandbox::{LoadError, ModuleCache, SettingsMistake};
 
 use super::{Load, ResourceError};
 
@@ -40,6 +40,17 @@ enum FindingKind {
 
 impl Findings {
     fn add(&mut self, kind: FindingKind, text: &ParseError, policy: &Policy, owner: Owner<'_>) {
+        self.add_at(policy.line.0, kind, text, policy, owner);
+    }
+
+    fn add_at(
+        &mut self,
+        line: u32,
+        kind: FindingKind,
+        text: &ParseError,
+        policy: &Policy,
+        owner: Owner<'_>,
+    ) {
         if let Some(place) = self.places.get(text) {
             self.all[*place].others += 1;
             return;
@@ -48,7 +59,7 @@ impl Findings {
         self.all.push(Finding {
             kind,
             text: text.clone(),
-            line: policy.line.0,
+            line,
             subject: describe(policy, owner),
             others: 0,
         });
@@ -151,6 +162,13 @@ fn load_one(
                 .or_insert_with(|| loaded.program.clone());
         }
         Err(LoadError::Interrupted) => return Err(Interrupted),
+        Err(LoadError::Settings(mut mistakes)) => {
+            let line_of = |path: &str| policy.settings_lines.find(path).unwrap_or(policy.line.0);
+            mistakes.sort_by_key(|mistake| line_of(&mistake.path));
+            for SettingsMistake { path, error } in mistakes {
+                findings.add_at(line_of(&path), FindingKind::Lasting, &error, policy, owner);
+            }
+        }
         Err(LoadError::Invalid(error)) => findings.add(FindingKind::Lasting, &error, policy, owner),
         Err(LoadError::Transient(error)) => {
             findings.add(FindingKind::Transient, &error, policy, owner);

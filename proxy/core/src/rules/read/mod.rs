@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use files::{FileError, Files, NoFiles};
 pub(super) use names::labels;
 pub use patch::{Names, Patch};
-pub(super) use policy::{lists, module, settings, tenant_policies};
+pub(super) use policy::{lists, module, policy_clients, settings, tenant_policies};
 pub(super) use pool::backends;
 pub(super) use routes::routes;
 pub(super) use tenant::{addresses, clients, granted_pools, id};

@@ -7,7 +7,8 @@ use super::RulesReader;
 use super::names::config_name;
 use crate::digest::Digest;
 use crate::document::{FromNode, Key, Node};
-use crate::rules::{ConfigName, Line, ListSource, Module, Policy, Settings, router};
+use crate::net::{self, Prefix};
+use crate::rules::{ConfigName, Line, ListSource, Module, Policy, Settings, SettingsLines, router};
 
 const MAX_TENANT_POLICIES: usize = 16;
 const MAX_PLATFORM_POLICIES: usize = 256;
@@ -27,6 +28,17 @@ pub fn tenant_policies<'d>(
     key: Key<'d>,
 ) -> Option<Vec<Arc<Policy>>> {
     Some(chain(reader, key, Owner::Tenant))
+}
+
+pub fn policy_clients<'d>(
+    reader: &mut RulesReader<'d, '_>,
+    key: Key<'d>,
+) -> Option<Option<Vec<Prefix>>> {
+    let mut clients: Option<Vec<Prefix>> = reader.value(key);
+    if let Some(clients) = &mut clients {
+        net::aggregate(clients);
+    }
+    Some(clients)
 }
 
 pub fn module<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Module> {
@@ -167,5 +179,8 @@ fn policy<'d>(
     policy.fingerprint = Digest::of(&serde_json::to_vec(&inputs).expect("plain JSON"));
     let place = fields.get("settings").unwrap_or(fields.place_of("module"));
     policy.line = Line(reader.line(place));
+    if let Some(settings) = fields.get("settings") {
+        policy.settings_lines = SettingsLines::of(settings, &|node| reader.line(node));
+    }
     Some(policy)
 }
