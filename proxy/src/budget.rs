@@ -74,6 +74,7 @@ impl Budget {
                     None => memory_bytes / 4,
                 },
                 address_space_bytes: address_space / 2,
+                each: settings.module_limits(),
             },
         }
     }

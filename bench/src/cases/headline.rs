@@ -119,7 +119,7 @@ fn measure(suite: &mut Suite<'_>, id: &str, title: &str, program: &Program) -> a
 pub struct Cost {
     pub cpu_micros: f64,
     user_micros: f64,
-    stats: LoadStats,
+    pub stats: LoadStats,
 }
 
 impl Cost {

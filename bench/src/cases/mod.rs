@@ -4,6 +4,7 @@
 mod applies;
 mod fleet;
 mod headline;
+mod languages;
 mod latency;
 mod neighbours;
 mod policies;
@@ -49,6 +50,9 @@ pub struct Options {
     /// The built policies/misbehaving
     #[arg(long, env = "NAMEGATE_MISBEHAVING", value_name = "FILE")]
     misbehaving: Option<PathBuf>,
+    /// A folder with a built starter project for each language
+    #[arg(long, env = "NAMEGATE_LANGUAGES", value_name = "DIR")]
+    languages: Option<PathBuf>,
 }
 
 pub struct Suite<'a> {
@@ -75,6 +79,7 @@ const SECTIONS: [(&str, Section); 16] = [
     ("policies", policies::run),
     ("settings", policies::own_settings),
     ("modules", policies::many_modules),
+    ("languages", languages::run),
     ("steps", steps::run),
     ("sharing", sharing::run),
 ];

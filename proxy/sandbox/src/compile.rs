@@ -20,23 +20,25 @@ use wasmtime::component::Component;
 
 use crate::background::Background;
 use crate::contract::check_outline;
-use crate::{CompiledModule, LoadError, Sandbox};
+use crate::{CompiledModule, LoadError, ModuleLimits, Sandbox};
 
 /// The hidden command that runs [`serve_parent`].
 pub const COMMAND: &str = "compile-module";
-const CPU_SECONDS: u64 = 10;
-const WALL_TIME: Duration = Duration::from_secs(60);
+/// On a busy machine, a compile may last this many times its limit of CPU time.
+const WALL_TIME_FACTOR: u64 = 6;
 /// How often to ask whether a module is still wanted.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_CHILDREN: usize = 4;
 const CHILD_MEMORY: u64 = 2 << 30;
-const MAX_CODE_BYTES: u64 = 64 << 20;
+/// The machine code may be this many times the largest module.
+const CODE_FACTOR: u64 = 16;
 const MAX_ERROR_BYTES: u64 = 4096;
 
 pub struct Compiler {
     /// A namegate binary of this very version.
     pub program: PathBuf,
     pub cache: Option<PathBuf>,
+    pub limits: ModuleLimits,
     background: Background,
 }
 
@@ -48,16 +50,16 @@ struct ChildOutput {
 }
 
 /// The child's side: a component on standard input, its machine code on standard output.
-pub fn serve_parent() -> anyhow::Result<()> {
+pub fn serve_parent(cpu_seconds: u64, memory_bytes: usize) -> anyhow::Result<()> {
     let limit = |value| Rlimit {
         current: Some(value),
         maximum: Some(value),
     };
     // These fail only where stricter limits hold already.
     let cpu = Rlimit {
-        current: Some(CPU_SECONDS),
+        current: Some(cpu_seconds),
         // So that it ends by SIGXCPU. A SIGKILL could be anyone's.
-        maximum: Some(CPU_SECONDS + 5),
+        maximum: Some(cpu_seconds + 5),
     };
     let _ = setrlimit(Resource::Cpu, cpu);
     let _ = setrlimit(Resource::As, limit(CHILD_MEMORY));
@@ -65,7 +67,12 @@ pub fn serve_parent() -> anyhow::Result<()> {
     let _ = rustix::process::nice(10);
     let mut wasm = Vec::new();
     io::stdin().read_to_end(&mut wasm)?;
-    let code = Sandbox::new()?
+    // The code is compiled for the size that its memories may reach.
+    let limits = ModuleLimits {
+        memory_bytes,
+        ..ModuleLimits::default()
+    };
+    let code = Sandbox::new(limits)?
         .engine
         .precompile_component(&wasm)
         .map_err(|error| anyhow::anyhow!("{error:#}"))?;
@@ -77,8 +84,13 @@ impl Compiler {
         Self {
             program,
             cache,
+            limits: ModuleLimits::default(),
             background: Background::default(),
         }
+    }
+
+    pub fn with_limits(self, limits: ModuleLimits) -> Self {
+        Self { limits, ..self }
     }
 
     /// `keep_going` is asked now and then while the child runs.
@@ -88,9 +100,9 @@ impl Compiler {
         wasm: &[u8],
         keep_going: &dyn Fn() -> bool,
     ) -> Result<CompiledModule, LoadError> {
-        check_outline(wasm).map_err(LoadError::Invalid)?;
+        check_outline(wasm, &self.limits).map_err(LoadError::Invalid)?;
         let component = self.component(sandbox, wasm, keep_going)?;
-        CompiledModule::link(sandbox, &component).map_err(LoadError::Invalid)
+        CompiledModule::link(sandbox, wasm, &component).map_err(LoadError::Invalid)
     }
 
     /// Compiles on every CPU. The children have a low priority, so they take little of the time
@@ -165,9 +177,10 @@ impl Compiler {
         {
             return Ok(component);
         }
-        let (program, source) = (self.program.clone(), wasm.to_vec());
-        let compile =
-            move |is_wanted: &dyn Fn() -> bool| Self::run_child(&program, &source, is_wanted);
+        let (program, limits, source) = (self.program.clone(), self.limits, wasm.to_vec());
+        let compile = move |is_wanted: &dyn Fn() -> bool| {
+            Self::run_child(&program, &limits, &source, is_wanted)
+        };
         let code = (self.background.run(Digest::of(wasm), compile, keep_going))
             .map_err(|error| transient(format!("could not be compiled: {error}")))??;
         // The cache only saves time, so a full disk is no failure.
@@ -182,19 +195,22 @@ impl Compiler {
 
     fn run_child(
         program: &Path,
+        limits: &ModuleLimits,
         wasm: &[u8],
         keep_going: &dyn Fn() -> bool,
     ) -> Result<Vec<u8>, LoadError> {
         let not_compiled = |error| transient(format!("could not be compiled: {error}"));
         let mut child = Command::new(program)
             .arg(COMMAND)
+            .arg(limits.compile_seconds.to_string())
+            .arg(limits.memory_bytes.to_string())
             .env_clear()
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()
             .map_err(not_compiled)?;
-        let output = supervise(&mut child, wasm, keep_going);
+        let output = supervise(&mut child, limits, wasm, keep_going);
         let status = child.wait().map_err(not_compiled)?;
         let output = output?;
         let error = match status.code() {
@@ -215,8 +231,12 @@ impl Compiler {
                 return Err(transient(cause));
             }
             None => ParseError::new(
-                format!("takes over {CPU_SECONDS} s or 2 GiB to compile"),
-                "make it smaller, or split its largest functions",
+                format!(
+                    "takes over {} s or 2 GiB to compile",
+                    limits.compile_seconds
+                ),
+                "make it smaller, split its largest functions, or raise \
+                 `limits.policy.compile_seconds` in the settings",
             ),
         };
         Err(LoadError::Invalid(error))
@@ -233,6 +253,7 @@ fn is_own_fault(status: ExitStatus) -> bool {
 /// Waits for the child's output, and kills it if that is no longer wanted.
 fn supervise(
     child: &mut Child,
+    limits: &ModuleLimits,
     wasm: &[u8],
     keep_going: &dyn Fn() -> bool,
 ) -> Result<ChildOutput, LoadError> {
@@ -240,10 +261,12 @@ fn supervise(
     let stdout = child.stdout.take().expect("it was piped");
     let stderr = child.stderr.take().expect("it was piped");
     let started = Instant::now();
+    let wall_seconds = WALL_TIME_FACTOR * limits.compile_seconds;
+    let max_code_bytes = CODE_FACTOR * limits.module_bytes as u64;
     let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
         let reader = thread::Builder::new().spawn_scoped(scope, move || {
-            let _ = sender.send(exchange(wasm, stdin, stdout, stderr));
+            let _ = sender.send(exchange(wasm, max_code_bytes, stdin, stdout, stderr));
         });
         let error = loop {
             if reader.is_err() {
@@ -255,8 +278,8 @@ fn supervise(
             if !keep_going() {
                 break LoadError::Interrupted;
             }
-            if started.elapsed() > WALL_TIME {
-                break transient("was not compiled within a minute".into());
+            if started.elapsed() > Duration::from_secs(wall_seconds) {
+                break transient(format!("was not compiled within {wall_seconds} s"));
             }
         };
         // This closes its pipes, which ends the reader that the scope waits for.
@@ -268,6 +291,7 @@ fn supervise(
 /// A pipe fails only if the child has died, which its exit status tells.
 fn exchange(
     wasm: &[u8],
+    max_code_bytes: u64,
     mut stdin: ChildStdin,
     stdout: ChildStdout,
     stderr: ChildStderr,
@@ -275,7 +299,7 @@ fn exchange(
     let mut output = ChildOutput::default();
     let _ = stdin.write_all(wasm);
     drop(stdin);
-    let _ = stdout.take(MAX_CODE_BYTES).read_to_end(&mut output.code);
+    let _ = stdout.take(max_code_bytes).read_to_end(&mut output.code);
     let _ = stderr
         .take(MAX_ERROR_BYTES)
         .read_to_string(&mut output.errors);
@@ -298,7 +322,7 @@ fn cache_name(sandbox: &Sandbox, digest: &Digest) -> String {
 #[expect(unsafe_code)]
 fn load_code(sandbox: &Sandbox, code: &[u8]) -> wasmtime::Result<Component> {
     // SAFETY: `code` is what this binary's own compiler wrote: straight from the child, or
-    // checksummed in the state directory, which only the proxy's user can write. Nothing that is
+    // checksummed in a cache directory that only this process's user can write. Nothing that is
     // uploaded ever comes here.
     unsafe { Component::deserialize(&sandbox.engine, code) }
 }

@@ -6,15 +6,18 @@ use wasmtime::component::{Component, InstancePre};
 
 use crate::compact;
 use crate::host::HostState;
-use crate::{Sandbox, alias_hook, query_hook, response_hook};
+use crate::limits::{self, Limiter};
+use crate::{ModuleLimits, Sandbox, alias_hook, offers_wasi, query_hook, response_hook};
 
 pub const CONTRACT: &str = include_str!("../assets/wit/policy.wit");
 pub const CONTRACT_VERSION: &str = "1.1.0";
-pub const MAX_MODULE_BYTES: usize = 4 << 20;
 
 /// A component that compiled, and that fits the contract.
 pub struct CompiledModule {
     pub interfaces: Interfaces,
+    pub(crate) limits: ModuleLimits,
+    pub(crate) memories: usize,
+    max_core_instances: usize,
     pub(crate) linked: InstancePre<HostState>,
     pub(crate) query_hook: query_hook::GuestIndices,
     pub(crate) response_hook: Option<response_hook::GuestIndices>,
@@ -33,20 +36,29 @@ pub struct Interfaces {
 }
 
 impl CompiledModule {
-    pub(crate) fn link(sandbox: &Sandbox, component: &Component) -> Result<Self, ParseError> {
+    pub(crate) fn link(
+        sandbox: &Sandbox,
+        wasm: &[u8],
+        component: &Component,
+    ) -> Result<Self, ParseError> {
         let interfaces = Interfaces::of(component);
         interfaces.check()?;
-        Self::link_checked(sandbox, component, interfaces).map_err(|error| {
+        Self::link_checked(sandbox, wasm, component, interfaces).map_err(|error| {
             ParseError::new(
                 format!("does not fit the policy contract: {error:#}"),
-                "name the policy in `export_policy!`, and build it against the contract that \
-                 `namegate policy new` writes out",
+                "export its hooks as a project from `namegate policy new` does (in Rust, with \
+                 `export_policy!`), and build it against that project's contract",
             )
         })
     }
 
+    pub(crate) fn limiter(&self) -> Limiter {
+        Limiter::new(&self.limits, self.max_core_instances)
+    }
+
     fn link_checked(
         sandbox: &Sandbox,
+        wasm: &[u8],
         component: &Component,
         interfaces: Interfaces,
     ) -> wasmtime::Result<Self> {
@@ -67,6 +79,9 @@ impl CompiledModule {
                 .map(|name| compact::Indices::new(component, name))
                 .transpose()?,
             interfaces,
+            limits: sandbox.limits,
+            memories: limits::count_memories(component),
+            max_core_instances: limits::max_core_instances(wasm, &sandbox.limits),
             alias_hook,
             query_hook: query_hook::GuestIndices::new(&linked)?,
             response_hook,
@@ -120,6 +135,7 @@ impl Interfaces {
         for name in &self.imports {
             match split_name(name) {
                 Some((_, version)) => check_version(version)?,
+                None if offers_wasi(name) => {}
                 None => return Err(unknown_import(name)),
             }
         }
@@ -131,11 +147,15 @@ impl Interfaces {
 }
 
 /// What can be told without a compiler.
-pub(crate) fn check_outline(wasm: &[u8]) -> Result<(), ParseError> {
-    if wasm.len() > MAX_MODULE_BYTES {
+pub(crate) fn check_outline(wasm: &[u8], limits: &ModuleLimits) -> Result<(), ParseError> {
+    if wasm.len() > limits.module_bytes {
         return Err(ParseError::new(
-            "is over 4 MiB",
-            "build it in release mode, and move large data into `lists`",
+            format!("is over {} MiB", limits.module_bytes >> 20),
+            format!(
+                "make it smaller and move large data into `lists`, or raise \
+                 `limits.policy.module_mb` in the settings to {}",
+                wasm.len().div_ceil(1 << 20)
+            ),
         ));
     }
     match wasm {
@@ -176,9 +196,12 @@ fn check_version(version: &str) -> Result<(), ParseError> {
 fn unknown_import(name: &str) -> ParseError {
     if name.starts_with("wasi") {
         return ParseError::new(
-            format!("imports {name}, but a policy has no WASI"),
-            "build it for wasm32-unknown-unknown, as `namegate policy build` does, and take time \
-             and randomness from the host",
+            format!(
+                "imports {name}, but a policy has no WASI beyond the clocks, random numbers and \
+                 output of 0.2: no files, network or environment"
+            ),
+            "if it is only the language's runtime that imports it, remove that with \
+             `namegate policy build FILE.wasm --output policy.wasm`",
         );
     }
     ParseError::new(

@@ -19,7 +19,7 @@ use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
 use namegate_core::verdict::{Question, reason_text};
 use namegate_core::wire::{self, Answer, Record, edns, rtype};
-use wasmtime::{ResourceLimiter, Result, StoreLimits, StoreLimitsBuilder, Trap, bail, format_err};
+use wasmtime::{Result, Trap, bail, format_err};
 
 use crate::bindings::namegate::policy::host::{self, Host, ListEntry, Listing};
 use crate::bindings::namegate::policy::types::{
@@ -29,8 +29,10 @@ use crate::instance::Hook;
 use crate::patterns::{MAX_AUTOMATON_BYTES, Pattern, PatternError, Patterns};
 use crate::{
     ConfiguredPolicy, FUEL_PER_RECORD, FUEL_PER_REPLY_BYTE, FUEL_PER_SETTINGS_KIB, Lists,
-    MAX_REPLY_FUEL, MEMORY_BYTES,
+    MAX_REPLY_FUEL,
 };
+use crate::limits::Limiter;
+use crate::wasi::Output;
 
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
 const CALL_FUEL: u64 = 200;
@@ -73,7 +75,8 @@ pub(crate) struct HostState {
     /// Those of a `configure` that is under way, if it is its policy's first.
     new_patterns: Vec<Pattern>,
     slot: usize,
-    limits: Limits,
+    limits: Limiter,
+    pub output: Output,
     /// A module that cannot ask is spared the copy of the replies.
     can_ask: bool,
     /// One that cannot see the client's question is spared the copy of its name.
@@ -96,56 +99,6 @@ pub(crate) struct HostState {
     wall_clock: Option<Duration>,
     /// Scratch space for a name to look up.
     wire_name: Vec<u8>,
-}
-
-/// The limits on an instance, and the size that its memory has reached.
-pub(crate) struct Limits {
-    fixed: StoreLimits,
-    memory_bytes: usize,
-}
-
-impl ResourceLimiter for Limits {
-    fn memory_growing(
-        &mut self,
-        current: usize,
-        desired: usize,
-        maximum: Option<usize>,
-    ) -> Result<bool> {
-        let is_allowed = self.fixed.memory_growing(current, desired, maximum)?;
-        if is_allowed {
-            self.memory_bytes = desired;
-        }
-        Ok(is_allowed)
-    }
-
-    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> Result<()> {
-        self.fixed.memory_grow_failed(error)
-    }
-
-    fn table_growing(
-        &mut self,
-        current: usize,
-        desired: usize,
-        maximum: Option<usize>,
-    ) -> Result<bool> {
-        self.fixed.table_growing(current, desired, maximum)
-    }
-
-    fn table_grow_failed(&mut self, error: wasmtime::Error) -> Result<()> {
-        self.fixed.table_grow_failed(error)
-    }
-
-    fn instances(&self) -> usize {
-        self.fixed.instances()
-    }
-
-    fn tables(&self) -> usize {
-        self.fixed.tables()
-    }
-
-    fn memories(&self) -> usize {
-        self.fixed.memories()
-    }
 }
 
 /// The query at hand. A store cannot borrow, so this is an owned [`PolicyCall`].
@@ -197,21 +150,12 @@ impl Context {
 
 impl HostState {
     pub fn new(policy: &ConfiguredPolicy) -> Self {
-        let limits = StoreLimitsBuilder::new()
-            .memory_size(MEMORY_BYTES)
-            .memories(1)
-            .table_elements(20_000)
-            .tables(4)
-            .instances(8)
-            .trap_on_grow_failure(true);
         Self {
             resources: Vec::new(),
             new_patterns: Vec::new(),
             slot: 0,
-            limits: Limits {
-                fixed: limits.build(),
-                memory_bytes: 0,
-            },
+            limits: policy.module.limiter(),
+            output: Output::default(),
             can_ask: policy.module.interfaces.can_ask,
             can_see_question: policy.module.interfaces.can_see_question,
             context: None,
@@ -227,12 +171,12 @@ impl HostState {
         }
     }
 
-    pub fn limits(&mut self) -> &mut Limits {
+    pub fn limits(&mut self) -> &mut Limiter {
         &mut self.limits
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.limits.memory_bytes
+        self.limits.memory_bytes()
     }
 
     pub fn slot(&self) -> usize {
@@ -293,6 +237,14 @@ impl HostState {
 
     pub fn take_warnings(&mut self) -> Vec<ParseError> {
         std::mem::take(&mut self.warnings)
+    }
+
+    /// Moves what the policy printed to its log.
+    #[cold]
+    pub fn log_output(&mut self) {
+        let logs = &mut self.remarks.get_or_insert_default().logs;
+        let room = MAX_LOGS_PER_CALL.saturating_sub(logs.len());
+        logs.extend(self.output.take_lines(room));
     }
 
     pub fn take_panic(&mut self) -> Option<String> {
@@ -432,7 +384,7 @@ impl HostState {
     }
 
     /// Charges one call, and `extra` fuel.
-    fn spend(&mut self, extra: usize) -> Result<()> {
+    pub fn spend(&mut self, extra: usize) -> Result<()> {
         let Some(left) = self.fuel.checked_sub(CALL_FUEL + extra as u64) else {
             self.fuel = 0;
             return Err(Trap::OutOfFuel.into());

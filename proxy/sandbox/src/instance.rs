@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use namegate_core::diagnostic::printable;
+use namegate_core::ids::PolicySerial;
 use namegate_core::name;
 use namegate_core::policy::PolicyCall;
-use namegate_core::rules::{ConfigName, Module};
+use namegate_core::rules::{ConfigName, Module, Settings};
 use namegate_core::verdict::{FailureKind, Interests, PolicyFailure, Verdict};
 use namegate_core::wire::Answer;
 use wasmtime::{Store, Trap};
@@ -15,12 +16,14 @@ use crate::bindings::namegate::policy::types::Query;
 use crate::compact::{self, Compact};
 use crate::host::HostState;
 use crate::{
-    ConfiguredPolicy, FUEL_PER_RECORD, QUERY_FUEL, START_FUEL, TRANSFER_BYTES, WARM_UP_FUEL,
-    alias_hook, query_hook, response_hook,
+    CompiledModule, ConfiguredPolicy, FUEL_PER_RECORD, MAX_REPLY_FUEL, TRANSFER_BYTES, WARM_UP_FUEL, alias_hook,
+    query_hook, response_hook,
 };
 
 /// Matching is not metered, so a hook that wants more types and codes than this sees every reply.
 const MAX_INTERESTS: usize = 32;
+/// WASI's streams and timers. Handles are memory that no other limit covers.
+const MAX_HANDLES: usize = 64;
 
 namegate_core::keywords! {
     #[derive(Default)]
@@ -49,6 +52,7 @@ pub(crate) struct Instance {
     compact: Option<Compact>,
     /// By slot, as `configure` listed them.
     pools: Vec<Box<[ConfigName]>>,
+    call_fuel: u64,
     /// What is left of [`WARM_UP_FUEL`].
     warm_up_fuel: u64,
 }
@@ -75,19 +79,38 @@ impl Hook<'_> {
     }
 }
 
+impl CompiledModule {
+    /// Makes an instance, and gives it no settings. Gives the size of its memories.
+    pub fn try_start(self: &Arc<Self>) -> Result<usize, PolicyFailure> {
+        let policy = ConfiguredPolicy {
+            serial: PolicySerial::fresh(),
+            module: self.clone(),
+            settings: Settings::default(),
+            lists: Arc::default(),
+            patterns: Default::default(),
+        };
+        Ok(Instance::new(&policy, &mut 0)?.memory_bytes())
+    }
+}
+
 impl Instance {
     /// Adds what it burns to `fuel`, whether or not it starts.
     pub fn start(
         policy: &ConfiguredPolicy,
         fuel: &mut u64,
     ) -> Result<(Self, Declaration), StartError> {
+        let mut instance = Self::new(policy, fuel).map_err(StartError::Failed)?;
+        let declaration = instance.configure(0, policy, fuel)?;
+        Ok((instance, declaration))
+    }
+
+    fn new(policy: &ConfiguredPolicy, fuel: &mut u64) -> Result<Self, PolicyFailure> {
         let module = &policy.module;
         let mut store = Store::new(module.linked.engine(), HostState::new(policy));
         store.limiter(|host| host.limits());
         store.set_hostcall_fuel(TRANSFER_BYTES);
-        // The contract has no resources, and their handles would be memory that no limit covers.
-        store.set_max_component_handles(0);
-        let hooks = metered(&mut store, QUERY_FUEL, fuel, |store| {
+        store.set_max_component_handles(MAX_HANDLES);
+        let hooks = metered(&mut store, module.limits.start_fuel, fuel, |store| {
             let instance = module.linked.instantiate(&mut *store)?;
             let response_hook = match &module.response_hook {
                 Some(hook) => Some(hook.load(&mut *store, &instance)?),
@@ -108,8 +131,8 @@ impl Instance {
                 compact,
             ))
         });
-        let (query_hook, response_hook, alias_hook, compact) = hooks.map_err(StartError::Failed)?;
-        let mut instance = Self {
+        let (query_hook, response_hook, alias_hook, compact) = hooks?;
+        Ok(Self {
             store,
             query_hook,
             response_hook,
@@ -117,9 +140,8 @@ impl Instance {
             compact,
             pools: Vec::new(),
             warm_up_fuel: WARM_UP_FUEL,
-        };
-        let declaration = instance.configure(0, policy, fuel)?;
-        Ok((instance, declaration))
+            call_fuel: module.limits.fuel,
+        })
     }
 
     /// `policy` must be of the module that this instance was started from. Only a module with
@@ -131,7 +153,8 @@ impl Instance {
         fuel: &mut u64,
     ) -> Result<Declaration, StartError> {
         self.host().begin_configure(slot, policy);
-        let declared = metered(&mut self.store, START_FUEL, fuel, |store| {
+        let allowance = policy.module.limits.start_fuel;
+        let declared = metered(&mut self.store, allowance, fuel, |store| {
             compact::select(self.compact.as_ref(), store, slot)?;
             let pools = match self
                 .query_hook
@@ -179,7 +202,8 @@ impl Instance {
             Hook::Query => 0,
             Hook::Response(answer) | Hook::Joined(answer, _) => answer.records.len(),
         };
-        let allowance = QUERY_FUEL + FUEL_PER_RECORD * shown as u64 + self.host().extra_fuel();
+        let for_records = (FUEL_PER_RECORD * shown as u64).min(MAX_REPLY_FUEL);
+        let allowance = self.call_fuel + for_records + self.host().extra_fuel();
         let warm_up = match call.policy().config.module {
             Module::Builtin(_) => 0,
             Module::Stored(_) => self.warm_up_fuel,
@@ -245,17 +269,31 @@ fn metered<T>(
     store.data_mut().set_fuel(allowance);
     let result = store.set_fuel(allowance).and_then(|()| run(store));
     *burnt += 2 * allowance - store.get_fuel().unwrap_or(0) - store.data().fuel();
-    result.map_err(|error| {
-        if let Some(panic) = store.data_mut().take_panic() {
-            PolicyFailure::new(FailureKind::Trap, panic)
-        } else if error.downcast_ref() == Some(&Trap::OutOfFuel) {
-            let why = format!("it ran out of its {allowance} units of fuel");
-            PolicyFailure::new(FailureKind::Fuel, why)
-        } else {
-            PolicyFailure::new(
-                FailureKind::Trap,
-                printable(&error.root_cause().to_string()),
-            )
-        }
-    })
+    let host = store.data_mut();
+    let result = result.map_err(|error| describe_failure(host, &error, allowance));
+    if !host.output.is_empty() {
+        host.log_output();
+    }
+    result
+}
+
+#[cold]
+fn describe_failure(host: &mut HostState, error: &wasmtime::Error, fuel: u64) -> PolicyFailure {
+    if let Some(panic) = host.take_panic() {
+        return PolicyFailure::new(FailureKind::Trap, panic);
+    }
+    let (kind, why) = match error.downcast_ref() {
+        Some(Trap::OutOfFuel) => (
+            FailureKind::Fuel,
+            format!("it ran out of its {fuel} units of fuel"),
+        ),
+        _ => (
+            FailureKind::Trap,
+            printable(&error.root_cause().to_string()),
+        ),
+    };
+    match host.output.take_errors() {
+        Some(errors) => PolicyFailure::new(kind, format!("{errors} ({why})")),
+        None => PolicyFailure::new(kind, why),
+    }
 }

@@ -183,7 +183,7 @@ impl Instances {
         call: &PolicyCall<'_>,
         usage: &mut Usage,
     ) -> Result<Place, PolicyFailure> {
-        self.make_room(1);
+        self.make_room(policy.module.memories);
         let cpu_before = (self.thread_cpu)();
         let mut fuel = 0;
         let started = self.start(key, policy, call, &mut fuel);
@@ -253,7 +253,7 @@ impl Instances {
             slots: vec![None],
             restart_fuel: 0,
         };
-        let id = self.running.insert(running, owner);
+        let id = self.running.insert(running, policy.module.memories, owner);
         if let Some(module) = shared_module {
             self.with_room.entry(module).or_default().push(id);
         }

@@ -13,6 +13,7 @@ mod convert;
 mod host;
 mod instance;
 mod instances;
+mod limits;
 mod list_cache;
 mod module_cache;
 mod patterns;
@@ -20,6 +21,7 @@ mod runner;
 mod running;
 mod settings_errors;
 mod tracer;
+mod wasi;
 
 use std::sync::Arc;
 
@@ -32,18 +34,18 @@ use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Config, Engine, OperatorCost};
 
 use self::bindings::exports::namegate::policy::{alias_hook, query_hook, response_hook};
-pub use self::contract::{
-    CONTRACT, CONTRACT_VERSION, CompiledModule, Interfaces, MAX_MODULE_BYTES,
-};
+pub use self::contract::{CONTRACT, CONTRACT_VERSION, CompiledModule, Interfaces};
 pub use self::host::Effects;
 use self::host::HostState;
 pub use self::instance::HookKind;
+pub use self::limits::ModuleLimits;
 pub use self::module_cache::{LoadError, LoadedPolicy, ModuleCache};
 use self::patterns::Patterns;
 pub use self::runner::{Clocks, Runner};
 pub use self::running::InstanceLimits;
 pub use self::settings_errors::SettingsMistake;
 pub use self::tracer::{Step, Tracer};
+pub use self::wasi::offers_wasi;
 
 mod bindings {
     wasmtime::component::bindgen!({
@@ -53,20 +55,18 @@ mod bindings {
     });
 }
 
-/// About 50 µs.
-pub const QUERY_FUEL: u64 = 200_000;
-const FUEL_PER_RECORD: u64 = 4_000;
+/// JavaScript and Python take over 40,000 to read a record and to give it back.
+const FUEL_PER_RECORD: u64 = 64_000;
 /// A policy that asks usually edits the reply's records, and longer ones take more work.
 const FUEL_PER_REPLY_BYTE: u64 = 200;
-/// The most that the replies to a policy's questions add to one call: about 2 ms.
+/// The most that the reply which a hook is shown adds to its call, and likewise the replies to its
+/// questions: about 2 ms.
 const MAX_REPLY_FUEL: u64 = 8_000_000;
 /// Lets a call go through its settings once, however long they are.
 const FUEL_PER_SETTINGS_KIB: u64 = 16_000;
 /// What an instance's calls may burn beyond their allowance, all together. Libraries build tables
 /// on first use, and without this each new instance would fail on its first query.
 const WARM_UP_FUEL: u64 = 4_000_000;
-const START_FUEL: u64 = 20_000_000;
-const MEMORY_BYTES: usize = 16 << 20;
 const GUARD_BYTES: usize = 64 << 10;
 const STACK_BYTES: usize = 256 << 10;
 /// The most that one verdict or one call to the host may copy out of a policy.
@@ -75,14 +75,15 @@ const TRANSFER_BYTES: usize = 128 << 10;
 pub struct Sandbox {
     engine: Engine,
     linker: Linker<HostState>,
+    limits: ModuleLimits,
 }
 
 impl Sandbox {
-    pub fn new() -> anyhow::Result<Self> {
-        Self::build().map_err(|error| anyhow::anyhow!("the sandbox cannot start: {error:#}"))
+    pub fn new(limits: ModuleLimits) -> anyhow::Result<Self> {
+        Self::build(limits).map_err(|error| anyhow::anyhow!("the sandbox cannot start: {error:#}"))
     }
 
-    fn build() -> wasmtime::Result<Self> {
+    fn build(limits: ModuleLimits) -> wasmtime::Result<Self> {
         let mut config = Config::new();
         config
             .consume_fuel(true)
@@ -91,7 +92,7 @@ impl Sandbox {
             .wasm_backtrace_max_frames(None);
         // The default reserves 4 GiB of addresses for each instance, and there may be ten thousand.
         config
-            .memory_reservation(MEMORY_BYTES as u64)
+            .memory_reservation(limits.memory_bytes as u64)
             .memory_guard_size(GUARD_BYTES as u64)
             .memory_may_move(false);
         config
@@ -101,7 +102,12 @@ impl Sandbox {
         let engine = Engine::new(&config)?;
         let mut linker = Linker::new(&engine);
         bindings::PolicyWithAllHooks::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
-        Ok(Self { engine, linker })
+        wasi::add_to_linker(&mut linker)?;
+        Ok(Self {
+            engine,
+            linker,
+            limits,
+        })
     }
 }
 

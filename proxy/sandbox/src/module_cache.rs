@@ -81,7 +81,7 @@ pub struct ModuleCache {
 impl ModuleCache {
     pub fn new(compiler: Compiler) -> anyhow::Result<Self> {
         Ok(Self {
-            sandbox: Sandbox::new()?,
+            sandbox: Sandbox::new(compiler.limits)?,
             compiler,
             modules: HashMap::new(),
             lists: ListCache::default(),

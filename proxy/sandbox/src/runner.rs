@@ -40,6 +40,7 @@ pub struct Runner {
     /// Of the last call, until the pipeline has reported it and taken its annotations.
     hook: HookKind,
     remarks: Option<Box<Remarks>>,
+    fuel_per_second: u64,
 }
 
 impl Runner {
@@ -51,6 +52,7 @@ impl Runner {
             quotas: HashMap::new(),
             hook: HookKind::Query,
             remarks: None,
+            fuel_per_second: limits.each.fuel_per_second,
         }
     }
 
@@ -116,7 +118,7 @@ impl Runner {
     fn quota(&mut self, call: &PolicyCall<'_>) -> &mut Quota {
         let entry = self.quotas.entry(call.tenant.serial);
         &mut entry
-            .or_insert_with(|| (call.tenant.slot, Quota::default()))
+            .or_insert_with(|| (call.tenant.slot, Quota::new(self.fuel_per_second)))
             .1
     }
 

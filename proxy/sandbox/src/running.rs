@@ -7,15 +7,15 @@ use namegate_core::ids::TenantSerial;
 use namegate_core::shares::{Claim, Shares};
 use slotmap::{SecondaryMap, SlotMap};
 
-use crate::{GUARD_BYTES, MEMORY_BYTES};
+use crate::{GUARD_BYTES, ModuleLimits};
 
 /// Linux allows 65,530 memory mappings by default.
 const MAPPINGS: usize = 60_000;
 const MAPPINGS_PER_MODULE: usize = 3;
-const MAPPINGS_PER_INSTANCE: usize = 4;
+const MAPPINGS_PER_MEMORY: usize = 4;
 /// Toolchains start a memory with a stack of this size, of which a policy touches a few pages.
 const UNCOUNTED_BYTES: usize = 1 << 20;
-/// What an instance takes beside its memory.
+/// What an instance takes beside each of its memories.
 const OVERHEAD_BYTES: usize = 32 << 10;
 
 slotmap::new_key_type! {
@@ -28,6 +28,7 @@ pub struct InstanceLimits {
     pub workers: usize,
     pub memory_bytes: usize,
     pub address_space_bytes: usize,
+    pub each: ModuleLimits,
 }
 
 impl Default for InstanceLimits {
@@ -36,6 +37,7 @@ impl Default for InstanceLimits {
             workers: 1,
             memory_bytes: usize::MAX,
             address_space_bytes: usize::MAX,
+            each: ModuleLimits::default(),
         }
     }
 }
@@ -52,7 +54,9 @@ pub(crate) enum Owner {
 
 pub(crate) struct RunningSet<T> {
     limits: InstanceLimits,
-    max_instances: usize,
+    /// Linear memories. An instance has one, unless its language needs more.
+    memories: usize,
+    max_memories: usize,
     instances: SlotMap<InstanceId, Entry<T>>,
     /// Those that may be dropped for room, in the order in which they are considered. Some have
     /// gone already.
@@ -67,6 +71,7 @@ pub(crate) struct RunningSet<T> {
 
 struct Entry<T> {
     value: T,
+    memories: usize,
     bytes: usize,
     is_platform: bool,
     /// Since it was last considered.
@@ -77,7 +82,8 @@ impl<T> RunningSet<T> {
     pub fn new(limits: InstanceLimits) -> Self {
         let mut set = Self {
             limits,
-            max_instances: 0,
+            memories: 0,
+            max_memories: 0,
             instances: SlotMap::default(),
             candidates: VecDeque::new(),
             bytes: 0,
@@ -95,9 +101,10 @@ impl<T> RunningSet<T> {
 
     pub fn leave_room_for_modules(&mut self, modules: usize) {
         let by_mappings =
-            MAPPINGS.saturating_sub(MAPPINGS_PER_MODULE * modules) / MAPPINGS_PER_INSTANCE;
-        let by_addresses = self.limits.address_space_bytes / (MEMORY_BYTES + GUARD_BYTES);
-        self.max_instances = (by_mappings.min(by_addresses) / self.limits.workers).max(1);
+            MAPPINGS.saturating_sub(MAPPINGS_PER_MODULE * modules) / MAPPINGS_PER_MEMORY;
+        let by_addresses =
+            self.limits.address_space_bytes / (self.limits.each.memory_bytes + GUARD_BYTES);
+        self.max_memories = (by_mappings.min(by_addresses) / self.limits.workers).max(1);
     }
 
     #[inline]
@@ -107,10 +114,12 @@ impl<T> RunningSet<T> {
         Some(&mut entry.value)
     }
 
-    pub fn insert(&mut self, value: T, owner: Owner) -> InstanceId {
+    pub fn insert(&mut self, value: T, memories: usize, owner: Owner) -> InstanceId {
+        self.memories += memories;
         let is_platform = matches!(owner, Owner::Platform);
         let id = self.instances.insert(Entry {
             value,
+            memories,
             is_platform,
             bytes: 0,
             was_used: true,
@@ -129,7 +138,8 @@ impl<T> RunningSet<T> {
     }
 
     pub fn set_memory(&mut self, id: InstanceId, memory_bytes: usize) {
-        let bytes = OVERHEAD_BYTES + memory_bytes.saturating_sub(UNCOUNTED_BYTES);
+        let overhead = OVERHEAD_BYTES * self.instances[id].memories;
+        let bytes = overhead + memory_bytes.saturating_sub(UNCOUNTED_BYTES);
         let before = std::mem::replace(&mut self.instances[id].bytes, bytes);
         self.bytes = self.bytes - before + bytes;
         if self.instances[id].is_platform {
@@ -142,6 +152,7 @@ impl<T> RunningSet<T> {
 
     pub fn remove(&mut self, id: InstanceId) -> Option<T> {
         let entry = self.instances.remove(id)?;
+        self.memories -= entry.memories;
         self.bytes -= entry.bytes;
         if entry.is_platform {
             self.platform_bytes -= entry.bytes;
@@ -152,13 +163,13 @@ impl<T> RunningSet<T> {
         Some(entry.value)
     }
 
-    /// An instance that must go, if there is not room for `more` beside those that run. One that is
-    /// not in use goes first, unless some tenant holds over twice as much as that one's.
+    /// An instance that must go, if there is not room for `more` memories beside those in use. One
+    /// that is not in use goes first, unless some tenant holds over twice as much as that one's.
     pub fn next_to_go(&mut self, more: usize) -> Option<InstanceId> {
         let limit = self.limits.memory_bytes / self.limits.workers;
         // The others keep half, however large the platform's policies are.
         let counted = self.bytes - self.platform_bytes.saturating_sub(limit / 2);
-        let has_room = self.instances.len() + more <= self.max_instances && counted <= limit;
+        let has_room = self.memories + more <= self.max_memories && counted <= limit;
         if has_room {
             return None;
         }

@@ -141,7 +141,10 @@ Examples:
     /// Print a schema, the man page or shell completions
     Generate { what: Generated },
     #[command(hide = true, name = namegate_sandbox::compile::COMMAND)]
-    CompileModule,
+    CompileModule {
+        cpu_seconds: u64,
+        memory_bytes: usize,
+    },
 }
 
 #[derive(Args)]

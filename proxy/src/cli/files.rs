@@ -16,7 +16,7 @@ use crate::settings::Settings;
 use crate::tls::Certificates;
 use namegate_sandbox::compile::Compiler;
 
-const DEFAULT_CONFIG: &str = "namegate.toml";
+pub const DEFAULT_CONFIG: &str = "namegate.toml";
 const STARTERS: [(&str, &str); 2] = [
     (
         DEFAULT_CONFIG,

@@ -99,10 +99,13 @@ fn run(
         Command::Tail(arguments) => block_on(live::tail(&proxy()?, arguments)),
         Command::Top(arguments) => block_on(live::top(&proxy()?, arguments)),
         Command::Fleet(command) => fleet::run(command, config, output),
-        Command::Policy(command) => policy::run(command, output),
+        Command::Policy(command) => policy::run(command, config, output),
         Command::Generate { what } => generate(what),
-        Command::CompileModule => {
-            namegate_sandbox::compile::serve_parent()?;
+        Command::CompileModule {
+            cpu_seconds,
+            memory_bytes,
+        } => {
+            namegate_sandbox::compile::serve_parent(cpu_seconds, memory_bytes)?;
             Ok(Exit::Done)
         }
     }

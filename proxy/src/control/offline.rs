@@ -30,7 +30,9 @@ pub struct Checked {
 
 impl Offline {
     pub fn new(compiler: Compiler, settings: Option<Settings>) -> anyhow::Result<Self> {
-        let loader = ResourceLoader::new(ModuleCache::new(compiler)?, settings.map(Arc::new));
+        let limits = settings.as_ref().map(Settings::module_limits);
+        let modules = ModuleCache::new(compiler.with_limits(limits.unwrap_or_default()))?;
+        let loader = ResourceLoader::new(modules, settings.map(Arc::new));
         Ok(Self { loader })
     }
 

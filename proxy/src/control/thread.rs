@@ -115,7 +115,8 @@ impl ControlThread {
     ) -> Result<Self, RestoreError> {
         let settings = context.settings;
         let directory = StateDir::new(settings.state_dir.clone());
-        let compiler = Compiler::new(crate::sys::own_program(), Some(directory.compiled_code()));
+        let compiler = Compiler::new(crate::sys::own_program(), Some(directory.compiled_code()))
+            .with_limits(settings.module_limits());
         let modules = ModuleCache::new(compiler).map_err(RestoreError::Other)?;
         let loader = ResourceLoader::new(modules, Some(settings.clone()))
             .with_resolver(context.resolver, context.runtime);

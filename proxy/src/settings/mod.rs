@@ -2,6 +2,7 @@
 //! rule set.
 
 mod fleet;
+mod policy;
 mod read;
 
 use std::collections::BTreeMap;
@@ -14,9 +15,11 @@ use namegate_core::client::Transport;
 use namegate_core::document::{BaseDirectory, Bounded, Number, Reader, required};
 use namegate_core::net::Prefix;
 use namegate_core::table;
+use namegate_sandbox::ModuleLimits;
 use schemars::JsonSchema;
 
 pub use self::fleet::Fleet;
+use self::policy::PolicyLimits;
 
 table! {
     /// The settings of one namegate process. Relative paths start at the file that names them.
@@ -137,6 +140,7 @@ table! {
         pub unsent_mb: Option<Bounded<u32, 1, 1_000_000>>,
         /// The memory of all policies on all workers. Default: a quarter of the memory limit.
         pub policy_memory_mb: Option<Bounded<u32, 1, 1_000_000>>,
+        pub policy: PolicyLimits,
         /// Make every DoQ client prove its address first. Otherwise that is asked only while many
         /// handshakes are open.
         pub quic_retry: bool,
@@ -241,6 +245,10 @@ pub fn millis<const MIN: u32, const MAX: u32, const DEFAULT: u32>(
 }
 
 impl Settings {
+    pub fn module_limits(&self) -> ModuleLimits {
+        (&self.limits.policy).into()
+    }
+
     /// Whether a query sent to `address` would come back to this proxy.
     pub fn listens_on(&self, address: SocketAddr) -> bool {
         let is_local = || address != DOCKER_RESOLVER && is_of_this_host(address);

@@ -11,7 +11,7 @@ use crate::snapshot::CompiledPolicy;
 use crate::time::{Time, back_off};
 use crate::verdict::{FailureKind, PolicyFailure};
 
-/// The income of each budget: about a twentieth of a worker's time.
+/// The default income of each budget: about a twentieth of a worker's time.
 pub const FUEL_PER_SECOND: u64 = 200_000_000;
 /// Each call's first fuel is free, so the rate of a cheap policy has no limit.
 pub const FREE_FUEL: u64 = 8_000;
@@ -31,8 +31,8 @@ const MEASURE_CPU_FOR: Duration = Duration::from_secs(10);
 const FUEL_PER_NANOSECOND: u64 = 4;
 
 /// A new one allows everything, so a tenant needs none until it has spent, failed or logged.
-#[derive(Default)]
 pub struct Quota {
+    fuel_per_second: u64,
     /// By [`BudgetClass`].
     budgets: [Bucket; 3],
     /// Only for policies whose last call failed.
@@ -91,7 +91,23 @@ impl Usage {
     }
 }
 
+impl Default for Quota {
+    fn default() -> Self {
+        Self::new(FUEL_PER_SECOND)
+    }
+}
+
 impl Quota {
+    pub fn new(fuel_per_second: u64) -> Self {
+        Self {
+            fuel_per_second,
+            budgets: Default::default(),
+            breakers: HashMap::new(),
+            logs: Bucket::default(),
+            measure_cpu_until: Time::default(),
+        }
+    }
+
     /// Fails if the policy may not be called now.
     pub fn admit(
         &self,
@@ -182,7 +198,7 @@ impl Quota {
 
     fn spend(&mut self, class: BudgetClass, fuel: u64, now: Time) {
         if fuel > FREE_FUEL {
-            self.budgets[class as usize].spend(now, fuel - FREE_FUEL, FUEL_PER_SECOND);
+            self.budgets[class as usize].spend(now, fuel - FREE_FUEL, self.fuel_per_second);
         }
     }
 }
@@ -242,6 +258,15 @@ mod tests {
         assert_eq!(refusal(&quota, policy, Own, after(900)), None);
         assert_eq!(refusal(&quota, policy, Platform, START), None);
         assert_eq!(refusal(&quota, policy, Shadow, START), None);
+    }
+
+    #[test]
+    fn a_higher_income_pays_a_debt_off_sooner() {
+        let mut quota = Quota::new(2 * FUEL_PER_SECOND);
+        let policy = PolicySerial::fresh();
+        quota.charge(Own, burning(FREE_FUEL + FUEL_PER_SECOND), START);
+        assert!(refusal(&quota, policy, Own, after(399)).is_some());
+        assert_eq!(refusal(&quota, policy, Own, after(400)), None);
     }
 
     #[test]

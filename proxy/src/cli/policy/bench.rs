@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use namegate_core::annotations::Annotations;
 use namegate_core::pipeline::{Decision, MatchResult, Pipeline, RateLimits, Start};
-use namegate_core::policy::{FREE_FUEL, FUEL_PER_SECOND, Policies};
+use namegate_core::policy::{FREE_FUEL, Policies};
 use namegate_core::wire::{Answer, MessageRef, Response};
-use namegate_sandbox::{HookKind, QUERY_FUEL, Runner, Step};
+use namegate_sandbox::{HookKind, Runner, Step};
 use serde_json::json;
 
 use super::harness::{Harness, Trace};
+use super::loader::Loader;
 use super::trial::Trial;
 use crate::cli::Outcome;
 use crate::cli::output::{Exit, Failure, Output, counted, row};
@@ -27,8 +28,8 @@ struct Timing {
     rounds: usize,
 }
 
-pub fn bench(trial: Trial, output: Output) -> Outcome {
-    let (mut harness, question, replies) = trial.set_up()?;
+pub fn bench(trial: Trial, loader: &Loader, output: Output) -> Outcome {
+    let (mut harness, question, replies) = trial.set_up(loader)?;
     // An instance's first call costs more than the rest.
     harness.ask(&question, &replies)?;
     let trace = harness.ask(&question, &replies)?;
@@ -44,12 +45,12 @@ pub fn bench(trial: Trial, output: Output) -> Outcome {
 
     let charged = |step: &Step| step.fuel.saturating_sub(FREE_FUEL);
     let fuel = charged(step) + response.as_ref().map_or(0, |(step, _)| charged(step));
-    let most_per_second = FUEL_PER_SECOND.checked_div(fuel);
+    let most_per_second = loader.limits.fuel_per_second.checked_div(fuel);
     let result = json!({
         "verdict": step.verdict,
         "nanoseconds": timing.nanos,
         "fuel": step.fuel,
-        "fuel_limit": QUERY_FUEL,
+        "fuel_limit": loader.limits.fuel,
         "queries_per_second_limit": most_per_second,
         "response": response.as_ref().map(|(step, timing)| {
             json!({ "verdict": step.verdict, "nanoseconds": timing.nanos, "fuel": step.fuel })
@@ -59,7 +60,7 @@ pub fn bench(trial: Trial, output: Output) -> Outcome {
         let mut lines = vec![
             row("verdict", &step.verdict),
             row("time", timing.describe("a query, routing included")),
-            row("fuel", format_args!("{} of {QUERY_FUEL}", step.fuel)),
+            row("fuel", format_args!("{} of {}", step.fuel, loader.limits.fuel)),
         ];
         if let Some((step, timing)) = &response {
             lines.push(row("response", &step.verdict));

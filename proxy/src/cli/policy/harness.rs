@@ -12,10 +12,7 @@ use namegate_core::digest::Digest;
 use namegate_core::name::Name;
 use namegate_core::rules::Builtin;
 use namegate_core::snapshot::{Resources, Snapshot};
-use namegate_sandbox::compile::Compiler;
-use namegate_sandbox::{
-    CompiledModule, Effects, HookKind, LoadError, ModuleCache, Sandbox, Step, builtin_bytes,
-};
+use namegate_sandbox::{Effects, HookKind, LoadError, ModuleCache, Step, builtin_bytes};
 use serde_json::{Value, json};
 
 use super::replies::Replies;
@@ -257,8 +254,8 @@ impl Harness {
         if replies.to_query.is_some() && !self.has_response_hook() {
             return Err(Failure::bad_input(
                 "there is a reply, but the policy has no response hook to show it to",
-                "export one with `export_policy!(MyPolicy, responses)`, and see that its \
-                 `interests` ask for something",
+                "export one (Rust: `export_policy!(MyPolicy, responses)`; JavaScript and Python: \
+                 include `responses` in wit/world.wit), and see that it asks for some replies",
             ));
         }
         self.trace(question, replies)
@@ -301,10 +298,6 @@ impl Trace {
     }
 }
 
-pub fn module_cache() -> anyhow::Result<ModuleCache> {
-    ModuleCache::new(compiler())
-}
-
 /// `module` is a path or `builtin:NAME`.
 pub fn read_module(module: &str) -> Result<Vec<u8>, Failure> {
     match module.strip_prefix("builtin:") {
@@ -321,22 +314,11 @@ pub fn read_module(module: &str) -> Result<Vec<u8>, Failure> {
     }
 }
 
-/// Errors call it `module`.
-pub fn compile(module: &str, wasm: &[u8]) -> Result<CompiledModule, Failure> {
-    compiler()
-        .compile(&Sandbox::new()?, wasm, &|| true)
-        .map_err(|error| bad_module(module, &describe(error)))
-}
-
-fn compiler() -> Compiler {
-    Compiler::new(crate::sys::own_program(), None)
-}
-
-fn bad_module(module: &str, error: &ParseError) -> Failure {
+pub fn bad_module(module: &str, error: &ParseError) -> Failure {
     Failure::bad_input(format!("{module} {}", error.cause), &error.fix)
 }
 
-fn describe(error: LoadError) -> ParseError {
+pub fn describe(error: LoadError) -> ParseError {
     match error {
         LoadError::Invalid(error) | LoadError::Transient(error) => error,
         LoadError::Settings(mut mistakes) => mistakes.swap_remove(0).error,

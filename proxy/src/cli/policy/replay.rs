@@ -11,7 +11,8 @@ use namegate_sandbox::{HookKind, ModuleCache, Step};
 use serde::Serialize;
 use serde_json::json;
 
-use super::harness::{self, Fixture, Harness};
+use super::harness::{Fixture, Harness};
+use super::loader::Loader;
 use super::replies::Replies;
 use super::traffic::{Recorded, Traffic};
 use super::trial::{FixtureArguments, parse_settings};
@@ -90,7 +91,7 @@ struct Comparison {
     changes: Vec<Change>,
 }
 
-pub fn replay(arguments: Replay, output: Output) -> Outcome {
+pub fn replay(arguments: Replay, loader: &Loader, output: Output) -> Outcome {
     let file = arguments.traffic.display();
     let unreadable =
         |error| Failure::bad_input(format!("{file} cannot be read: {error}"), "check the path");
@@ -105,7 +106,7 @@ pub fn replay(arguments: Replay, output: Output) -> Outcome {
         old_fixture.settings = parse_settings(text)?;
     }
     old_fixture.add_lists(arguments.against_list);
-    let mut modules = harness::module_cache()?;
+    let mut modules = loader.module_cache()?;
     let mut new = Version::load(&mut modules, fixture)?;
     let mut old = Version::load(&mut modules, old_fixture)?;
 

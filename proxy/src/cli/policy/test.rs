@@ -9,7 +9,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::cases::{Case, Cases, DEFAULT_FILE};
-use super::harness::{self, Fixture, Harness, Trace};
+use super::harness::{Fixture, Harness, Trace};
+use super::loader::Loader;
 use super::replies::{WrittenRecord, section_name, to_answer};
 use crate::cli::Outcome;
 use crate::cli::output::{self, Exit, Failure, Output};
@@ -24,7 +25,7 @@ struct CaseResult<'a> {
     failure: Option<String>,
 }
 
-pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
+pub fn test(path: &Path, module: Option<String>, loader: &Loader, output: Output) -> Outcome {
     let path = if path.is_dir() {
         path.join(DEFAULT_FILE)
     } else {
@@ -49,7 +50,7 @@ pub fn test(path: &Path, module: Option<String>, output: Output) -> Outcome {
         Some(module) => std::path::absolute(module)?.display().to_string(),
         None => fixture.module.clone(),
     };
-    let mut modules = harness::module_cache()?;
+    let mut modules = loader.module_cache()?;
     let mut load = |fixture: &Fixture| {
         let fixture = Fixture {
             module: module.clone(),

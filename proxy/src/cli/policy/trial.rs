@@ -8,7 +8,8 @@ use namegate_sandbox::HookKind;
 use serde_json::{Value, json};
 
 use super::cases::{self, Cases};
-use super::harness::{self, Fixture, Harness, Trace};
+use super::harness::{Fixture, Harness, Trace};
+use super::loader::Loader;
 use super::replies::{Replies, ReplyArguments};
 use crate::cli::Outcome;
 use crate::cli::arguments::QueryArguments;
@@ -81,9 +82,9 @@ impl FixtureArguments {
 }
 
 impl Trial {
-    pub fn set_up(self) -> Result<(Harness, Question, Replies), Failure> {
+    pub fn set_up(self, loader: &Loader) -> Result<(Harness, Question, Replies), Failure> {
         let fixture = self.fixture.into_fixture()?;
-        let harness = Harness::new(&mut harness::module_cache()?, &fixture)?;
+        let harness = Harness::new(&mut loader.module_cache()?, &fixture)?;
         output::print_warnings(harness.warnings());
         let query = self.query;
         let question = harness.question(query.name, query.qtype, query.from, query.transport);
@@ -91,8 +92,8 @@ impl Trial {
     }
 }
 
-pub fn run(trial: Trial, output: Output) -> Outcome {
-    let (mut harness, question, replies) = trial.set_up()?;
+pub fn run(trial: Trial, loader: &Loader, output: Output) -> Outcome {
+    let (mut harness, question, replies) = trial.set_up(loader)?;
     let trace = harness.ask(&question, &replies)?;
     let steps = &trace.explanation.policies;
     let result = json!({
