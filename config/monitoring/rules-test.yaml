@@ -105,6 +105,106 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="p",required="false"}', values: 0x30 }
+      - { series: 'namegate_queries_total{job="namegate",instance="a",outcome="failed",reason="timeout"}', values: 0+600x30 }
+      - { series: 'namegate_optional_pool_failures_total{job="namegate",instance="a"}', values: 0+600x30 }
+    alert_rule_test:
+      - { alertname: NamegatePoolNotReady, eval_time: 20m }
+      - { alertname: NamegateQueriesFailing, eval_time: 20m }
+      - alertname: NamegateOptionalPoolNotReady
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning, pool: p, required: "false" }
+            exp_annotations: { summary: "a cannot verify the optional pool p" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_backend_response_duration_seconds_bucket{job="namegate",instance="a",backend="slow",le="0.1"}', values: 0+10x30 }
+      - { series: 'namegate_backend_response_duration_seconds_count{job="namegate",instance="a",backend="slow"}', values: 0+60x30 }
+      - { series: 'namegate_backend_response_duration_seconds_bucket{job="namegate",instance="a",backend="fast",le="0.1"}', values: 0+50x30 }
+      - { series: 'namegate_backend_response_duration_seconds_count{job="namegate",instance="a",backend="fast"}', values: 0+60x30 }
+    alert_rule_test:
+      - alertname: NamegateBackendSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning, backend: slow }
+            exp_annotations: { summary: "a waits over 100 ms for most replies of slow" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_backend_responses_total{job="namegate",instance="a",backend="silent",rcode="SERVFAIL"}', values: 0x30 }
+      - { series: 'namegate_backend_unanswered_total{job="namegate",instance="a",backend="silent"}', values: 0+60x30 }
+      - { series: 'namegate_backend_responses_total{job="namegate",instance="a",backend="good",rcode="SERVFAIL"}', values: 0+6x30 }
+      - { series: 'namegate_backend_responses_total{job="namegate",instance="a",backend="good",rcode="NXDOMAIN"}', values: 0+60x30 }
+      - { series: 'namegate_backend_unanswered_total{job="namegate",instance="a",backend="good"}', values: 0x30 }
+    alert_rule_test:
+      - alertname: NamegateBackendFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning, backend: silent }
+            exp_annotations: { summary: "a sees silent fail over 25% of its queries" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_responses_total{job="namegate",instance="a",rcode="SERVFAIL"}', values: 0+60x30 }
+      - { series: 'namegate_responses_total{job="namegate",instance="a",rcode="NOERROR"}', values: 0+600x30 }
+      - { series: 'namegate_responses_total{job="namegate",instance="b",rcode="SERVFAIL"}', values: 0+6x30 }
+      - { series: 'namegate_responses_total{job="namegate",instance="b",rcode="NXDOMAIN"}', values: 0+600x30 }
+    alert_rule_test:
+      - alertname: NamegateServfail
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning }
+            exp_annotations: { summary: "a gives SERVFAIL to over 5% of queries" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_queries_total{job="namegate",instance="a",outcome="failed",reason="in_flight_limit"}', values: 0+600x30 }
+    alert_rule_test:
+      - { alertname: NamegateQueriesFailing, eval_time: 20m }
+      - alertname: NamegateTenantOverLimit
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning }
+            exp_annotations: { summary: "a has a tenant that is over its limits" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_certificate_expiry_timestamp_seconds{job="namegate",instance="a",certificate="old"}', values: 60x30 }
+      - { series: 'namegate_certificate_expiry_timestamp_seconds{job="namegate",instance="a",certificate="soon"}', values: 864000x30 }
+      - { series: 'namegate_certificate_expiry_timestamp_seconds{job="namegate",instance="a",certificate="good"}', values: 8640000x30 }
+      - { series: 'namegate_certificate_reload_failed{job="namegate",instance="a"}', values: 1x30 }
+      - { series: 'namegate_certificate_reload_failed{job="namegate",instance="b"}', values: 0x30 }
+    alert_rule_test:
+      - alertname: NamegateCertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning, certificate: soon }
+            exp_annotations: { summary: "a has a certificate that expires within 14 days: soon" }
+      - alertname: NamegateCertificateExpired
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: critical, certificate: old }
+            exp_annotations: { summary: "a serves an expired certificate: old" }
+      - alertname: NamegateCertificateReloadFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning }
+            exp_annotations: { summary: "a could not reload its certificates" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'namegate_query_log_entries_total{job="namegate",instance="a",result="dropped"}', values: 0+60x30 }
+      - { series: 'namegate_query_log_entries_total{job="namegate",instance="b",result="written"}', values: 0+60x30 }
+    alert_rule_test:
+      - alertname: NamegateQueryLogDropping
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: namegate, instance: a, severity: warning, result: dropped }
+            exp_annotations: { summary: "a loses entries of a query log" }
+
+  - interval: 1m
+    input_series:
       - { series: 'namegate_backends_down{job="namegate",instance="a"}', values: 1x30 }
       - { series: 'namegate_backends_down{job="namegate",instance="b"}', values: 0x30 }
     alert_rule_test:

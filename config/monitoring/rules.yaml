@@ -1,11 +1,15 @@
-# docs/operations.md says what to do for each alert. The scrape job must be named "namegate".
+# docs/troubleshooting.md says what to do for each alert. The scrape job must be named "namegate".
 groups:
   - name: namegate
     rules:
       - record: instance_outcome:namegate_queries:rate5m
         expr: sum by (job, instance, outcome) (rate(namegate_queries_total[5m]))
+      # Failures at a tenant's own limit, and those of optional pools, have alerts of their own.
+      - record: instance:namegate_failures:rate5m
+        expr: sum by (job, instance) (rate(namegate_queries_total{outcome="failed", reason!="in_flight_limit"}[5m]))
       - record: instance:namegate_failures:ratio5m
-        expr: sum by (job, instance) (instance_outcome:namegate_queries:rate5m{outcome="failed"})
+        expr: (instance:namegate_failures:rate5m - sum by (job, instance) (rate(namegate_optional_pool_failures_total[5m]))
+          or instance:namegate_failures:rate5m)
           / sum by (job, instance) (instance_outcome:namegate_queries:rate5m)
       - record: instance:namegate_query_duration_seconds:p99
         expr: histogram_quantile(0.99, sum by (job, instance, le) (rate(namegate_query_duration_seconds_bucket[5m])))
@@ -17,6 +21,10 @@ groups:
         expr: namegate_rules_version * on (job, instance) group_left (fleet) instance:namegate_should_agree:info
       - record: instance_fleet:namegate_rules:info
         expr: namegate_rules_info * on (job, instance) group_left (fleet) instance:namegate_should_agree:info
+      - record: backend:namegate_backend_failures:ratio5m
+        expr: (sum without (rcode) (rate(namegate_backend_responses_total{rcode!~"NOERROR|NXDOMAIN"}[5m]))
+          + rate(namegate_backend_unanswered_total[5m]))
+          / (sum without (rcode) (rate(namegate_backend_responses_total[5m])) + rate(namegate_backend_unanswered_total[5m]))
 
       - alert: NamegateDown
         expr: up{job="namegate"} == 0
@@ -87,10 +95,16 @@ groups:
         annotations: { summary: "{{ $labels.instance }} did not take its last rule set" }
 
       - alert: NamegatePoolNotReady
-        expr: namegate_pool_ready == 0
+        expr: namegate_pool_ready{required!="false"} == 0
         for: 2m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.instance }} cannot verify a pool" }
+
+      - alert: NamegateOptionalPoolNotReady
+        expr: namegate_pool_ready{required="false"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} cannot verify the optional pool {{ $labels.pool }}" }
 
       - alert: NamegateBackendDown
         expr: namegate_backends_down > 0
@@ -104,6 +118,26 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} has set {{ $labels.backend }} aside in pool {{ $labels.pool }}" }
 
+      - alert: NamegateBackendSlow
+        expr: rate(namegate_backend_response_duration_seconds_bucket{le="0.1"}[5m])
+          / ignoring (le) (rate(namegate_backend_response_duration_seconds_count[5m]) > 0.1) < 0.5
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} waits over 100 ms for most replies of {{ $labels.backend }}" }
+
+      - alert: NamegateBackendFailing
+        expr: backend:namegate_backend_failures:ratio5m > 0.25
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} sees {{ $labels.backend }} fail over 25% of its queries" }
+
+      - alert: NamegateServfail
+        expr: sum by (job, instance) (rate(namegate_responses_total{rcode="SERVFAIL"}[5m]))
+          / sum by (job, instance) (rate(namegate_responses_total[5m])) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} gives SERVFAIL to over 5% of queries" }
+
       - alert: NamegateQueriesFailing
         expr: instance:namegate_failures:ratio5m > 0.01
         for: 5m
@@ -116,6 +150,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} takes over 0.5 s for 1% of queries" }
 
+      - alert: NamegateTenantOverLimit
+        expr: sum by (job, instance) (rate(namegate_queries_total{reason=~"rate_limit|rate_limit_truncate|in_flight_limit"}[5m])) > 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has a tenant that is over its limits" }
+
       - alert: NamegateDropping
         expr: rate(namegate_kernel_drops_total[5m]) + rate(namegate_unsent_replies_total[5m]) > 1
         for: 5m
@@ -127,6 +167,31 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} turns connections away" }
+
+      - alert: NamegateCertificateExpiring
+        expr: namegate_certificate_expiry_timestamp_seconds - time() < 14 * 86400 > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has a certificate that expires within 14 days: {{ $labels.certificate }}" }
+
+      - alert: NamegateCertificateExpired
+        expr: namegate_certificate_expiry_timestamp_seconds <= time()
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} serves an expired certificate: {{ $labels.certificate }}" }
+
+      - alert: NamegateCertificateReloadFailed
+        expr: namegate_certificate_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} could not reload its certificates" }
+
+      - alert: NamegateQueryLogDropping
+        expr: rate(namegate_query_log_entries_total{result="dropped"}[5m]) > 0
+          or rate(namegate_dnstap_queries_total{result="dropped"}[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} loses entries of a query log" }
 
       - alert: NamegatePolicyFailing
         expr: sum by (job, instance, tenant, policy) (rate(namegate_policy_failures_total[5m])) > 0.1

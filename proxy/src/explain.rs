@@ -1,5 +1,6 @@
 //! Takes one query through the real pipeline, with its policies and follow-ups, and sends nothing.
 
+mod cache;
 mod reply;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use namegate_core::client::{Client, Transport};
-use namegate_core::diagnostic::ParseError;
+use namegate_core::diagnostic::{ParseError, suggest};
 use namegate_core::digest::Digest;
 use namegate_core::follow_up::{self, Cause, Env, Next, Reply, Request};
 use namegate_core::name::Name;
@@ -23,6 +24,8 @@ use namegate_sandbox::{Effects, Step, Tracer};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::cache::{CacheState, CacheView};
+use crate::api::PoolStatus;
 pub use self::reply::{parse_reply, parse_reply_rcode};
 use crate::clock;
 
@@ -53,6 +56,31 @@ impl Question {
             client: Client::new(transport, source, SocketAddr::new(to, 53)),
         }
     }
+}
+
+/// `to`, which must be an address of `tenant` if both are given, or else that tenant's first.
+pub fn address_asked(
+    snapshot: &Snapshot,
+    to: Option<IpAddr>,
+    tenant: Option<&str>,
+) -> Result<IpAddr, ParseError> {
+    let Some(name) = tenant else {
+        return to.ok_or_else(|| ParseError::new("to is missing", "add ?to=... or ?tenant=..."));
+    };
+    let Some(tenant) = snapshot.tenants.named(name) else {
+        let known = snapshot.rules.tenants.keys().map(|it| &**it).take(1000);
+        let cause = format!("there is no tenant {name:?}");
+        return Err(ParseError::new(cause, suggest(name, known)));
+    };
+    let Some(address) = to.or(tenant.config.addresses.first().map(|prefix| prefix.first())) else {
+        let cause = format!("tenant {name} has no address, so nobody can ask as it");
+        return Err(ParseError::new(cause, "add one to its `addresses`"));
+    };
+    if snapshot.tenant_at(address.to_canonical()).map(|it| it.slot) != Some(tenant.slot) {
+        let cause = format!("whoever asks {address} is not tenant {name}");
+        return Err(ParseError::new(cause, "give --to one of its addresses"));
+    }
+    Ok(address)
 }
 
 /// Loopback, or else the first address of the tenant's first prefix.
@@ -100,6 +128,10 @@ pub struct Explanation {
     #[serde(flatten)]
     pub egress: Egress,
     pub proxy_header: Option<ProxyHeader>,
+    /// How `pool` and its backends are doing. Only a running proxy knows.
+    pub health: Option<PoolStatus>,
+    /// What the cache holds for the query to `pool`. Only a running proxy knows.
+    pub cache: Option<CacheView>,
     /// How the proxy ends the query, if it does.
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
@@ -201,6 +233,7 @@ impl Explainer {
                 options: Vec::new(),
                 rcode: answer.rcode,
                 signed: None,
+                backend: None,
             };
             next = request.on_reply(&mut env, Reply::Relayed(response, Reason::Backend));
         }
@@ -235,6 +268,8 @@ impl Explainer {
             backends: Vec::new(),
             egress: Egress::default(),
             proxy_header: None,
+            health: None,
+            cache: None,
             outcome: None,
             reason: None,
             rcode: None,

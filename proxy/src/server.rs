@@ -24,8 +24,7 @@ use crate::health::Health;
 use crate::resolver::{self, Resolver};
 use crate::settings::{Settings, millis};
 use crate::sockets::{self, Inheritance, Sockets};
-use crate::telemetry::dnstap::Dnstap;
-use crate::telemetry::{Subscription, Tap};
+use crate::telemetry::{QueryLogs, Tap, Traffic};
 use crate::tls::Certificates;
 use crate::upgrade::{self, Handover, OldProcess, Service};
 use crate::worker::{Permits, WorkerContext, Workers};
@@ -84,8 +83,7 @@ pub struct Server {
     fleet: Option<Node>,
     handover: Handover,
     metrics: Vec<AbortOnDropHandle<()>>,
-    dnstap: Option<Arc<Dnstap>>,
-    _dnstap_subscription: Option<Subscription>,
+    query_logs: Arc<QueryLogs>,
 }
 
 struct Signals {
@@ -138,13 +136,9 @@ impl Server {
         let health = Arc::new(Health::new(listeners.sum(), workers.clone(), &budget));
         let uploads = Arc::<Uploads>::default();
         let resolver = Arc::new(Resolver::new(settings.clone()));
-        let tap = Arc::<Tap>::default();
-        let dnstap = settings
-            .dnstap
-            .clone()
-            .map(Dnstap::start)
-            .transpose()?
-            .map(Arc::new);
+        let query_logs = Arc::new(QueryLogs::start(&settings)?);
+        let tap = Arc::new(Tap::new(query_logs.wants_all_queries()));
+        let traffic = Arc::new(Traffic::new(clock::now()));
         let started_at = clock::timestamp();
 
         // No socket is bound until the retained state has been found whole.
@@ -180,11 +174,11 @@ impl Server {
             budget,
             permits: permits.clone(),
             tap: tap.clone(),
+            query_logs: query_logs.clone(),
             tls_configs: tls_configs.unwrap_or_default(),
             workers: workers.clone(),
         };
         unstarted_workers.start(worker_context, &sockets.listeners)?;
-        let dnstap_subscription = dnstap.clone().and_then(|dnstap| tap.subscribe(dnstap));
         let control = restored.serve();
         health.start();
         if let Some(old_process) = old_process {
@@ -206,6 +200,7 @@ impl Server {
             resolver,
             control.clone(),
         ));
+        tokio::spawn(follow_traffic(rules.clone(), traffic.clone()));
         // Requests wait in the sockets' queues meanwhile, so a load balancer never sees a healthy
         // node as starting.
         health.first_probes_done().await;
@@ -232,7 +227,9 @@ impl Server {
             uploads,
             permits,
             tap,
-            dnstap: dnstap.clone(),
+            traffic,
+            query_logs: query_logs.clone(),
+            certificates: certificates.clone(),
             sockets: sockets.clone(),
             started_at,
             budget,
@@ -257,8 +254,7 @@ impl Server {
             control,
             fleet,
             metrics,
-            dnstap,
-            _dnstap_subscription: dnstap_subscription,
+            query_logs,
         })
     }
 
@@ -290,9 +286,7 @@ impl Server {
             // The last apply's report gets a moment to leave.
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        if let Some(dnstap) = &self.dnstap {
-            dnstap.stop();
-        }
+        self.query_logs.stop().await;
         tracing::info!("stopped");
         // The new process takes the end of this stream as the end of this process.
         let is_replaced = new_process.is_some();
@@ -309,6 +303,7 @@ impl Server {
         loop {
             tokio::select! {
                 _ = self.signals.hangup.recv() => {
+                    self.query_logs.reopen();
                     let certificates = self.certificates.clone();
                     tokio::spawn(reload(certificates, self.control.clone()));
                 }
@@ -367,6 +362,13 @@ async fn run_maintenance(
         if resolver.look_up(names).await || interfaces_changed {
             control.refresh().await;
         }
+    }
+}
+
+async fn follow_traffic(rules: ActiveRules, traffic: Arc<Traffic>) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        traffic.update(&rules.load(), clock::now());
     }
 }
 

@@ -1,11 +1,15 @@
 //! Certificates for the listeners, and trust for backends.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use arc_swap::ArcSwap;
+use der::Decode;
+use der::asn1::{AnyRef, GeneralizedTime, UtcTime};
 use hashbrown::HashMap;
 use namegate_core::client::Transport;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -15,8 +19,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore,
-    ServerConfig, SignatureScheme, WantsVerifier,
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig,
+    SignatureScheme, WantsVerifier,
 };
 
 use crate::fs::read_limited;
@@ -24,7 +28,7 @@ use crate::settings::{Certificate, Tls};
 
 const MAX_PEM_BYTES: usize = 1 << 20;
 /// A certificate that was issued just now must load on a host whose clock is behind.
-const CLOCK_SKEW_SECONDS: u64 = 300;
+const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
 #[expect(
     deprecated,
@@ -74,6 +78,7 @@ pub struct Certificates {
     files: Vec<Certificate>,
     /// One for each of `files`.
     loaded: ArcSwap<Vec<Arc<CertifiedKey>>>,
+    has_reload_failed: AtomicBool,
 }
 
 impl Certificates {
@@ -82,12 +87,27 @@ impl Certificates {
         let mut files = vec![settings.default_certificate()];
         files.extend_from_slice(&settings.more);
         let loaded = ArcSwap::from_pointee(load_all(&files)?);
-        Ok(Self { files, loaded })
+        Ok(Self {
+            files,
+            loaded,
+            has_reload_failed: AtomicBool::new(false),
+        })
     }
 
     /// Keeps the old ones unless all the new ones load. One that is out of date never replaces one
     /// that is not.
     pub fn reload(&self) -> anyhow::Result<()> {
+        let result = self.replace_all();
+        self.has_reload_failed.store(result.is_err(), Relaxed);
+        result
+    }
+
+    /// Whether the last reload kept the old ones.
+    pub fn has_reload_failed(&self) -> bool {
+        self.has_reload_failed.load(Relaxed)
+    }
+
+    fn replace_all(&self) -> anyhow::Result<()> {
         let all = load_all(&self.files)?;
         for ((files, old), new) in self.files.iter().zip(self.loaded.load().iter()).zip(&all) {
             if let (None, Some(why)) = (why_out_of_date(old), why_out_of_date(new)) {
@@ -104,6 +124,17 @@ impl Certificates {
         let all = self.files.iter().zip(loaded.iter());
         all.filter_map(|(files, key)| Some((&*files.certificate, why_out_of_date(key)?)))
             .collect()
+    }
+
+    /// When each of those in service expires, and its file. The soonest is first.
+    pub fn expiries(&self) -> Vec<(SystemTime, &Path)> {
+        let loaded = self.loaded.load();
+        let all = self.files.iter().zip(loaded.iter());
+        let mut expiries: Vec<_> = all
+            .filter_map(|(files, key)| Some((*validity(key)?.end(), &*files.certificate)))
+            .collect();
+        expiries.sort_unstable();
+        expiries
     }
 
     /// One for each encrypted transport.
@@ -147,34 +178,32 @@ fn covers(key: &CertifiedKey, name: &ServerName<'_>) -> bool {
         .is_ok_and(|leaf| rustls::client::verify_server_name(&leaf, name).is_ok())
 }
 
-/// Looks at the leaf only: a chain may hold an expired root that clients do not need.
+/// Of the leaf only: a chain may hold an expired root that clients do not need.
+fn validity(key: &CertifiedKey) -> Option<RangeInclusive<SystemTime>> {
+    // RFC 5280 §4.1. Only version 3 loads, and its signed part has the validity as its fifth field.
+    let signed_part = *Vec::<AnyRef<'_>>::from_der(&key.cert[0]).ok()?.first()?;
+    let fields: Vec<AnyRef<'_>> = signed_part.decode_as().ok()?;
+    let [start, end]: [AnyRef<'_>; 2] = fields.get(4)?.decode_as().ok()?;
+    let read = |time: AnyRef<'_>| {
+        let since_1970 = match time.decode_as::<UtcTime>() {
+            Ok(time) => time.to_unix_duration(),
+            Err(_) => time.decode_as::<GeneralizedTime>().ok()?.to_unix_duration(),
+        };
+        Some(UNIX_EPOCH + since_1970)
+    };
+    Some(read(start)?..=read(end)?)
+}
+
 fn why_out_of_date(key: &CertifiedKey) -> Option<String> {
-    let leaf = ParsedCertificate::try_from(&key.cert[0]).ok()?;
-    let roots = RootCertStore::empty();
-    // Without roots this always fails, but it looks at the dates first.
-    let verified = rustls::client::verify_server_cert_signed_by_trust_anchor(
-        &leaf,
-        &roots,
-        &[],
-        UnixTime::now(),
-        &[],
-    );
-    let Err(rustls::Error::InvalidCertificate(error)) = verified else {
-        return None;
-    };
-    let text = |time: UnixTime| {
-        humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.as_secs()))
-    };
-    match error {
-        CertificateError::ExpiredContext { not_after, .. } => {
-            Some(format!("expired at {}", text(not_after)))
-        }
-        CertificateError::NotValidYetContext { time, not_before }
-            if not_before.as_secs() > time.as_secs() + CLOCK_SKEW_SECONDS =>
-        {
-            Some(format!("is not valid before {}", text(not_before)))
-        }
-        _ => None,
+    let (start, end) = validity(key)?.into_inner();
+    let text = humantime::format_rfc3339_seconds;
+    let now = SystemTime::now();
+    if now > end {
+        Some(format!("expired at {}", text(end)))
+    } else if now + CLOCK_SKEW < start {
+        Some(format!("is not valid before {}", text(start)))
+    } else {
+        None
     }
 }
 

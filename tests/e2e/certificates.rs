@@ -36,10 +36,14 @@ fn a_certificate_that_is_out_of_date_fails_check_and_replaces_no_good_one() {
     ] {
         let mut proxy = Proxy::start(&two_tenants(&backend));
         let good = read(proxy.path("cert.pem"));
+        let expiry = |proxy: &Proxy| proxy.metric("certificate_expiry_timestamp_seconds", "");
+        let good_expiry = expiry(&proxy);
         issue(&proxy, from, to);
         assert_has(&proxy.cli("check").exits(2).stderr, &[why]);
         proxy.process().signal(Signal::HUP);
         eventually("it complains", || proxy.log().contains(why));
+        assert_eq!(proxy.metric("certificate_reload_failed", ""), 1);
+        assert_eq!(expiry(&proxy), good_expiry);
         let log = refused(
             &mut proxy,
             Command::new(binary()).args(["run", "--takeover"]),
@@ -54,6 +58,8 @@ fn a_certificate_that_is_out_of_date_fails_check_and_replaces_no_good_one() {
         let renewed = issue(&proxy, 2020, 3000);
         proxy.process().signal(Signal::HUP);
         eventually("the new one serves", || is_trusted(&proxy, &renewed));
+        assert_eq!(proxy.metric("certificate_reload_failed", ""), 0);
+        assert_eq!(expiry(&proxy), 32_503_680_000, "the year 3000");
     }
 }
 

@@ -101,7 +101,27 @@ fn explain_shows_the_same_way_live_and_from_a_file() {
             "source 10.0.0.7:53, destination 127.0.1.1:53",
         ],
     );
-    assert_eq!(live, explain("127.0.1.1 --rules rules.json"));
+    let offline = explain("127.0.1.1 --rules rules.json");
+    let only_live = live.strip_prefix(&offline).unwrap();
+    assert_has(only_live, &["health     db: ", "cache      off"]);
+    let by_name = "explain DB.test. AAAA --from 10.0.0.7 --tenant acme";
+    assert!(proxy.cli(by_name).ok().starts_with(&offline));
+    assert_eq!(
+        proxy.cli(&format!("{by_name} --rules rules.json")).ok(),
+        offline
+    );
+    for (flags, error) in [
+        ("--tenant acne", "did you mean \"acme\""),
+        ("--tenant acme --to 127.0.1.2", "is not tenant acme"),
+    ] {
+        assert_has(
+            &proxy
+                .cli(&format!("explain a.test {flags}"))
+                .exits(2)
+                .stderr,
+            &[error],
+        );
+    }
     assert_has(&explain(NOBODY), &["REFUSED (unknown_tenant)"]);
     proxy
         .cli("gate acme --config absent.toml --socket state/admin.sock")
@@ -112,6 +132,69 @@ fn explain_shows_the_same_way_live_and_from_a_file() {
         &["acme: everything, by hand", "main: verified"],
     );
     assert!(backend.seen("db.test").is_empty());
+}
+
+#[test]
+fn explain_shows_what_the_cache_holds_for_that_tenant_alone() {
+    let backend = Backend::start("main");
+    let cached = json!({ "pools": { "main": { "cache": true, "stale_seconds": 600 } } });
+    let proxy = Proxy::start(&patched(&two_tenants(&backend), cached));
+    let state = |tenant: &str, name: &str| {
+        let path = format!("/v1/explain?name={name}&type=TXT&tenant={tenant}");
+        proxy.get(&path)["cache"]["state"].take()
+    };
+    assert_eq!(state("acme", "a.test"), "empty");
+    proxy.ask(ACME, Query::from("A.test").opt(Some((1232, 0x8000))));
+    assert_eq!(
+        [state("acme", "a.test"), state("globex", "a.test")],
+        ["fresh", "empty"]
+    );
+    proxy.ask(ACME, "ttl-1.test");
+    eventually("it expires", || state("acme", "ttl-1.test") == "stale");
+    eventually("a failure is remembered", || {
+        proxy.ask(ACME, "fail.test");
+        state("acme", "fail.test") == "failure"
+    });
+}
+
+#[test]
+fn tail_filters_by_code_client_pool_backend_and_time() {
+    let [main, other] = ["main", "other"].map(Backend::start);
+    let change = json!({
+        "pools": { "other": { "backends": [other.address] } },
+        "tenants": { "acme": { "routes": { "other": "other" } } },
+    });
+    let mut proxy = Proxy::start(&patched(&two_tenants(&main), change));
+    let backend = format!("--backend {}", other.address);
+    for (filter, from, name, answered_by) in [
+        ("--rcode NXDomain", "127.0.0.1", "nx.test", &main),
+        ("--client 127.0.9.0/24", "127.0.9.9", "b.test", &main),
+        ("--pool other", "127.0.0.1", "b.other", &other),
+        (&backend, "127.0.0.1", "b.other", &other),
+        // It times out, and the line names the backend that was waited for.
+        ("--slower-than 1.5s", "127.0.0.1", "silent.test", &main),
+    ] {
+        let mut command = Command::new(binary());
+        let mut tail = proxy.spawn(command.args(["tail", "-n", "1"]).args(filter.split(' ')));
+        eventually("it waits", || tail.log().contains("waiting for queries"));
+        proxy.ask(ACME, "a.test");
+        proxy.client_from(from, Transport::Udp, ACME).ask(name);
+        assert_eq!(tail.wait(), 0);
+        assert_has(
+            &tail.log(),
+            &[name, &format!("backend {}", answered_by.address)],
+        );
+    }
+    for (filter, error) in [
+        ("--rcode SERVAIL", "like SERVFAIL"),
+        ("--slower-than soon", "like 100ms"),
+        ("--pool mian", "there is no pool"),
+    ] {
+        assert_has(
+            &proxy.cli(&format!("tail {filter}")).exits(2).stderr,
+            &[error],
+        );
+    }
 }
 
 #[test]

@@ -18,7 +18,10 @@ fn pages() -> Vec<PathBuf> {
 
 /// Each fenced block, after the words that open it.
 fn blocks(page: &Path) -> Vec<(String, String)> {
-    let text = read(page);
+    blocks_in(&read(page))
+}
+
+pub fn blocks_in(text: &str) -> Vec<(String, String)> {
     let fenced = text
         .split("\n```")
         .skip(1)

@@ -6,17 +6,18 @@ use std::process::Command;
 
 use namegate_tests::*;
 
-struct Prometheus {
+pub struct Prometheus {
     _process: Process,
     port: u16,
 }
 
 impl Prometheus {
-    /// It has the alerts of config/monitoring, without their waiting times.
-    fn scraping(nodes: &[Proxy]) -> Self {
+    /// It has the alerts of config/monitoring, without their waiting times, and with rates over ten
+    /// seconds.
+    pub fn scraping(nodes: &[Proxy]) -> Self {
         let home = &nodes[0];
         let port = free_port();
-        let rules = read(repository("config/monitoring/rules.yaml"));
+        let rules = read(repository("config/monitoring/rules.yaml")).replace("[5m]", "[10s]");
         home.write(
             "alerts.yaml",
             rules
@@ -47,7 +48,7 @@ impl Prometheus {
         }
     }
 
-    fn query(&self, expression: &str) -> Vec<Value> {
+    pub fn query(&self, expression: &str) -> Vec<Value> {
         let url = format!("http://127.0.0.1:{}/api/v1/query", self.port);
         let ran = run(Command::new("curl").args([
             "-s",
@@ -75,9 +76,9 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
     let backend = Backend::start("main");
     let shadow = patched(&misbehaving("shadow"), json!({ "mode": "shadow" }));
-    let acme = json!({ "tenants": { "acme": { "metrics": true, "policies": [shadow, misbehaving("own")] } } });
+    let acme = json!({ "tenants": { "acme": { "metrics": true, "log": true, "policies": [shadow, misbehaving("own")] } } });
     let mut nodes = [Proxy::start_with(
-        "dnstap = { file = 'queries.tap' }",
+        "dnstap = { file = 'queries.tap' }\nquery_log = { file = 'queries.log' }",
         &patched(&two_tenants(&backend), acme),
     )];
     // It keeps its rules, in a fleet whose broker is down.
@@ -137,7 +138,7 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
         .lines()
         .filter_map(|line| line.split("alert: ").nth(1))
         .collect();
-    assert_has(&read(repository("docs/operations.md")), &alerts);
+    assert_has(&read(repository("docs/troubleshooting.md")), &alerts);
 }
 
 #[test]
@@ -164,6 +165,94 @@ fn the_default_stays_under_a_thousand_series() {
         .count();
     // Policies may add 200.
     assert!((300..800).contains(&series), "{series}");
+}
+
+#[test]
+fn the_busiest_backends_have_series_and_the_cap_holds_when_all_kinds_are_full() {
+    let backends: Vec<Backend> = (0..18).map(|_| Backend::start("main")).collect();
+    let mut rules = json!({ "tenants": { "acme": { "addresses": [ACME] } } });
+    for n in 0..120 {
+        let address = backends
+            .get(n)
+            .map_or(format!("127.0.3.{n}:1"), |it| it.address.to_string());
+        rules["pools"][format!("p{n}")] = json!({ "backends": [address] });
+        rules["tenants"]["acme"]["routes"][format!("z{n}")] = json!(format!("p{n}"));
+    }
+    // Each has a policy that fails, and so gets a series.
+    let failing = |n: u8| format!("127.0.4.{n}");
+    for n in 1..=200 {
+        rules["tenants"][format!("t{n}")] =
+            json!({ "addresses": [failing(n)], "policies": [misbehaving("own")] });
+    }
+    let proxy = Proxy::start(&rules);
+    for n in 1..=200 {
+        assert_eq!(proxy.ask(&failing(n), "panic.test").rcode(), SERVFAIL);
+    }
+    for n in 0..18 {
+        for _ in 0..if n < 3 { 1 } else { 5 } {
+            assert_eq!(proxy.ask(ACME, &*format!("nx.z{n}")).rcode(), NXDOMAIN);
+        }
+    }
+    let text = proxy.metrics();
+    let count = |name: &str| text.lines().filter(|line| line.starts_with(name)).count();
+    assert_eq!(count("namegate_policy_failures_total"), 200);
+    assert!((990..1000).contains(&count("namegate_")), "{text}");
+    let replies = |backend: &str| proxy.metric("backend_response_duration_seconds_count", backend);
+    let [quiet, busy] = [0, 17].map(|n| replies(&backends[n].address.to_string()));
+    assert_eq!([quiet, busy, replies("other")], [0, 5, 3]);
+    assert_eq!(proxy.metric("backend_responses_total", "NXDOMAIN"), 78);
+}
+
+#[test]
+fn clients_and_backends_response_codes_are_counted_apart_and_probes_are_not() {
+    let [good, bad] = ["good", "bad"].map(Backend::start);
+    bad.behave(|seen| match &*seen.name {
+        "a.test" => seen.code(REFUSED),
+        "b.test" => Act::Ignore,
+        _ => seen.as_named(),
+    });
+    let pool = json!({ "backends": [bad.address, good.address], "balance": "failover" });
+    let proxy = Proxy::start(&patched(
+        &two_tenants(&good),
+        json!({ "pools": { "main": pool } }),
+    ));
+    assert_eq!(proxy.ask(ACME, "a.test").backend(), "good");
+    assert_eq!(proxy.ask(ACME, "b.test").backend(), "good");
+    assert_eq!(proxy.ask(NOBODY, "a.test").rcode(), REFUSED);
+    let [bad, good] = [bad.address, good.address];
+    assert_has(
+        &proxy.metrics(),
+        &[
+            "namegate_responses_total{rcode=\"NOERROR\"} 2\n",
+            "namegate_responses_total{rcode=\"REFUSED\"} 1\n",
+            &format!("responses_total{{backend=\"{bad}\",rcode=\"REFUSED\"}} 1\n"),
+            &format!("responses_total{{backend=\"{bad}\",rcode=\"NOERROR\"}} 0\n"),
+            &format!("responses_total{{backend=\"{good}\",rcode=\"NOERROR\"}} 2\n"),
+            &format!("unanswered_total{{backend=\"{bad}\"}} 1\n"),
+        ],
+    );
+}
+
+#[test]
+fn only_a_whole_rule_set_sets_and_clears_the_nodes_failure() {
+    let backend = Backend::start("main");
+    let rules = two_tenants(&backend);
+    let proxy = Proxy::start(&rules);
+    let put = |body: &str| proxy.http("PUT", "/v1/tenants/extra", body).0;
+    let failures = || ["last_apply_failed", "patches_failed_total"].map(|it| proxy.metric(it, ""));
+    assert_ne!(put(r#"{ "adresses": [] }"#), 200);
+    assert_ne!(put("{"), 200);
+    assert_eq!(failures(), [0, 2]);
+
+    proxy.apply(&patched(&rules, json!({ "verison": 2 })), "rejected");
+    assert_eq!(put(r#"{ "addresses": ["127.0.1.7"] }"#), 200);
+    assert_eq!(failures(), [1, 2]);
+    assert_has(
+        &proxy.cli("status").stdout,
+        &["whole set  rejected", "verison"],
+    );
+    proxy.apply(&rules, "applied");
+    assert_eq!(failures(), [0, 2]);
 }
 
 #[test]
@@ -317,11 +406,16 @@ fn tail_shows_the_steps_of_a_query_with_a_follow_up() {
         assert_eq!(process.wait(), 0);
         process.log()
     };
+    let [first, second] = [&private, &public].map(|it| format!("backend {}\n", it.address));
     assert_has(
-        &tail(&[]),
+        &tail(&["--pool", "main"]),
         &[
-            "    client: a.test TXT -> NXDOMAIN (backend)  route test, pool main\n",
-            "    fallback: a.test TXT -> NOERROR (backend)  route test, pool public\n",
+            &format!(
+                "    client: a.test TXT -> NXDOMAIN (backend)  route test, pool main, {first}"
+            ),
+            &format!(
+                "    fallback: a.test TXT -> NOERROR (backend)  route test, pool public, {second}"
+            ),
         ],
     );
     let line: Value = tail(&["--json"]).lines().last().unwrap().parse().unwrap();
@@ -334,6 +428,7 @@ fn tail_shows_the_steps_of_a_query_with_a_follow_up() {
             "qtype": "TXT",
             "rule": "route test",
             "pool": "public",
+            "backend": public.address,
             "reason": "backend",
             "rcode": "NOERROR",
         })

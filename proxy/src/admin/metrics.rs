@@ -1,6 +1,7 @@
 //! `/metrics`. Workers count in their own memory; a scrape adds them up and hands the totals to
 //! the exporter.
 
+use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
@@ -15,15 +16,21 @@ use namegate_core::keyword::Keyword;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::snapshot::{Liveness, Snapshot};
 use namegate_core::state::ApplyOutcome;
-use namegate_core::stats::{CacheEvent, Close, Counter, LATENCY_BUCKETS_MICROS, Retry};
+use namegate_core::stats::{
+    BACKEND_BUCKETS_MICROS, BackendRcode, COUNTED_RCODES, CacheEvent, Close, Counter,
+    LATENCY_BUCKETS_MICROS, Retry,
+};
 use namegate_core::verdict::{FailureKind, VerdictKind};
+use namegate_core::wire::{rcode, rcode_text};
 
 use super::AdminState;
 use crate::fleet::NodeHandle;
 use crate::worker::{RejectReason, WorkerHandle};
 use crate::{clock, sys};
 
-/// These keep the default under 1,000 series, however many tenants, pools and policies there are.
+/// The default stays under this, however many tenants, pools, backends and policies there are.
+const MAX_SERIES: usize = 1000;
+const MAX_CERTIFICATES: usize = 10;
 const MAX_POOLS: usize = 100;
 const MAX_BACKENDS: usize = 100;
 const MAX_SET_ASIDE: usize = 20;
@@ -36,12 +43,22 @@ type Labels<'a> = &'a [(&'static str, &'a dyn ToString)];
 struct Scrape<'a> {
     state: &'a AdminState,
     recorder: PrometheusRecorder,
+    /// How many there are so far.
+    series: Cell<usize>,
+}
+
+struct Histogram {
+    label: String,
+    /// Not cumulative. The last holds all that is slower than every bound.
+    buckets: Vec<u64>,
+    nanos: u64,
 }
 
 pub fn render(state: &AdminState) -> String {
     let scrape = Scrape {
         state,
         recorder: PrometheusBuilder::new().build_recorder(),
+        series: Cell::new(0),
     };
     let snapshot = state.rules.load_full();
     let mut transports: Vec<Transport> = state
@@ -53,13 +70,21 @@ pub fn render(state: &AdminState) -> String {
     transports.sort_unstable();
     transports.dedup();
     scrape.clients(&transports);
+    scrape.responses();
+    scrape.query_logs();
+    scrape.certificates();
     scrape.rules(&snapshot);
     scrape.fleet();
     scrape.backends(&snapshot);
+    scrape.pools(&snapshot);
     scrape.set_aside(&snapshot);
-    scrape.tenants(&snapshot);
+    scrape.cache(&snapshot);
     scrape.policies(&snapshot);
-    scrape.recorder.handle().render() + &scrape.latency(&transports)
+    let histograms = scrape.latency(&transports) + &scrape.backend_traffic(&snapshot);
+    // This takes what room is left. Tenants' own series are beyond the cap.
+    scrape.backend_health(&snapshot);
+    scrape.tenants(&snapshot);
+    scrape.recorder.handle().render() + &histograms
 }
 
 fn key(name: &'static str, labels: Labels<'_>) -> Key {
@@ -76,6 +101,7 @@ impl Scrape<'_> {
     const METADATA: Metadata<'static> = Metadata::new("namegate", Level::INFO, None);
 
     fn counter(&self, name: &'static str, help: &'static str, labels: Labels<'_>, value: u64) {
+        self.series.update(|count| count + 1);
         self.recorder
             .describe_counter(name.into(), None, help.into());
         self.recorder
@@ -84,6 +110,7 @@ impl Scrape<'_> {
     }
 
     fn gauge(&self, name: &'static str, help: &'static str, labels: Labels<'_>, value: f64) {
+        self.series.update(|count| count + 1);
         self.recorder.describe_gauge(name.into(), None, help.into());
         self.recorder
             .register_gauge(&key(name, labels), &Self::METADATA)
@@ -191,19 +218,75 @@ impl Scrape<'_> {
             &[],
             self.total(|it| &it.listeners.unsent_datagrams),
         );
-        if let Some(dnstap) = &self.state.dnstap {
-            for (result, count) in [
-                ("written", &dnstap.counts.written),
-                ("dropped", &dnstap.counts.dropped),
-            ] {
-                self.counter(
-                    "namegate_dnstap_queries_total",
-                    "Queries chosen for dnstap.",
-                    &[("result", &result)],
-                    count.load(Relaxed),
-                );
+    }
+
+    fn responses(&self) {
+        for code in 0..=COUNTED_RCODES {
+            let count = self.total(|worker| &worker.stats.responses[code]);
+            if count == 0 && code > usize::from(rcode::REFUSED) {
+                continue;
+            }
+            let label = match code {
+                COUNTED_RCODES => "other".into(),
+                _ => rcode_text(code as u16),
+            };
+            self.counter(
+                "namegate_responses_total",
+                "Replies to clients, by response code.",
+                &[("rcode", &label)],
+                count,
+            );
+        }
+        self.counter(
+            "namegate_optional_pool_failures_total",
+            "Queries that failed because a pool with `required = false` did.",
+            &[],
+            self.total(|it| &it.stats.optional_pool_failures),
+        );
+    }
+
+    fn query_logs(&self) {
+        let logs = &self.state.query_logs;
+        for (queue, name, help) in [
+            (
+                logs.json_queue(),
+                "namegate_query_log_entries_total",
+                "Queries chosen for the query log.",
+            ),
+            (
+                logs.dnstap_queue(),
+                "namegate_dnstap_queries_total",
+                "Queries chosen for dnstap.",
+            ),
+        ] {
+            let Some(queue) = queue else {
+                continue;
+            };
+            for (result, count) in [("written", &queue.written), ("dropped", &queue.dropped)] {
+                self.counter(name, help, &[("result", &result)], count.load(Relaxed));
             }
         }
+    }
+
+    fn certificates(&self) {
+        let Some(certificates) = &self.state.certificates else {
+            return;
+        };
+        for (expiry, file) in certificates.expiries().into_iter().take(MAX_CERTIFICATES) {
+            let since_1970 = expiry.duration_since(SystemTime::UNIX_EPOCH);
+            self.gauge(
+                "namegate_certificate_expiry_timestamp_seconds",
+                "When a certificate that is in service expires.",
+                &[("certificate", &file.display())],
+                since_1970.unwrap_or_default().as_secs_f64(),
+            );
+        }
+        self.gauge(
+            "namegate_certificate_reload_failed",
+            "Whether the last reload failed, so that the old certificates serve.",
+            &[],
+            certificates.has_reload_failed().into(),
+        );
     }
 
     fn rules(&self, snapshot: &Snapshot) {
@@ -260,14 +343,17 @@ impl Scrape<'_> {
                 summary.outcomes[outcome as usize],
             );
         }
-        let has_failed = summary
-            .last_apply
-            .is_some_and(|last| !last.outcome.is_success());
         self.gauge(
             "namegate_last_apply_failed",
-            "Whether the last apply ended as neither applied nor unchanged.",
+            "Whether the last whole rule set ended as neither applied nor unchanged.",
             &[],
-            has_failed.into(),
+            summary.failed_rule_set.is_some().into(),
+        );
+        self.counter(
+            "namegate_patches_failed_total",
+            "Changes to only some tenants or pools that failed, retries included.",
+            &[],
+            summary.failed_patches,
         );
         self.gauge(
             "namegate_state_saved",
@@ -400,10 +486,48 @@ impl Scrape<'_> {
             &[],
             down as f64,
         );
+    }
+
+    /// Gives the histogram's text.
+    fn backend_traffic(&self, snapshot: &Snapshot) -> String {
+        let mut histograms = Vec::new();
+        for (backend, totals) in self.state.traffic.series(snapshot) {
+            for (rcode, count) in BackendRcode::ALL.iter().zip(totals.responses) {
+                self.counter(
+                    "namegate_backend_responses_total",
+                    "A backend's replies, by response code.",
+                    &[("backend", &backend), ("rcode", rcode)],
+                    count,
+                );
+            }
+            self.counter(
+                "namegate_backend_unanswered_total",
+                "Queries that a backend had not answered when their retry was due, or whose \
+                 connection failed.",
+                &[("backend", &backend)],
+                totals.unanswered,
+            );
+            histograms.push(Histogram {
+                label: backend,
+                buckets: totals.buckets.into(),
+                nanos: totals.nanos,
+            });
+        }
+        self.histograms(
+            "namegate_backend_response_duration_seconds",
+            "The time from sending a backend a query to its reply.",
+            "backend",
+            &BACKEND_BUCKETS_MICROS,
+            &histograms,
+        )
+    }
+
+    fn backend_health(&self, snapshot: &Snapshot) {
+        let room = (MAX_SERIES - 1).saturating_sub(self.series.get());
         for backend in snapshot
             .backends
             .iter()
-            .take(MAX_BACKENDS)
+            .take(MAX_BACKENDS.min(room / 2))
             .map(|it| &it.backend)
         {
             let labels: Labels<'_> = &[
@@ -423,7 +547,10 @@ impl Scrape<'_> {
                 backend.open_connections().into(),
             );
         }
-        for name in snapshot.rules.pools.keys().take(MAX_POOLS) {
+    }
+
+    fn pools(&self, snapshot: &Snapshot) {
+        for (name, pool) in snapshot.rules.pools.iter().take(MAX_POOLS) {
             let is_ready = self.state.health.read(|readiness| {
                 let pool = readiness.pool(name);
                 pool.is_some_and(|pool| pool.verification().is_ready())
@@ -431,7 +558,7 @@ impl Scrape<'_> {
             self.gauge(
                 "namegate_pool_ready",
                 "Whether a pool is verified, or alive with nothing to verify.",
-                &[("pool", name)],
+                &[("pool", name), ("required", &pool.required)],
                 is_ready.into(),
             );
         }
@@ -463,7 +590,7 @@ impl Scrape<'_> {
         }
     }
 
-    fn tenants(&self, snapshot: &Snapshot) {
+    fn cache(&self, snapshot: &Snapshot) {
         self.counter_by::<CacheEvent>(
             "namegate_cache_lookups_total",
             "What the cache did for queries to caching pools.",
@@ -489,6 +616,9 @@ impl Scrape<'_> {
             &[],
             bytes as f64,
         );
+    }
+
+    fn tenants(&self, snapshot: &Snapshot) {
         for tenant in snapshot
             .tenants
             .iter()
@@ -566,62 +696,61 @@ impl Scrape<'_> {
         }
     }
 
+    fn latency(&self, transports: &[Transport]) -> String {
+        let histogram = |&transport: &Transport| {
+            let at = transport as usize;
+            let buckets = (0..=LATENCY_BUCKETS_MICROS.len())
+                .map(|bucket| self.total(|worker| &worker.stats.latency[at].buckets[bucket]));
+            Histogram {
+                label: transport.to_string(),
+                buckets: buckets.collect(),
+                nanos: self.total(|worker| &worker.stats.latency[at].nanos),
+            }
+        };
+        self.histograms(
+            "namegate_query_duration_seconds",
+            "The time from reading a query to queueing its reply.",
+            "transport",
+            &LATENCY_BUCKETS_MICROS,
+            &Vec::from_iter(transports.iter().map(histogram)),
+        )
+    }
+
     /// The exporter's histograms take one sample at a time, so these finished buckets use only its
     /// formatting.
-    fn latency(&self, transports: &[Transport]) -> String {
-        const NAME: &str = "namegate_query_duration_seconds";
+    fn histograms(
+        &self,
+        name: &'static str,
+        help: &str,
+        label: &'static str,
+        bounds_micros: &[u64],
+        histograms: &[Histogram],
+    ) -> String {
         let mut text = String::new();
-        write_help_line(
-            &mut text,
-            NAME,
-            None,
-            None,
-            "The time from reading a query to queueing its reply.",
-        );
-        write_type_line(&mut text, NAME, None, None, "histogram");
-        for &transport in transports {
-            let labels = LabelSet::from_key_and_global(
-                &key(NAME, &[("transport", &transport)]),
-                &Default::default(),
-            );
-            let bounds = LATENCY_BUCKETS_MICROS
+        if histograms.is_empty() {
+            return text;
+        }
+        write_help_line(&mut text, name, None, None, help);
+        write_type_line(&mut text, name, None, None, "histogram");
+        for histogram in histograms {
+            let key = key(name, &[(label, &histogram.label)]);
+            let labels = LabelSet::from_key_and_global(&key, &Default::default());
+            let mut line = |suffix, bound: Option<String>, value: String| {
+                self.series.update(|count| count + 1);
+                let bound = bound.map(|bound| ("le", bound));
+                write_metric_line(&mut text, name, Some(suffix), &labels, bound, value, None);
+            };
+            let bounds = bounds_micros
                 .iter()
                 .map(|micros| (*micros as f64 / 1e6).to_string())
                 .chain(["+Inf".into()]);
             let mut count = 0;
-            for (index, bound) in bounds.enumerate() {
-                count +=
-                    self.total(|worker| &worker.stats.latency[transport as usize].buckets[index]);
-                write_metric_line(
-                    &mut text,
-                    NAME,
-                    Some("bucket"),
-                    &labels,
-                    Some(("le", bound)),
-                    count,
-                    None,
-                );
+            for (bound, in_bucket) in bounds.zip(&histogram.buckets) {
+                count += in_bucket;
+                line("bucket", Some(bound), count.to_string());
             }
-            let seconds =
-                self.total(|worker| &worker.stats.latency[transport as usize].nanos) as f64 / 1e9;
-            write_metric_line::<&str, _>(
-                &mut text,
-                NAME,
-                Some("sum"),
-                &labels,
-                None,
-                seconds,
-                None,
-            );
-            write_metric_line::<&str, _>(
-                &mut text,
-                NAME,
-                Some("count"),
-                &labels,
-                None,
-                count,
-                None,
-            );
+            line("sum", None, (histogram.nanos as f64 / 1e9).to_string());
+            line("count", None, count.to_string());
         }
         text
     }

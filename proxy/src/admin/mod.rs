@@ -30,8 +30,8 @@ use crate::control::{ControlHandle, Uploads};
 use crate::fleet::NodeHandle;
 use crate::health::Health;
 use crate::sockets::Sockets;
-use crate::telemetry::Tap;
-use crate::telemetry::dnstap::Dnstap;
+use crate::telemetry::{QueryLogs, Tap, Traffic};
+use crate::tls::Certificates;
 use crate::worker::{Permits, Workers};
 
 /// What the handlers are given.
@@ -44,7 +44,9 @@ pub(crate) struct AdminState {
     pub uploads: Arc<Uploads>,
     pub permits: Arc<Permits>,
     pub tap: Arc<Tap>,
-    pub dnstap: Option<Arc<Dnstap>>,
+    pub traffic: Arc<Traffic>,
+    pub query_logs: Arc<QueryLogs>,
+    pub certificates: Option<Arc<Certificates>>,
     pub sockets: Arc<Sockets>,
     pub started_at: String,
     pub budget: Budget,

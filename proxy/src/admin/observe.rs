@@ -1,7 +1,7 @@
 //! The paths that look at queries and the cache.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -15,7 +15,9 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use hyper::body::Frame;
 use namegate_core::client::Transport;
+use namegate_core::diagnostic::suggest;
 use namegate_core::name::Name;
+use namegate_core::net::Prefix;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_sandbox::Effects;
 use tokio::sync::mpsc;
@@ -26,9 +28,10 @@ use super::error::ApiError;
 use super::openapi::{self, Responses};
 use super::parameters::query_parameters;
 use super::response::{Json, json_line};
+use super::status::pool_status;
 use super::{Admin, AdminState, off_thread};
-use crate::api::{Flushed, TailLine, TopReport};
-use crate::explain::{Explainer, Explanation, Question, parse_reply, parse_type};
+use crate::api::{Flushed, Rcode, Span, TailLine, TopReport};
+use crate::explain::{CacheView, Explainer, Explanation, Question, address_asked, parse_reply, parse_type};
 use crate::telemetry::{Observer, Subscription, Tail, TailFilter, Top};
 
 const JSON_LINES: &str = "application/x-ndjson";
@@ -39,8 +42,10 @@ query_parameters! {
         name: Name,
         /// Default: A.
         r#type: Option<String>,
-        /// The address asked.
-        to: IpAddr,
+        /// The address asked. Default: the first of `tenant`.
+        to: Option<IpAddr>,
+        /// The tenant that asks.
+        tenant: Option<String>,
         /// The client's address. Default: one that the tenant admits.
         from: Option<IpAddr>,
         /// udp (the default), tcp, doq, dot or doh.
@@ -67,22 +72,28 @@ pub(super) async fn explain(
     )
     .map_err(|error| ApiError::bad_request(error.cause, error.fix))?;
     let snapshot = state.rules.load_full();
+    let to = address_asked(&snapshot, parameters.to, parameters.tenant.as_deref())
+        .map_err(|error| ApiError::bad_request(error.cause, error.fix))?;
     let question = Question::new(
         &snapshot,
         parameters.name,
         qtype,
-        parameters.to,
+        to,
         parameters.from,
         parameters.transport.unwrap_or(Transport::Udp),
     );
-    match off_thread(move || {
-        Explainer::new(snapshot, Effects::DryRun).explain(&question, reply.as_ref())
-    })
-    .await
-    {
-        Ok(explanation) => Ok(Json(explanation)),
-        Err(why) => Err(ApiError::bad_request(why, "ask something else")),
+    let client = question.client;
+    let explained = snapshot.clone();
+    let explain = move || Explainer::new(explained, Effects::DryRun).explain(&question, reply.as_ref());
+    let mut explanation = off_thread(explain)
+        .await
+        .map_err(|why| ApiError::bad_request(why, "ask something else"))?;
+    if let Some(pool) = (explanation.pool.as_ref()).and_then(|name| snapshot.pools.named(name)) {
+        let status = |readiness: &_| pool_status(pool, readiness, &state.traffic);
+        explanation.health = Some(state.health.read(status));
+        explanation.cache = CacheView::of(&snapshot, &explanation, &client, pool);
     }
+    Ok(Json(explanation))
 }
 
 query_parameters! {
@@ -154,6 +165,16 @@ query_parameters! {
         outcome: Option<Outcome>,
         /// As in namegate_queries_total.
         reason: Option<Reason>,
+        /// Only replies with this code, as a name or a number.
+        rcode: Option<Rcode>,
+        /// Only clients at this address, or in this prefix.
+        client: Option<Prefix>,
+        /// Only queries that went to this pool, in any step.
+        pool: Option<String>,
+        /// Only queries that the backend at this address and port answered or was last waited for.
+        backend: Option<SocketAddr>,
+        /// Only queries that took longer, such as 100ms.
+        slower_than: Option<Span>,
     }
 }
 
@@ -169,11 +190,23 @@ pub(super) async fn tail(
     {
         return Err(ApiError::no_such_tenant(&snapshot, name));
     }
+    if let Some(name) = &parameters.pool
+        && snapshot.pools.named(name).is_none()
+    {
+        let error = format!("there is no pool {name:?}");
+        let fix = suggest(name, snapshot.rules.pools.keys().map(|it| &**it).take(1000));
+        return Err(ApiError::new(StatusCode::NOT_FOUND, error, fix));
+    }
     let (observer, lines) = Tail::new(TailFilter {
         tenant: parameters.tenant,
         suffix: parameters.suffix,
         outcome: parameters.outcome,
         reason: parameters.reason,
+        rcode: parameters.rcode,
+        client: parameters.client,
+        pool: parameters.pool,
+        backend: parameters.backend,
+        slower_than: parameters.slower_than,
     });
     Ok(TailBody {
         lines,

@@ -1,7 +1,7 @@
 //! Query parameters. One declaration reads them, refuses unknown ones, and documents them.
 
 use std::fmt::Display;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use axum::http::Uri;
@@ -9,11 +9,13 @@ use namegate_core::client::Transport;
 use namegate_core::diagnostic::suggest;
 use namegate_core::digest::Digest;
 use namegate_core::name::Name;
+use namegate_core::net::Prefix;
 use namegate_core::outcome::{Outcome, Reason};
 use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
 use utoipa::openapi::{Object, Required, Type};
 
 use super::error::ApiError;
+use crate::api::{Rcode, Span};
 
 /// Declares a struct that a handler takes as an argument, and names in `params(..)`. Each field is
 /// a parameter, and its doc comment is the description.
@@ -157,5 +159,9 @@ impl Value for Digest {}
 impl Value for IpAddr {}
 impl Value for Name {}
 impl Value for Outcome {}
+impl Value for Prefix {}
+impl Value for Rcode {}
 impl Value for Reason {}
+impl Value for SocketAddr {}
+impl Value for Span {}
 impl Value for Transport {}

@@ -9,6 +9,7 @@ use super::response::Json;
 use crate::api::{BackendStatus, ListenerStatus, PoolStatus, SetAside, Status};
 use crate::clock;
 use crate::fleet::NodeHandle;
+use crate::telemetry::Traffic;
 
 /// What is served now
 #[utoipa::path(get, path = "/v1/status", responses(Json<Status>))]
@@ -19,7 +20,9 @@ pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
     let pools = state.health.read(|readiness| {
         let names = snapshot.rules.pools.keys();
         let pools = names.filter_map(|name| snapshot.pools.named(name));
-        pools.map(|pool| pool_status(pool, readiness)).collect()
+        pools
+            .map(|pool| pool_status(pool, readiness, &state.traffic))
+            .collect()
     });
     let listeners = state.sockets.configured().iter().map(|it| ListenerStatus {
         protocol: it.transport,
@@ -37,6 +40,7 @@ pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
         gates: summary.gates,
         durable: summary.is_saved,
         last_apply: summary.last_apply.map(Into::into),
+        failed_rule_set: summary.failed_rule_set.map(Into::into),
         retrying: summary.is_retrying,
         pools,
         listeners: listeners.collect(),
@@ -48,12 +52,16 @@ pub(super) async fn get_status(State(state): Admin) -> Json<Status> {
     })
 }
 
-fn pool_status(pool: &CompiledPool, readiness: &Readiness) -> PoolStatus {
+pub(super) fn pool_status(
+    pool: &CompiledPool,
+    readiness: &Readiness,
+    traffic: &Traffic,
+) -> PoolStatus {
     // For a moment after a swap, readiness has yet to hear of a new pool.
     let health = readiness.pool(&pool.name);
     let state = health.map_or(Verification::Pending, PoolHealth::verification);
     let failing = health.filter(|_| state == Verification::Failing);
-    let backends = backend_statuses(pool, health);
+    let backends = backend_statuses(pool, health, traffic);
     let is_degraded = |it: &BackendStatus| it.set_aside.is_some() || !it.loops.is_empty();
     PoolStatus {
         name: pool.name.clone(),
@@ -65,7 +73,11 @@ fn pool_status(pool: &CompiledPool, readiness: &Readiness) -> PoolStatus {
     }
 }
 
-fn backend_statuses(pool: &CompiledPool, health: Option<&PoolHealth>) -> Vec<BackendStatus> {
+fn backend_statuses(
+    pool: &CompiledPool,
+    health: Option<&PoolHealth>,
+    traffic: &Traffic,
+) -> Vec<BackendStatus> {
     let mut statuses = Vec::new();
     for backend in pool.backends.iter().map(|it| &it.backend) {
         let loops = health.into_iter().flat_map(PoolHealth::loops);
@@ -75,6 +87,7 @@ fn backend_statuses(pool: &CompiledPool, health: Option<&PoolHealth>) -> Vec<Bac
             egress: backend.key.egress.clone(),
             state: backend.liveness(),
             connections: backend.open_connections(),
+            traffic: traffic.recent(backend, clock::now()),
             set_aside: None,
             loops: loops.map(ToString::to_string).collect(),
         });

@@ -14,9 +14,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::blocks::{BlockList, BlockStatus, Lifted};
-pub use self::live::{TailLine, TailStep, TopReport, TopRow};
+pub use self::live::{Rcode, Span, TailLine, TailStep, TopReport, TopRow};
 pub use self::status::{
-    BackendStatus, FleetMember, LastApply, ListenerStatus, PoolStatus, SetAside, Status,
+    BackendStatus, BackendTraffic, FleetMember, LastApply, ListenerStatus, PoolStatus, SetAside, Status,
 };
 
 /// The header that says why a change is made.

@@ -33,6 +33,8 @@ pub struct Status {
     pub durable: bool,
     /// The last apply that this process judged.
     pub last_apply: Option<LastApply>,
+    /// The last whole rule set, if it failed. Later changes to single tenants do not clear it.
+    pub failed_rule_set: Option<LastApply>,
     /// A failed apply is being tried again.
     pub retrying: bool,
     pub pools: Vec<PoolStatus>,
@@ -85,11 +87,25 @@ pub struct BackendStatus {
     pub egress: Egress,
     pub state: Liveness,
     pub connections: u32,
+    #[serde(default)]
+    pub traffic: BackendTraffic,
     /// Present while this pool keeps queries away from it.
     pub set_aside: Option<SetAside>,
     /// The forwarding loops that go through it.
     #[serde(default)]
     pub loops: Vec<String>,
+}
+
+/// The real queries that a backend was sent lately, by all pools that have it.
+#[derive(Debug, Default, Deserialize, JsonSchema, Serialize)]
+pub struct BackendTraffic {
+    /// How far back this reaches: about 5 to 10.
+    pub seconds: f64,
+    pub queries: u64,
+    /// Those that got neither NOERROR nor NXDOMAIN before their retry was due.
+    pub failures: u64,
+    /// How long a reply took. Absent if there was none.
+    pub mean_micros: Option<u64>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema, Serialize)]

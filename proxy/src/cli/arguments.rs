@@ -1,17 +1,19 @@
 //! Commands, flags and their help.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use namegate_core::client::Transport;
 use namegate_core::digest::Digest;
 use namegate_core::name::Name;
+use namegate_core::net::Prefix;
 use namegate_core::outcome::{Outcome, Reason};
 
 use super::blocks::BlocksCommand;
 use super::fleet::FleetCommand;
 use super::policy::PolicyCommand;
+use crate::api::{Rcode, Span};
 use crate::explain::parse_type;
 
 /// A multi-tenant DNS edge proxy with WebAssembly routing policies
@@ -65,7 +67,8 @@ pub enum Command {
     },
     /// Serve
     #[command(after_help = "\
-SIGHUP rereads `rules`, keys and certificates. SIGTERM drains, and exits 0.
+SIGHUP rereads `rules`, keys and certificates, and reopens query logs that were moved.
+SIGTERM drains, and exits 0.
 
 Examples:
   namegate run --config /etc/namegate/namegate.toml
@@ -115,7 +118,7 @@ Examples:
     /// Show what would happen to a query, without sending it
     #[command(after_help = "\
 Examples:
-  namegate explain db.acme.internal --to 127.0.1.1
+  namegate explain db.acme.internal --tenant acme
   namegate explain example.com AAAA --to fd53::1 --rules rules.toml")]
     Explain(Explain),
     /// List and lift the blocks that policies have put on clients
@@ -128,9 +131,12 @@ Examples:
     #[command(subcommand)]
     State(StateCommand),
     /// Show queries as they end
-    #[command(after_help = "Example:\n  namegate tail --tenant acme --outcome failed")]
+    #[command(after_help = "\
+Examples:
+  namegate tail --tenant acme --rcode servfail
+  namegate tail --pool private --slower-than 100ms")]
     Tail(Tail),
-    /// Show the busiest tenants, names, clients and failures, and backend health
+    /// Show the busiest tenants, names, clients and failures, and how each backend does
     Top(Top),
     /// Publish rules to many nodes, and see what each serves
     #[command(subcommand)]
@@ -210,8 +216,11 @@ pub struct Explain {
     #[command(flatten)]
     pub query: QueryArguments,
     /// The address asked, which chooses the tenant
-    #[arg(long, value_name = "ADDRESS")]
-    pub to: IpAddr,
+    #[arg(long, value_name = "ADDRESS", required_unless_present = "tenant")]
+    pub to: Option<IpAddr>,
+    /// Ask as this tenant, at its first address unless --to names another of them
+    #[arg(long)]
+    pub tenant: Option<String>,
     /// Use this rule set, not the running proxy's
     #[arg(long, value_name = "FILE")]
     pub rules: Option<PathBuf>,
@@ -268,6 +277,21 @@ pub struct Tail {
     /// As in namegate_queries_total, such as timeout
     #[arg(long)]
     pub reason: Option<Reason>,
+    /// Only replies with this code, such as SERVFAIL
+    #[arg(long, value_name = "CODE")]
+    pub rcode: Option<Rcode>,
+    /// Only clients at this address, or in this prefix
+    #[arg(long, value_name = "PREFIX")]
+    pub client: Option<Prefix>,
+    /// Only queries that went to this pool
+    #[arg(long)]
+    pub pool: Option<String>,
+    /// Only queries that this backend answered, or was last waited for
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    pub backend: Option<SocketAddr>,
+    /// Only queries that took longer, such as 100ms or 2s
+    #[arg(long, value_name = "TIME")]
+    pub slower_than: Option<Span>,
     /// Stop after this many queries
     #[arg(long, short = 'n', value_name = "N")]
     pub count: Option<std::num::NonZeroU64>,

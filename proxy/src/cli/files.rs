@@ -10,7 +10,7 @@ use super::Outcome;
 use super::arguments::Explain;
 use super::output::{self, Exit, Failure, Output, counted};
 use crate::control::{Checked, Offline, StateDir};
-use crate::explain::{Explainer, Question, parse_reply};
+use crate::explain::{Explainer, Question, address_asked, parse_reply};
 use crate::fleet::Trust;
 use crate::settings::Settings;
 use crate::tls::Certificates;
@@ -159,6 +159,7 @@ pub fn explain(
     Explain {
         query,
         to,
+        tenant,
         rules,
         reply,
     }: Explain,
@@ -166,6 +167,8 @@ pub fn explain(
     output: Output,
 ) -> Outcome {
     let snapshot = load_rules(&rules.unwrap_or_default(), config.load_if_named()?)?.snapshot;
+    let to = address_asked(&snapshot, to, tenant.as_deref())
+        .map_err(|error| Failure::bad_input(error.cause, error.fix))?;
     let question = Question::new(
         &snapshot,
         query.name,

@@ -1,5 +1,6 @@
 //! `namegate tail` and `namegate top`.
 
+use std::cmp::Reverse;
 use std::io::IsTerminal;
 
 use bytes::Bytes;
@@ -26,6 +27,14 @@ pub async fn tail(proxy: &Proxy, arguments: Tail) -> Outcome {
         ("suffix", arguments.name.map(|it| it.to_string())),
         ("outcome", arguments.outcome.map(|it| it.to_string())),
         ("reason", arguments.reason.map(|it| it.to_string())),
+        ("rcode", arguments.rcode.map(|it| it.0.to_string())),
+        ("client", arguments.client.map(|it| it.to_string())),
+        ("pool", arguments.pool),
+        ("backend", arguments.backend.map(|it| it.to_string())),
+        (
+            "slower_than",
+            arguments.slower_than.map(|it| it.to_string()),
+        ),
     ];
     let path = with_query("/v1/tail", &parameters);
     let mut response = proxy.client.open(Method::GET, &path, Bytes::new()).await?;
@@ -86,7 +95,7 @@ fn tail_lines(line: &TailLine) -> Vec<String> {
     let millis = line.micros as f64 / 1000.0;
     let result = format!("{rcode} ({}) {millis:.2} ms", line.reason);
     let text = format!("{time} {sender} {question} -> {result}");
-    lines.push(with_path(text, &line.rule, &line.pool));
+    lines.push(with_path(text, &line.rule, &line.pool, &line.backend));
     lines.extend(line.steps.iter().map(step_line));
     lines
 }
@@ -100,12 +109,18 @@ fn step_line(step: &TailStep) -> String {
         "    {}: {} {} -> {result}",
         step.cause, step.name, step.qtype
     );
-    with_path(text, &step.rule, &step.pool)
+    with_path(text, &step.rule, &step.pool, &step.backend)
 }
 
-fn with_path(text: String, rule: &Option<String>, pool: &Option<ConfigName>) -> String {
+fn with_path(
+    text: String,
+    rule: &Option<String>,
+    pool: &Option<ConfigName>,
+    backend: &Option<String>,
+) -> String {
     let pool = pool.as_ref().map(|pool| format!("pool {pool}"));
-    let path: Vec<String> = rule.iter().cloned().chain(pool).collect();
+    let backend = backend.as_ref().map(|name| format!("backend {name}"));
+    let path: Vec<String> = rule.iter().cloned().chain(pool).chain(backend).collect();
     format!("{text}  {}", path.join(", ")).trim_end().into()
 }
 
@@ -120,6 +135,7 @@ fn top_lines(report: &TopReport, status: &Status) -> Vec<String> {
         ("TENANT", &report.tenants),
         ("NAME", &report.names),
         ("CLIENT", &report.clients),
+        ("RESPONSE CODE", &report.rcodes),
         ("NOT ANSWERED", &report.failures),
     ] {
         lines.push(format!("\n{:>10} {:>6}  {title}", "A SECOND", "SHARE"));
@@ -130,9 +146,12 @@ fn top_lines(report: &TopReport, status: &Status) -> Vec<String> {
         }
     }
     lines.push(String::new());
-    // Not all may fit, so those in trouble come first.
+    // Not all may fit, so those in trouble come first, and then the busiest.
     let mut pools: Vec<_> = status.pools.iter().collect();
-    pools.sort_by_key(|pool| !pool.degraded && pool.state.is_ready());
+    pools.sort_by_key(|pool| {
+        let queries: u64 = pool.backends.iter().map(|it| it.traffic.queries).sum();
+        (!pool.degraded && pool.state.is_ready(), Reverse(queries))
+    });
     lines.extend(pools.into_iter().flat_map(pool_lines).take(POOL_ROWS));
     lines
 }

@@ -8,8 +8,9 @@ use namegate_sandbox::{HookKind, Step};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::status::health_lines;
 use crate::error::FixableError;
-use crate::explain::{Explanation, FollowUp};
+use crate::explain::{CacheState, CacheView, Explanation, FollowUp};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Exit {
@@ -193,6 +194,22 @@ pub fn follow_up_line(follow_up: &FollowUp) -> String {
     row("follow-up", text)
 }
 
+fn cache_text(cache: &CacheView) -> String {
+    let rcode = cache.rcode.as_deref().unwrap_or_default();
+    let seconds = cache.seconds.unwrap_or_default();
+    match cache.state {
+        CacheState::Fresh => format!("holds {rcode} for {seconds} s more"),
+        CacheState::Stale => {
+            format!(
+                "holds an expired {rcode}, which serves if the pool fails, for {seconds} s more"
+            )
+        }
+        CacheState::Failure => format!("remembers a failure for {seconds} s more"),
+        CacheState::Empty => "holds nothing for this question".into(),
+        CacheState::Off => "off for this pool".into(),
+    }
+}
+
 pub fn explanation_lines(it: &Explanation) -> Vec<String> {
     let mut lines = vec![row(
         "query",
@@ -250,6 +267,12 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
         let hooks = it.response_hooks.join(", ");
         let text = format!("{hooks} may change the reply; try one with --reply RECORD");
         lines.push(row("hooks", text));
+    }
+    if let Some(health) = &it.health {
+        lines.extend(health_lines("health", health));
+    }
+    if let Some(cache) = &it.cache {
+        lines.push(row("cache", cache_text(cache)));
     }
     lines.extend(it.reason.map(|reason| {
         row(

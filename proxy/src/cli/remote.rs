@@ -156,13 +156,14 @@ impl Proxy {
     pub async fn explain(
         &self,
         Explain {
-            query, to, reply, ..
+query, to, tenant, reply, ..
         }: Explain,
     ) -> Outcome {
         let parameters = [
             ("name", Some(query.name.to_string())),
             ("type", Some(type_text(query.qtype))),
-            ("to", Some(to.to_string())),
+            ("to", to.map(|to| to.to_string())),
+            ("tenant", tenant),
             ("from", query.from.map(|from| from.to_string())),
             ("transport", Some(query.transport.to_string())),
             ("reply", reply.records()),

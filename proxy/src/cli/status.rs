@@ -3,7 +3,7 @@
 use namegate_core::outliers::Fault;
 
 use super::output::{counted, row};
-use crate::api::{BackendStatus, FleetMember, PoolStatus, SetAside, Status};
+use crate::api::{BackendStatus, BackendTraffic, FleetMember, LastApply, PoolStatus, SetAside, Status};
 
 pub const HOW_TO_UNGATE: &str =
     "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";
@@ -34,6 +34,10 @@ pub fn status_lines(status: &Status) -> Vec<String> {
 }
 
 pub fn pool_lines(pool: &PoolStatus) -> Vec<String> {
+    health_lines("pool", pool)
+}
+
+pub fn health_lines(label: &str, pool: &PoolStatus) -> Vec<String> {
     let mut text = format!("{}: {}", pool.name, pool.state);
     if let Some(reason) = &pool.reason {
         text += &format!(": {reason}");
@@ -43,7 +47,7 @@ pub fn pool_lines(pool: &PoolStatus) -> Vec<String> {
     if !pool.required {
         text += " (not required)";
     }
-    let mut lines = vec![row("pool", text)];
+    let mut lines = vec![row(label, text)];
     lines.extend(pool.backends.iter().flat_map(backend_lines));
     lines
 }
@@ -51,7 +55,8 @@ pub fn pool_lines(pool: &PoolStatus) -> Vec<String> {
 fn backend_lines(backend: &BackendStatus) -> Vec<String> {
     let connections = counted(backend.connections as usize, "connection");
     let name = backend.egress.describe(backend.address);
-    let text = format!("  {name}  {}, {connections}", backend.state);
+    let traffic = traffic_text(&backend.traffic);
+    let text = format!("  {name}  {}, {connections}, {traffic}", backend.state);
     let mut lines = vec![row("", text)];
     if let Some(set_aside) = &backend.set_aside {
         lines[0] += &set_aside_text(set_aside);
@@ -60,6 +65,19 @@ fn backend_lines(backend: &BackendStatus) -> Vec<String> {
         lines.push(row("", format!("    {found}")));
     }
     lines
+}
+
+fn traffic_text(traffic: &BackendTraffic) -> String {
+    if traffic.queries == 0 {
+        return "no queries".into();
+    }
+    let rate = traffic.queries as f64 / traffic.seconds;
+    let failed = 100.0 * traffic.failures as f64 / traffic.queries as f64;
+    let latency = match traffic.mean_micros {
+        Some(micros) => format!("{:.1} ms", micros as f64 / 1000.0),
+        None => "no replies".into(),
+    };
+    format!("{rate:.1}/s, {failed:.1}% failed, {latency}")
 }
 
 fn set_aside_text(set_aside: &SetAside) -> String {
@@ -117,12 +135,22 @@ fn last_apply_lines(status: &Status) -> Vec<String> {
     let Some(last) = &status.last_apply else {
         return Vec::new();
     };
-    let mut text = format!("{} at {}, from {}", last.outcome, last.at, last.source);
+    let mut lines = apply_lines("last apply", last);
     if status.retrying {
-        text += "; retrying";
+        lines[0] += "; retrying";
     }
-    let mut lines = vec![row("last apply", text)];
-    for error in &last.errors {
+    if let Some(failed) = &status.failed_rule_set
+        && (&failed.at, &failed.source) != (&last.at, &last.source)
+    {
+        lines.extend(apply_lines("whole set", failed));
+    }
+    lines
+}
+
+fn apply_lines(label: &str, apply: &LastApply) -> Vec<String> {
+    let text = format!("{} at {}, from {}", apply.outcome, apply.at, apply.source);
+    let mut lines = vec![row(label, text)];
+    for error in &apply.errors {
         lines.extend(error.to_string().lines().map(|line| row("", line)));
     }
     lines

@@ -58,6 +58,7 @@ table! {
         pub log: Log,
         #[serde(default)]
         pub resolver: Resolver,
+        pub query_log: Option<QueryLog>,
         pub dnstap: Option<Dnstap> => read::dnstap,
         pub fleet: Option<Fleet> => fleet::read,
     }
@@ -202,7 +203,17 @@ table! {
 }
 
 table! {
-    /// Set one of `socket` and `file`.
+    #[derive(Clone, Debug, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct QueryLog as "[query_log]" in BaseDirectory {
+        /// Gets a line of JSON for each query of the tenants that set `log = true`.
+        pub file: PathBuf => required("\"queries.log\""),
+    }
+}
+
+table! {
+    /// Set one of `socket` and `file`. It gets every query of the tenants that set `log = true`, and
+    /// of the other queries those that `sample` and `tenants` choose.
     #[derive(Clone, Debug, JsonSchema)]
     #[serde(deny_unknown_fields)]
     pub struct Dnstap as "[dnstap]" in BaseDirectory {
@@ -214,6 +225,9 @@ table! {
         /// Default: all tenants, and queries that have none.
         #[serde(default)]
         pub tenants: Vec<String>,
+        /// Leave out all but the tenants that set `log = true`.
+        #[serde(default)]
+        pub only_logged: bool,
     }
 }
 

@@ -1,9 +1,10 @@
-//! What the proxy tells of itself: logs, live views and dnstap.
+//! What the proxy tells of itself: its log, logs of queries, and live views.
 
-pub mod dnstap;
+mod query_log;
 mod tail;
 mod tap;
 mod top;
+mod traffic;
 
 use std::io::IsTerminal;
 
@@ -12,9 +13,11 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+pub use self::query_log::{QueryLogs, WorkerLogs};
 pub use self::tail::{Tail, TailFilter};
 pub use self::tap::{Observer, Subscription, Tap};
 pub use self::top::Top;
+pub use self::traffic::Traffic;
 use crate::settings::{Log, LogFormat, LogLevel};
 
 /// Logs go to standard error from a thread of their own, so a reader that stalls costs lines, never

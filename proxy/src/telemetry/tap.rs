@@ -15,7 +15,6 @@ pub trait Observer: Send + Sync {
     fn observe(&self, event: &Event<'_>);
 }
 
-#[derive(Default)]
 pub struct Tap {
     count: AtomicUsize,
     observers: ArcSwap<Vec<Arc<dyn Observer>>>,
@@ -28,6 +27,14 @@ pub struct Subscription {
 }
 
 impl Tap {
+    /// With `is_always_observed`, the workers have a use for every query besides the live views.
+    pub fn new(is_always_observed: bool) -> Self {
+        Self {
+            count: AtomicUsize::new(is_always_observed.into()),
+            observers: ArcSwap::default(),
+        }
+    }
+
     pub fn is_observed(&self) -> bool {
         self.count.load(Relaxed) > 0
     }

@@ -8,6 +8,7 @@ use namegate_core::engine::Event;
 use namegate_core::name;
 use namegate_core::outcome::{Outcome, Reason};
 use namegate_core::rules::ConfigName;
+use namegate_core::wire::rcode_text;
 use parking_lot::Mutex;
 
 use super::Observer;
@@ -32,6 +33,7 @@ impl Top {
                 .clients
                 .rows(|(name, address)| format!("{address} in {}", tenant(name))),
             failures: counts.failures.rows(Reason::to_string),
+            rcodes: counts.rcodes.rows(|code| rcode_text(*code)),
         }
     }
 }
@@ -45,6 +47,9 @@ impl Observer for Top {
         counts.tenants.add(tenant.clone());
         counts.names.add(name);
         counts.clients.add((tenant, event.client.source.ip()));
+        if event.reply.is_some() {
+            counts.rcodes.add(event.rcode);
+        }
         if event.reason.outcome() != Outcome::Answered {
             counts.failures.add(event.reason);
         }
@@ -58,6 +63,7 @@ struct Counts {
     names: Busiest<Vec<u8>>,
     clients: Busiest<(Option<ConfigName>, IpAddr)>,
     failures: Busiest<Reason>,
+    rcodes: Busiest<u16>,
 }
 
 /// Counts in bounded memory. When it is full, the rarer half is forgotten, so the busiest keys

@@ -11,8 +11,8 @@ use tokio::task::spawn_local;
 
 use super::backend::{self, ConnectionSignal};
 use super::udp::{ReplyAddress, ReplyQueues};
-use super::{Worker, doq, stream};
-use crate::telemetry::Tap;
+use super::{Worker, WorkerContext, doq, stream};
+use crate::telemetry::{Tap, WorkerLogs};
 
 pub(super) enum ReplyTarget {
     Udp(ReplyAddress),
@@ -25,16 +25,22 @@ pub(super) enum ReplyTarget {
 pub(super) struct WorkerIo {
     worker: Weak<Worker>,
     tap: Arc<Tap>,
+    pub logs: WorkerLogs,
     udp_replies: Rc<ReplyQueues>,
     /// Each from [`Io::open`] until [`Io::close`].
     connections: SecondaryMap<ConnectionId, Rc<ConnectionSignal>>,
 }
 
 impl WorkerIo {
-    pub fn new(worker: Weak<Worker>, tap: Arc<Tap>, udp_replies: Rc<ReplyQueues>) -> Self {
+    pub fn new(
+        worker: Weak<Worker>,
+        context: &WorkerContext,
+        udp_replies: Rc<ReplyQueues>,
+    ) -> Self {
         Self {
             worker,
-            tap,
+            tap: context.tap.clone(),
+            logs: context.query_logs.for_worker(),
             udp_replies,
             connections: SecondaryMap::new(),
         }
@@ -81,5 +87,6 @@ impl Io for WorkerIo {
 
     fn observe(&mut self, event: &Event<'_>) {
         self.tap.observe(event);
+        self.logs.observe(event);
     }
 }

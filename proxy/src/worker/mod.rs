@@ -51,7 +51,7 @@ use crate::budget::Budget;
 use crate::clock;
 use crate::settings::Limits;
 use crate::sockets::Listener;
-use crate::telemetry::Tap;
+use crate::telemetry::{QueryLogs, Tap};
 
 const READ_BUFFER_BYTES: usize = 64 << 10;
 /// How often a drain looks whether the last UDP queries have ended.
@@ -64,6 +64,7 @@ pub struct WorkerContext {
     pub budget: Budget,
     pub permits: Arc<Permits>,
     pub tap: Arc<Tap>,
+    pub query_logs: Arc<QueryLogs>,
     /// Shared, so that a session ticket from one worker is good with all.
     pub tls_configs: HashMap<Transport, Arc<rustls::ServerConfig>>,
     /// To hand DoQ connections to one another.
@@ -119,7 +120,7 @@ impl Worker {
         let policies = Runner::new(context.budget.policies, clock::FOR_POLICIES);
         let udp_replies = Rc::new(ReplyQueues::new(handle.listeners.clone()));
         Rc::new_cyclic(|worker| {
-            let io = WorkerIo::new(worker.clone(), context.tap.clone(), udp_replies.clone());
+            let io = WorkerIo::new(worker.clone(), &context, udp_replies.clone());
             let stats = handle.stats.clone();
             let engine = Engine::new(io, policies, worker_index, stats, rand::random());
             Self {
@@ -242,6 +243,7 @@ impl Worker {
             }
         };
         let _ = timeout(limit, finished).await;
+        self.engine.borrow().io().logs.flush();
         let _ = done.send(());
     }
 }

@@ -81,6 +81,17 @@ impl Hit {
     }
 }
 
+/// What an entry holds, for `explain`.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Held {
+    /// It has `left` to live.
+    Fresh { rcode: u16, left: Duration },
+    /// It serves only if the pool fails, and for no longer than `left`.
+    Stale { rcode: u16, left: Duration },
+    /// The last fetch failed, and no other starts for `left`.
+    Failure { left: Duration },
+}
+
 pub enum FetchResult {
     Answer(Stored),
     /// A true answer that may not be kept. It still replaces what was there.
@@ -145,6 +156,26 @@ impl Cache {
         let mut entries = self.entries();
         let answer = entries.map.get(key)?.usable(request)?;
         Some(answer.write(out, request.now))
+    }
+
+    /// Changes nothing, not even which entry is evicted next.
+    pub fn peek(&self, key: &[u8], request: &Request) -> Option<Held> {
+        let now = request.now;
+        let entries = self.charged.get()?.entries.lock();
+        let entry = entries.map.peek(key)?;
+        let Some(answer) = entry.usable(request) else {
+            let failure = entry.failure.filter(|failure| now < failure.until)?;
+            let left = failure.until - now;
+            return Some(Held::Failure { left });
+        };
+        let rcode = answer.rcode();
+        Some(if now < answer.expires() {
+            let left = answer.expires() - now;
+            Held::Fresh { rcode, left }
+        } else {
+            let left = answer.expires() + request.stale_for - now;
+            Held::Stale { rcode, left }
+        })
     }
 
     /// Ends a fetch. If its entry was flushed meanwhile, its result is from before the flush and is

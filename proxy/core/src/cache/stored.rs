@@ -76,6 +76,10 @@ impl Stored {
         self.message.len() + 2 * (self.ttl_offsets.len() + self.addresses.len())
     }
 
+    pub(super) fn rcode(&self) -> u16 {
+        get_u16(&self.message, 2) & flag::RCODE
+    }
+
     pub(super) fn expires(&self) -> Time {
         self.stored_at + Duration::from_secs(self.ttl.into())
     }

@@ -3,14 +3,32 @@
 use std::time::Duration;
 
 use super::query::QueryContext;
-use crate::cache::{Cache, FetchLock, FetchResult, Hit, Key, Lookup, Request};
+use crate::cache::{Cache, FetchLock, FetchResult, Held, Hit, Key, Lookup, Request};
+use crate::client::Client;
+use crate::ids::{PoolSlot, TenantSlot};
 use crate::net::address_bits;
 use crate::rules::Identity;
 use crate::snapshot::Snapshot;
 use crate::time::Time;
 use crate::upstream::{header_addresses, outbound};
 use crate::wire::edns::Subnet;
-use crate::wire::{Response, flag, get_u16};
+use crate::wire::{MessageRef, Response, flag, get_u16};
+
+/// What the cache holds for a query that `tenant` sends to `pool`.
+pub fn peek_cache(
+    snapshot: &Snapshot,
+    query: MessageRef<'_>,
+    client: &Client,
+    tenant: TenantSlot,
+    pool: PoolSlot,
+    now: Time,
+) -> Option<Held> {
+    let mut context = QueryContext::new(query, client, now);
+    context.matched.tenant = Some(tenant);
+    context.pool = Some(pool);
+    let entry = CacheEntry::of(snapshot, &context, now)?;
+    entry.cache.peek(&entry.key, &entry.request)
+}
 
 /// One query's entry in its tenant's cache, which need not exist yet.
 pub(super) struct CacheEntry<'a> {

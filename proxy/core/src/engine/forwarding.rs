@@ -12,6 +12,7 @@ use super::io::{ConnectionId, Io};
 use super::loop_guard::LoopCheck;
 use super::query::{QueryContext, QueryId, ReplyTo};
 use crate::outcome::Reason;
+use crate::pipeline::LocalResponse;
 use crate::policy::Policies;
 use crate::rules::BackendTransport;
 use crate::snapshot::Snapshot;
@@ -54,8 +55,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
         };
         for &id in &lost.queries {
             // Ending one may start a follow-up, to which another has to give way.
-            if self.in_flight.get(id).is_none() {
+            let Some(query) = self.in_flight.get(id) else {
                 continue;
+            };
+            if !query.is_probe() {
+                let backend = self.connections.backend(lost.backend);
+                backend.stats().count_unanswered();
             }
             if lost.was_reached {
                 self.retry_after_close(id, lost.backend, now);
@@ -273,6 +278,11 @@ impl<I: Io, P: Policies> Engine<I, P> {
         if let Some(error) = self.in_flight[id].take_held_error() {
             return self.end_with_reply(id, error, 0, now);
         }
+        let last = self.connections.last_backend(id);
+        let failure = LocalResponse {
+            backend: last.map(|(backend, _)| self.connections.backend(backend).serial()),
+            ..reason.into()
+        };
         let mut query = self.remove(id);
         let reply_to = query.take_reply_to();
         let context = query.context();
@@ -286,7 +296,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         }
         match self.fail_fetch(&context, role, reason, now) {
             Some((hit, cached)) => self.relay(&context, reply_to, cached, hit.reason(), now),
-            None => self.respond_locally(&context, reply_to, reason.into(), now),
+            None => self.respond_locally(&context, reply_to, failure, now),
         }
     }
 

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use crate::client::Client;
 use crate::follow_up::Step;
-use crate::ids::PoolSlot;
+use crate::ids::{BackendSerial, PoolSlot};
 use crate::outcome::Reason;
 use crate::pipeline::MatchResult;
-use crate::snapshot::{Backend, CompiledTenant, Snapshot};
+use crate::snapshot::{Backend, CompiledPool, CompiledTenant, Snapshot};
 use crate::wire::MessageRef;
 
 slotmap::new_key_type! {
@@ -32,7 +32,8 @@ pub trait Io {
 
     fn close(&mut self, connection: ConnectionId, mode: CloseMode);
 
-    /// Whether anything wants [`Io::observe`] called.
+    /// Whether anything wants [`Io::observe`] called for every query. It is always called for a
+    /// tenant that sets `log`.
     fn is_observed(&self) -> bool;
 
     fn observe(&mut self, event: &Event<'_>);
@@ -62,6 +63,8 @@ pub struct Event<'a> {
     pub rcode: u16,
     pub matched: MatchResult,
     pub pool: Option<PoolSlot>,
+    /// The backend that replied, or that was last waited for.
+    pub backend: Option<BackendSerial>,
     /// Every step, from the client's own query on, if there was a follow-up. Otherwise empty.
     pub steps: &'a [Step],
     pub took: Duration,
@@ -70,6 +73,14 @@ pub struct Event<'a> {
 impl Event<'_> {
     pub fn tenant(&self) -> Option<&CompiledTenant> {
         self.matched.tenant.map(|slot| &self.snapshot.tenants[slot])
+    }
+
+    pub fn pool(&self) -> Option<&CompiledPool> {
+        self.pool.map(|slot| &self.snapshot.pools[slot])
+    }
+
+    pub fn backend(&self) -> Option<&Backend> {
+        self.snapshot.backend(self.backend?)
     }
 
     /// The policy or route that decided it.

@@ -30,6 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::balancer::Balancer;
+pub use self::cache_entry::peek_cache;
 use self::coalescer::Coalescer;
 pub use self::connections::WorkerIndex;
 use self::connections::{ConnectionPool, Displaced};

@@ -13,7 +13,7 @@ use crate::outliers::Fault;
 use crate::policy::Policies;
 use crate::stats::Retry;
 use crate::time::Time;
-use crate::wire::{MessageRef, Outbound, Response, edns, flag, rcode};
+use crate::wire::{MessageRef, Outbound, Response, edns, flag, get_u16, rcode};
 
 impl<I: Io, P: Policies> Engine<I, P> {
     /// Takes bytes from a stream. Gives whether more replies are expected on it.
@@ -40,6 +40,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             return;
         };
         let Some(id) = arrival.query else {
+            // A slow backend's replies often come after another's, and must still show.
+            let stats = self.connections.backend(arrival.backend).stats();
+            stats.count_response(get_u16(message, 2) & flag::RCODE, arrival.nanos(now));
             return self.connections.accept(&arrival, now);
         };
         let query = &self.in_flight[id];
@@ -57,13 +60,19 @@ impl<I: Io, P: Policies> Engine<I, P> {
             self.connections.accept(&arrival, now);
             return self.retry_over_stream(id, &arrival, now);
         }
-        let Some(response) = self
-            .writer
-            .read(&reply, query.context().response_builder(), &edits)
+        let Some(mut response) =
+            self.writer
+                .read(&reply, query.context().response_builder(), &edits)
         else {
             return self.stats.discarded_replies.add(1);
         };
         self.connections.accept(&arrival, now);
+        let backend = self.connections.backend(arrival.backend);
+        response.backend = Some(backend.serial());
+        if !query.is_probe() {
+            let stats = backend.stats();
+            stats.count_response(response.rcode, arrival.nanos(now));
+        }
 
         if !rcode::is_answer(response.rcode) {
             // RFC 6891 §7: this is how a server says that it does not know EDNS.

@@ -9,6 +9,7 @@ use super::io::{Event, Io};
 use super::query::{QueryContext, ReplyTo};
 use crate::annotations::Annotations;
 use crate::follow_up::{Reply, Step, may_need_follow_up};
+use crate::ids::BackendSerial;
 use crate::outcome::{Outcome, Reason};
 use crate::pipeline::{HookResult, LocalResponse, Pipeline, Start};
 use crate::policy::Policies;
@@ -23,6 +24,7 @@ struct Ending<'a> {
     message: &'a [u8],
     reason: Reason,
     rcode: u16,
+    backend: Option<BackendSerial>,
     steps: &'a [Step],
     at: Time,
 }
@@ -96,9 +98,16 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 .writer
                 .truncate_every_other(local, context.client.transport),
         };
+        if let Some(pool) = context.pool
+            && (local.reason.is_pool_failure() || local.reason == Reason::ForwardingLoop)
+            && !self.snapshot.pools[pool].config.required
+        {
+            self.stats.optional_pool_failures.add(1);
+        }
         let ending = Ending {
             reason: local.reason,
             rcode: local.rcode,
+            backend: local.backend,
             message: self.writer.finish_local(&local, context.response_builder()),
             steps,
             at: now,
@@ -194,6 +203,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let ending = Ending {
             reason,
             rcode: response.rcode,
+            backend: response.backend,
             message: self
                 .writer
                 .finish(response, reason, context.response_builder()),
@@ -231,12 +241,20 @@ fn deliver<I: Io>(
     if ending.rcode == SERVFAIL && reason.outcome() == Outcome::Answered {
         stats.relayed_failures.add(1);
     }
-    if let Some(slot) = context.matched.tenant
-        && snapshot.tenants[slot].has_metrics
-    {
-        snapshot.tenants[slot].state.queries[reason.outcome() as usize].fetch_add(1, Relaxed);
+    if reply.is_some() {
+        stats.count_response(ending.rcode);
     }
-    if io.is_observed() {
+    let mut is_logged = false;
+    if let Some(slot) = context.matched.tenant
+        && snapshot.tenants[slot].has_metrics_or_log
+    {
+        let tenant = &snapshot.tenants[slot];
+        if tenant.config.metrics {
+            tenant.state.queries[reason.outcome() as usize].fetch_add(1, Relaxed);
+        }
+        is_logged = tenant.config.log;
+    }
+    if is_logged || io.is_observed() {
         io.observe(&Event {
             snapshot,
             client: context.client,
@@ -246,6 +264,7 @@ fn deliver<I: Io>(
             rcode: ending.rcode,
             matched: context.matched,
             pool: context.pool,
+            backend: ending.backend,
             steps: if ending.steps.len() > 1 {
                 ending.steps
             } else {

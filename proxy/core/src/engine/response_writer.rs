@@ -25,6 +25,7 @@ impl ResponseWriter {
         response.message.clear();
         response.options.clear();
         response.signed = None;
+        response.backend = None;
         response
     }
 
@@ -70,6 +71,7 @@ impl ResponseWriter {
             options,
             rcode,
             signed,
+            ..
         } = &mut self.spare;
         if let Some(signed) = signed
             && signed.len() <= builder.size_limit()

@@ -75,6 +75,7 @@ pub(super) fn join(
             options,
             rcode: joined.rcode,
             signed: None,
+            backend: last.backend(),
         },
         reason,
     ))

@@ -17,7 +17,7 @@ pub use self::aliases::may_need_follow_up;
 use self::lookup::{Lookup, Waiting};
 use crate::annotations::Annotations;
 use crate::client::Client;
-use crate::ids::PoolSlot;
+use crate::ids::{BackendSerial, PoolSlot};
 use crate::name::Name;
 use crate::outcome::{Outcome, Reason};
 use crate::pipeline::{
@@ -71,6 +71,13 @@ impl Reply {
         }
     }
 
+    fn backend(&self) -> Option<BackendSerial> {
+        match self {
+            Self::Relayed(response, _) => response.backend,
+            Self::Local(local) => local.backend,
+        }
+    }
+
     /// Without an OPT. A refusal or a failure may have none.
     fn message(&self) -> Option<&[u8]> {
         match self {
@@ -101,6 +108,8 @@ pub struct Step {
     pub matched: MatchResult,
     /// The pool that it was sent to, if any.
     pub pool: Option<PoolSlot>,
+    /// The backend that replied, or that was last waited for.
+    pub backend: Option<BackendSerial>,
     /// How it ended, and its response code. Absent while it has not.
     pub result: Option<(Reason, u16)>,
 }
@@ -402,6 +411,7 @@ impl Request {
     }
 
     fn end_step(&mut self, env: &mut Env<'_, impl Policies>, reply: Reply) -> Next {
+        self.step_mut().backend = reply.backend();
         let reply = self.lookup_mut().prefer_follow_up_error(reply);
         self.step_mut().result = Some((reply.reason(), reply.rcode()));
         match reply {
@@ -504,6 +514,7 @@ impl Step {
             cause,
             matched: MatchResult::default(),
             pool: None,
+            backend: None,
             result: None,
         }
     }

@@ -9,7 +9,7 @@ pub use self::validate::{Invalid, validate};
 use crate::annotations::Annotations;
 use crate::client::Client;
 use crate::history::History;
-use crate::ids::{PoolSlot, TenantSlot};
+use crate::ids::{BackendSerial, PoolSlot, TenantSlot};
 use crate::name::MAX_NAME;
 use crate::outcome::Reason;
 use crate::policy::Policies;
@@ -30,6 +30,8 @@ pub struct LocalResponse {
     pub message: Option<Vec<u8>>,
     /// The EDNS options that policies have set.
     pub options: Vec<u8>,
+    /// The backend that was last waited for in vain.
+    pub backend: Option<BackendSerial>,
 }
 
 impl From<Reason> for LocalResponse {
@@ -40,6 +42,7 @@ impl From<Reason> for LocalResponse {
             text: None,
             message: None,
             options: Vec::new(),
+            backend: None,
         }
     }
 }

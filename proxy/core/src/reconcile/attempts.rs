@@ -22,6 +22,10 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
             ..
         } = request;
         let name = change.name();
+        let options = &Options {
+            keep_version: matches!(change, Change::Tenant { .. } | Change::Patch(_)),
+            ..*options
+        };
         let active = self.controller.snapshot();
         let met = request.precondition.check(active, change.tenant());
         let report = match (self.job_for(request), met) {

@@ -76,7 +76,7 @@ impl<D: Disk, R: Runtime, E: Environment> Reconciler<D, R, E> {
             report,
         });
         let at = self.environment.wall_time();
-        self.attempts.record(source, report, at);
+        self.attempts.record(source, options, report, at);
     }
 
     pub(super) fn record_gate(&mut self, tenant: &str, action: GateAction, author: &Author) {

@@ -4,13 +4,17 @@ use std::time::SystemTime;
 
 use crate::diagnostic::{Diagnostic, printable};
 use crate::keyword::Keyword;
-use crate::state::{ApplyOutcome, Gate, Report};
+use crate::state::{ApplyOutcome, Gate, Options, Report};
 
 pub(super) const MAX_LISTED_GATES: usize = 1000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     pub last_apply: Option<LastAttempt>,
+    /// The last whole rule set, if it failed. Changes to some tenants neither set nor clear this.
+    pub failed_rule_set: Option<LastAttempt>,
+    /// How many attempts to change only some tenants or pools failed.
+    pub failed_patches: u64,
     /// When the rules last changed.
     pub applied_at: Option<SystemTime>,
     /// How many attempts ended in each [`ApplyOutcome`].
@@ -33,7 +37,13 @@ pub struct LastAttempt {
 }
 
 impl Summary {
-    pub(super) fn record(&mut self, source: &str, report: &Report, at: SystemTime) {
+    pub(super) fn record(
+        &mut self,
+        source: &str,
+        options: Options,
+        report: &Report,
+        at: SystemTime,
+    ) {
         self.outcomes[report.outcome as usize] += 1;
         if report.outcome == ApplyOutcome::Applied {
             self.applied_at = Some(at);
@@ -44,5 +54,12 @@ impl Summary {
             outcome: report.outcome,
             errors: report.errors.clone(),
         });
+        let has_failed = !report.outcome.is_success();
+        // Only a change to some tenants or pools keeps the version.
+        if options.keep_version {
+            self.failed_patches += u64::from(has_failed);
+        } else {
+            self.failed_rule_set = self.last_apply.clone().filter(|_| has_failed);
+        }
     }
 }

@@ -38,6 +38,9 @@ crate::table! {
         /// Whether it gets series of its own in `/metrics`.
         #[serde(default, skip_serializing_if = "is_default")]
         pub metrics: bool,
+        /// Whether its queries are written to the node's query log, and to dnstap.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub log: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         pub follow_cnames: FollowCnames,
         /// The longest zone that holds a name decides. A prefix stands for its reverse zones.

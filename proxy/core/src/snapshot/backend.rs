@@ -11,6 +11,7 @@ use crate::digest::Digest;
 use crate::ids::BackendSerial;
 use crate::keyword::Keyword;
 use crate::rules::{BackendTransport, Egress};
+use crate::stats::{BackendStats, BackendTotals};
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct BackendKey {
@@ -54,6 +55,8 @@ pub struct Backend {
     pub trust: Option<Opaque>,
     liveness: AtomicU8,
     egress_error: Mutex<Option<String>>,
+    /// One for each worker, which writes it without this lock.
+    stats: Mutex<Vec<Arc<BackendStats>>>,
     /// On a cache line of its own, since queries read the fields above while other workers open
     /// connections.
     connections: Connections,
@@ -83,6 +86,7 @@ impl Backend {
             trust,
             liveness: AtomicU8::new(Liveness::Unknown as u8),
             egress_error: Mutex::default(),
+            stats: Mutex::default(),
             connections: Connections::default(),
         }
     }
@@ -104,6 +108,22 @@ impl Backend {
 
     pub fn set_egress_error(&self, error: Option<String>) {
         *self.egress_error.lock() = error;
+    }
+
+    /// What all workers have counted.
+    pub fn totals(&self) -> BackendTotals {
+        let mut totals = BackendTotals::default();
+        for stats in self.stats.lock().iter() {
+            totals += stats.read();
+        }
+        totals
+    }
+
+    /// Gives one more worker counters of its own.
+    pub(crate) fn new_stats(&self) -> Arc<BackendStats> {
+        let stats = Arc::<BackendStats>::default();
+        self.stats.lock().push(stats.clone());
+        stats
     }
 
     pub fn open_connections(&self) -> u32 {

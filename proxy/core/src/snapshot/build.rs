@@ -274,7 +274,7 @@ impl Builder<'_> {
             grants: grants.into(),
             routes: RouteTable::new(config, slot_of),
             limits: config.limits.clone(),
-            has_metrics: config.metrics,
+            has_metrics_or_log: config.metrics || config.log,
             clients: config.clients.clone(),
             config: config.clone(),
         })

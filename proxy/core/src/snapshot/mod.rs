@@ -34,7 +34,7 @@ use crate::blocks::{Blocks, TenantBlocks};
 use crate::cache::{Cache, CacheMemory};
 use crate::client::Client;
 use crate::digest::Digest;
-use crate::ids::{CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
+use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
 use crate::keyword::Keyword;
 use crate::limits::{Counters, RateLimiter};
 use crate::name::Name;
@@ -102,6 +102,11 @@ impl Snapshot {
         self.tenants
             .get(self.addresses.get(destination)?)
             .map(|tenant| &**tenant)
+    }
+
+    pub fn backend(&self, serial: BackendSerial) -> Option<&Backend> {
+        let found = (self.backends).binary_search_by_key(&serial, |it| it.backend.serial);
+        Some(&self.backends[found.ok()?].backend)
     }
 
     /// Each once.
@@ -179,7 +184,7 @@ pub struct CompiledTenant {
     pub config: Arc<Tenant>,
     /// Copies of what every query needs from `config`, which saves it three cache misses.
     pub limits: Limits,
-    pub has_metrics: bool,
+    pub has_metrics_or_log: bool,
     clients: Arc<[Prefix]>,
     /// The platform policies that select it, then its own.
     pub chain: SmallVec<[Arc<CompiledPolicy>; 2]>,

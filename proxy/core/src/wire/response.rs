@@ -7,6 +7,7 @@ use super::{
     rtype, set_u16,
 };
 use crate::client::Transport;
+use crate::ids::BackendSerial;
 
 /// RFC 8467 §4.1.
 const PADDING_BLOCK: usize = 468;
@@ -28,6 +29,8 @@ pub struct Response {
     pub rcode: u16,
     /// The reply as it came, for a client that checks its signature.
     pub signed: Option<Box<[u8]>>,
+    /// Who gave it, unless the cache did.
+    pub backend: Option<BackendSerial>,
 }
 
 impl Response {

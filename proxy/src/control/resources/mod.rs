@@ -21,6 +21,7 @@ const MAX_REPORTED: usize = 200;
 pub(super) struct ResourceLoader {
     modules: ModuleCache,
     pools: PoolLoader,
+    lacks_query_log: bool,
 }
 
 impl ResourceLoader {
@@ -28,6 +29,8 @@ impl ResourceLoader {
     pub fn new(modules: ModuleCache, settings: Option<Arc<Settings>>) -> Self {
         Self {
             modules,
+            lacks_query_log: (settings.as_ref())
+                .is_some_and(|it| it.query_log.is_none() && it.dnstap.is_none()),
             pools: PoolLoader::new(settings),
         }
     }
@@ -58,6 +61,14 @@ impl ResourceLoader {
             files,
             prepared: Prepared::default(),
         };
+        if self.lacks_query_log
+            && let Some((name, _)) = rules.tenants.iter().find(|(_, tenant)| tenant.log)
+        {
+            load.warn(&format!(
+                "tenant {name:?} sets `log`, but nothing is logged; fix: add [query_log] or \
+                 [dnstap] to the settings"
+            ));
+        }
         self.pools.load_all(&mut load);
         policies::load_all(&mut self.modules, &mut load, keep_going)?;
         Ok(load.prepared)

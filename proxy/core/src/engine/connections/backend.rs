@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use super::WorkerIndex;
 use crate::engine::io::ConnectionId;
-use crate::ids::TenantSerial;
+use crate::ids::{BackendSerial, TenantSerial};
 use crate::shares::Holdings;
 use crate::snapshot::{Backend, CompiledBackend, Liveness};
+use crate::stats::BackendStats;
 use crate::time::Time;
 
 /// How long a failed query counts against a backend. This acts well before a health check would.
@@ -29,6 +30,7 @@ pub(in crate::engine) enum FailedSend {
 
 pub(in crate::engine) struct BackendState {
     backend: Arc<Backend>,
+    stats: Arc<BackendStats>,
     /// For all workers together.
     max_connections: u32,
     worker: WorkerIndex,
@@ -53,6 +55,7 @@ impl BackendState {
     pub(super) fn new(compiled: &CompiledBackend, worker: WorkerIndex) -> Self {
         Self {
             backend: compiled.backend.clone(),
+            stats: compiled.backend.new_stats(),
             max_connections: compiled.max_connections,
             worker,
             connections: Vec::new(),
@@ -65,6 +68,14 @@ impl BackendState {
             has_failed_a_query: false,
             reorders: false,
         }
+    }
+
+    pub fn serial(&self) -> BackendSerial {
+        self.backend.serial
+    }
+
+    pub fn stats(&self) -> &BackendStats {
+        &self.stats
     }
 
     pub fn liveness(&self) -> Liveness {

@@ -84,6 +84,12 @@ impl Arrival {
     pub fn sent_at(&self) -> Time {
         self.attempt.sent_at
     }
+
+    /// How long the backend took.
+    #[inline]
+    pub fn nanos(&self, now: Time) -> u64 {
+        now.0.saturating_sub(self.attempt.sent_at.0)
+    }
 }
 
 /// A connection that failed, or that the backend closed.
@@ -347,10 +353,18 @@ impl ConnectionPool {
         timeout: Duration,
         now: Time,
     ) -> bool {
+        // A send from a moment ago proves nothing.
+        let is_last_recent = now - self.sends[query].last_sent_at() < timeout / 8;
+        if !is_last_recent
+            && failed == FailedSend::Query
+            && let Some(id) = self.sends[query].mark_last_overdue()
+        {
+            let backend = &self.backends[self.connections[id].backend()];
+            backend.stats().count_unanswered();
+        }
         let sends = &self.sends[query];
         let mut judged = sends.connections();
-        // A send from a moment ago proves nothing.
-        if now - sends.last_sent_at() < timeout / 8 {
+        if is_last_recent {
             judged = judged.split_last().map_or(&[], |(_, earlier)| earlier);
         }
         let lately = now.saturating_sub(timeout / 4);

@@ -21,6 +21,8 @@ pub(in crate::engine) struct Sends {
     last_sent_at: Time,
     /// Its place among the queries of the connection that it was last sent on.
     last_sequence: u32,
+    /// Whether the last send has been counted as unanswered.
+    is_last_overdue: bool,
 }
 
 impl Sends {
@@ -76,6 +78,15 @@ impl Sends {
         self.count += 1;
         self.last_sent_at = now;
         self.last_sequence = sequence;
+        self.is_last_overdue = false;
+    }
+
+    /// Gives the connection of the last send, if that is open and was not marked before.
+    pub(super) fn mark_last_overdue(&mut self) -> Option<ConnectionId> {
+        let (connection, sent_at) = *self.connections.last()?;
+        let is_news = sent_at == self.last_sent_at && !self.is_last_overdue;
+        self.is_last_overdue = true;
+        is_news.then_some(connection)
     }
 
     /// For a send that failed through no fault of the query's.

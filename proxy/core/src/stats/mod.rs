@@ -1,10 +1,13 @@
 //! Counters: each worker's, which only it writes and a scrape adds up, and each policy's.
 
+mod backend;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+pub use self::backend::{BACKEND_BUCKETS_MICROS, BackendRcode, BackendStats, BackendTotals};
 use crate::client::Transport;
 use crate::keyword::Keyword;
 use crate::outcome::Reason;
@@ -14,6 +17,9 @@ pub const LATENCY_BUCKETS_MICROS: [u64; 14] = [
     100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
     2_500_000,
 ];
+
+/// Response codes below this have a counter each, and all others share one more.
+pub const COUNTED_RCODES: usize = 17;
 
 /// Has one writer, so it needs no locked instruction.
 #[derive(Debug, Default)]
@@ -86,6 +92,10 @@ pub struct Stats {
     pub latency: [Latency; Transport::ALL.len()],
     /// Queries that count as answered, though the answer is SERVFAIL.
     pub relayed_failures: Counter,
+    /// By the code that the client got.
+    pub responses: [Counter; COUNTED_RCODES + 1],
+    /// The queries that failed because a pool with `required = false` did.
+    pub optional_pool_failures: Counter,
     pub in_flight: Counter,
     pub backend_queries: Counter,
     pub discarded_replies: Counter,
@@ -102,6 +112,10 @@ impl Stats {
 
     pub fn count_retry(&self, why: Retry) {
         self.retries[why as usize].add(1);
+    }
+
+    pub fn count_response(&self, rcode: u16) {
+        self.responses[usize::from(rcode).min(COUNTED_RCODES)].add(1);
     }
 
     pub fn count_query(&self, transport: Transport, reason: Reason, took: Duration) {

@@ -1,15 +1,10 @@
-//! Logs queries and their replies as dnstap, in Frame Streams, to a socket or a file.
-//!
-//! Workers hand entries to one writer thread through a bounded queue. A slow reader costs counted
-//! entries, never queries.
+//! Queries and their replies as dnstap, in Frame Streams, to a socket or a file.
 
 use std::fs::OpenOptions;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
 use namegate_core::client::Transport;
@@ -17,12 +12,10 @@ use namegate_core::engine::Event;
 use namegate_core::wire::edns;
 use prost::Message as _;
 
-use super::Observer;
-use crate::settings;
+use super::writer::{Destination, Stream};
+use crate::settings::Dnstap;
 
-const QUEUE_ENTRIES: usize = 8192;
-const QUEUE_BYTES: u64 = 16 << 20;
-const RECONNECT: Duration = Duration::from_secs(1);
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
 const CONTENT_TYPE: &[u8] = b"protobuf:dnstap.Dnstap";
 
 /// Frame Streams control frames.
@@ -97,76 +90,16 @@ fn protocol_of(transport: Transport) -> i32 {
     known.expect("every transport has one").1
 }
 
-enum Item {
-    /// A query's frames.
-    Frames(Vec<u8>),
-    Stop(mpsc::Sender<()>),
+/// Whether the settings ask for this query, whatever its tenant's rules say.
+pub(super) fn is_chosen(settings: &Dnstap, event: &Event<'_>) -> bool {
+    let is_listed = settings.tenants.is_empty()
+        || (event.tenant())
+            .is_some_and(|tenant| settings.tenants.iter().any(|name| **name == *tenant.name));
+    !settings.only_logged && is_listed && fastrand::u32(..settings.sample.0) == 0
 }
 
-#[derive(Default)]
-pub struct Counts {
-    pub written: AtomicU64,
-    pub dropped: AtomicU64,
-    queued_bytes: AtomicU64,
-}
-
-pub struct Dnstap {
-    settings: settings::Dnstap,
-    queue: mpsc::SyncSender<Item>,
-    pub counts: Arc<Counts>,
-}
-
-impl Dnstap {
-    pub fn start(settings: settings::Dnstap) -> io::Result<Self> {
-        let (queue, items) = mpsc::sync_channel(QUEUE_ENTRIES);
-        let counts = Arc::<Counts>::default();
-        let writer = {
-            let settings = settings.clone();
-            let counts = counts.clone();
-            move || write_until_stopped(&settings, &items, &counts)
-        };
-        std::thread::Builder::new()
-            .name("dnstap".into())
-            .spawn(writer)?;
-        Ok(Self {
-            settings,
-            queue,
-            counts,
-        })
-    }
-
-    /// Writes out what is queued, if the reader takes it promptly.
-    pub fn stop(&self) {
-        let (done, stopped) = mpsc::channel();
-        if self.queue.try_send(Item::Stop(done)).is_ok() {
-            let _ = stopped.recv_timeout(Duration::from_millis(300));
-        }
-    }
-}
-
-impl Observer for Dnstap {
-    fn observe(&self, event: &Event<'_>) {
-        let settings::Dnstap {
-            tenants, sample, ..
-        } = &self.settings;
-        let is_chosen = tenants.is_empty()
-            || event
-                .tenant()
-                .is_some_and(|tenant| tenants.iter().any(|name| **name == *tenant.name));
-        if !is_chosen || fastrand::u32(..sample.0) != 0 {
-            return;
-        }
-        let frames = encode(event);
-        let size = frames.len() as u64;
-        let has_room = self.counts.queued_bytes.fetch_add(size, Relaxed) < QUEUE_BYTES;
-        if !has_room || self.queue.try_send(Item::Frames(frames)).is_err() {
-            self.counts.queued_bytes.fetch_sub(size, Relaxed);
-            self.counts.dropped.fetch_add(1, Relaxed);
-        }
-    }
-}
-
-fn encode(event: &Event<'_>) -> Vec<u8> {
+/// Appends the frames of a query and its reply.
+pub(super) fn encode(event: &Event<'_>, frames: &mut Vec<u8>) {
     let source = event.client.source;
     let destination = event.client.destination;
     let is_v4 = source.is_ipv4() && destination.is_ipv4();
@@ -202,7 +135,6 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
         reply_nanos: Some(replied_at.subsec_nanos()),
         ..common
     });
-    let mut frames = Vec::with_capacity(512);
     for message in [query].into_iter().chain(reply) {
         let entry = Entry {
             version: Some(concat!("namegate ", env!("CARGO_PKG_VERSION")).into()),
@@ -211,9 +143,8 @@ fn encode(event: &Event<'_>) -> Vec<u8> {
             kind: 1,
         };
         frames.extend_from_slice(&(entry.encoded_len() as u32).to_be_bytes());
-        entry.encode(&mut frames).expect("a vector has room");
+        entry.encode(frames).expect("a vector has room");
     }
-    frames
 }
 
 /// The query as it came, except that a client's copy of a tenant EDNS option is blanked: it could
@@ -249,17 +180,28 @@ fn control_frame(kind: u32) -> Vec<u8> {
     .concat()
 }
 
-fn open(settings: &settings::Dnstap) -> io::Result<Box<dyn Write>> {
-    let Some(path) = &settings.socket else {
-        return open_file(
-            settings
-                .file
-                .as_deref()
-                .expect("settings name a socket or a file"),
-        );
-    };
+impl Destination for Dnstap {
+    const NAME: &str = "dnstap";
+    const QUEUE_BYTES: usize = 2 << 20;
+
+    fn open(&self) -> io::Result<Stream> {
+        let mut stream = match (&self.socket, &self.file) {
+            (Some(socket), _) => connect(socket)?,
+            (None, Some(file)) => open_file(file)?,
+            (None, None) => unreachable!("settings name a socket or a file"),
+        };
+        stream.out.write_all(&control_frame(START))?;
+        Ok(stream)
+    }
+
+    fn trailer(&self) -> Vec<u8> {
+        control_frame(STOP)
+    }
+}
+
+fn connect(path: &Path) -> io::Result<Stream> {
     let mut socket = crate::sockets::connect_unix(path)?;
-    socket.set_read_timeout(Some(RECONNECT * 5))?;
+    socket.set_read_timeout(Some(HANDSHAKE_LIMIT))?;
     socket.write_all(&control_frame(READY))?;
     let mut head = [0; 12];
     socket.read_exact(&mut head)?;
@@ -268,64 +210,19 @@ fn open(settings: &settings::Dnstap) -> io::Result<Box<dyn Write>> {
         return Err(io::Error::other("the reader did not accept dnstap"));
     }
     socket.read_exact(&mut vec![0; length as usize - 4])?;
-    Ok(Box::new(socket))
+    Ok(Stream::of_socket(socket))
 }
 
 /// A file holds one stream, so an earlier one is kept under its name and the time.
-fn open_file(path: &Path) -> io::Result<Box<dyn Write>> {
+fn open_file(path: &Path) -> io::Result<Stream> {
     if std::fs::metadata(path).is_ok_and(|earlier| earlier.is_file() && earlier.len() > 0) {
         std::fs::rename(
             path,
             format!("{}.{}", path.display(), crate::clock::timestamp()),
         )?;
     }
-    Ok(Box::new(
-        OpenOptions::new()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(path)?,
-    ))
-}
-
-fn write_until_stopped(settings: &settings::Dnstap, items: &mpsc::Receiver<Item>, counts: &Counts) {
-    let mut has_warned = false;
-    while let Err(error) = open(settings).and_then(|out| write_stream(items, out, counts)) {
-        if !has_warned {
-            tracing::warn!(%error, "dnstap cannot be written; trying again each second");
-            has_warned = true;
-        }
-        std::thread::sleep(RECONNECT);
-    }
-}
-
-fn write_stream(
-    items: &mpsc::Receiver<Item>,
-    out: Box<dyn Write>,
-    counts: &Counts,
-) -> io::Result<()> {
-    let mut out = BufWriter::with_capacity(64 << 10, out);
-    out.write_all(&control_frame(START))?;
-    loop {
-        let mut item = items.try_recv().ok();
-        if item.is_none() {
-            out.flush()?;
-            item = items.recv().ok();
-        }
-        let Some(Item::Frames(frames)) = item else {
-            out.write_all(&control_frame(STOP))?;
-            out.flush()?;
-            if let Some(Item::Stop(done)) = item {
-                let _ = done.send(());
-            }
-            return Ok(());
-        };
-        counts.queued_bytes.fetch_sub(frames.len() as u64, Relaxed);
-        if let Err(error) = out.write_all(&frames) {
-            counts.dropped.fetch_add(1, Relaxed);
-            return Err(error);
-        }
-        counts.written.fetch_add(1, Relaxed);
-    }
+    Stream::of_file(
+        path,
+        OpenOptions::new().write(true).create(true).mode(0o600),
+    )
 }
