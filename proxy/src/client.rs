@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http2;
+use hyper::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue};
+use hyper::{Method, Request, Response, Uri};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use namegate_core::client::Transport;
 use namegate_core::rules::{Egress, InterfaceName};
@@ -41,13 +43,15 @@ pub struct Target {
     pub header: Vec<u8>,
     /// How to verify the server, and the name to expect. By default it is not verified.
     pub tls: Option<(Arc<ClientConfig>, String)>,
+    /// For DoH. Default: the usual path on `localhost`.
+    pub url: Option<String>,
 }
 
 pub enum Connection {
     Udp(UdpSocket, Vec<u8>),
     Stream(Box<dyn Stream>),
     Quic(quinn::Connection),
-    Http(http2::SendRequest<Full<Bytes>>),
+    Http(http2::SendRequest<Full<Bytes>>, Uri),
 }
 
 /// Any address of the family that reaches `peer`.
@@ -68,6 +72,7 @@ impl Target {
             mark: None,
             header: Vec::new(),
             tls: None,
+            url: None,
         }
     }
 
@@ -119,7 +124,8 @@ impl Target {
                 let stream = TokioIo::new(self.stream().await?);
                 let (sender, driver) = http2::handshake(TokioExecutor::new(), stream).await?;
                 tokio::spawn(driver);
-                Connection::Http(sender)
+                let default = || format!("https://localhost{DOH_PATH}");
+                Connection::Http(sender, self.url.clone().unwrap_or_else(default).parse()?)
             }
         })
     }
@@ -150,7 +156,7 @@ impl Connection {
     pub fn share(&self) -> Option<Self> {
         match self {
             Self::Quic(connection) => Some(Self::Quic(connection.clone())),
-            Self::Http(sender) => Some(Self::Http(sender.clone())),
+            Self::Http(sender, url) => Some(Self::Http(sender.clone(), url.clone())),
             Self::Udp(..) | Self::Stream(_) => None,
         }
     }
@@ -179,21 +185,48 @@ impl Connection {
                 let frame = receive.read_to_end(2 + MAX_MESSAGE).await?;
                 Ok(frame.get(2..).context("the reply is empty")?.into())
             }
-            Self::Http(sender) => {
-                let request = hyper::Request::post(format!("https://localhost{DOH_PATH}"))
-                    .header("content-type", DNS_MESSAGE);
-                let response = sender
-                    .send_request(request.body(Full::from(query.to_vec()))?)
-                    .await?;
-                ensure!(
-                    response.status().is_success(),
-                    "HTTP status {}",
-                    response.status()
-                );
-                Ok(response.collect().await?.to_bytes().into())
+            Self::Http(sender, url) => {
+                let request = doh_request(url, query).map(|()| Full::from(query.to_vec()));
+                let response = sender.send_request(request).await?;
+                check_doh_response(&response)?;
+                let body = Limited::new(response.into_body(), MAX_MESSAGE)
+                    .collect()
+                    .await;
+                Ok(body.map_err(anyhow::Error::from_boxed)?.to_bytes().into())
             }
         }
     }
+}
+
+/// The head of a POST whose body is `query`.
+pub fn doh_request(url: &Uri, query: &[u8]) -> Request<()> {
+    let mut request = Request::new(());
+    *request.method_mut() = Method::POST;
+    *request.uri_mut() = url.clone();
+    let headers = request.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(DNS_MESSAGE));
+    headers.insert(ACCEPT, HeaderValue::from_static(DNS_MESSAGE));
+    headers.insert(CONTENT_LENGTH, query.len().into());
+    request
+}
+
+/// Fails unless its body is a DNS message.
+pub fn check_doh_response<B>(response: &Response<B>) -> anyhow::Result<()> {
+    let status = response.status();
+    ensure!(status.is_success(), "HTTP status {status}");
+    ensure!(
+        is_dns_message(response.headers()),
+        "its content type is not {DNS_MESSAGE}"
+    );
+    Ok(())
+}
+
+pub fn is_dns_message(headers: &HeaderMap) -> bool {
+    let Some(Ok(value)) = headers.get(CONTENT_TYPE).map(HeaderValue::to_str) else {
+        return false;
+    };
+    let media_type = value.split(';').next().unwrap_or_default();
+    media_type.trim().eq_ignore_ascii_case(DNS_MESSAGE)
 }
 
 pub async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> std::io::Result<Vec<u8>> {

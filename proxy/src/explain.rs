@@ -13,9 +13,9 @@ use namegate_core::digest::Digest;
 use namegate_core::follow_up::{self, Cause, Env, Next, Reply, Request};
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::pipeline::{self, MatchResult};
+use namegate_core::pipeline::{self, MatchResult, Pipeline};
 use namegate_core::policy::Policies;
-use namegate_core::rules::{ConfigName, Egress, Identity};
+use namegate_core::rules::{ConfigName, Egress, Identity, ZoneOperation};
 use namegate_core::snapshot::{CompiledPool, Snapshot};
 use namegate_core::time::Time;
 use namegate_core::upstream::header_addresses;
@@ -25,8 +25,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::cache::{CacheState, CacheView};
-use crate::api::PoolStatus;
 pub use self::reply::{parse_reply, parse_reply_rcode};
+use crate::api::PoolStatus;
 use crate::clock;
 
 pub struct Question {
@@ -213,6 +213,15 @@ impl Explainer {
         mut backend: impl FnMut(&follow_up::Step, &CompiledPool) -> Option<&'r Answer>,
     ) -> Result<Explanation, String> {
         let query = pipeline::validate(&question.message).map_err(|_| "the query is not valid")?;
+        if let Some(operation) = ZoneOperation::of(&query) {
+            let mut matched = MatchResult::default();
+            let pipeline = Pipeline::new(&self.snapshot, query, &question.client, clock::now());
+            let end = match pipeline.decide_zone_message(operation, &mut matched) {
+                Ok(pool) => Next::Forward(pool),
+                Err(local) => Next::Respond(Reply::Local(local)),
+            };
+            return Ok(self.describe(question, &Request::new(query, matched, None), &end));
+        }
         let mut env = Env {
             snapshot: &self.snapshot,
             client: &question.client,

@@ -12,6 +12,8 @@ use der::Decode;
 use der::asn1::{AnyRef, GeneralizedTime, UtcTime};
 use hashbrown::HashMap;
 use namegate_core::client::Transport;
+use namegate_core::rules::BackendTransport;
+use namegate_core::snapshot::Backend;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
@@ -263,6 +265,16 @@ pub fn trusting(pem: Option<&[u8]>) -> anyhow::Result<ClientConfig> {
     Ok(client_builder()
         .with_root_certificates(roots)
         .with_no_client_auth())
+}
+
+/// How to verify `backend`, and the name to expect. Gives nothing if it is not encrypted.
+pub fn to_backend(backend: &Backend) -> Option<(Arc<ClientConfig>, String)> {
+    let (name, _) = backend.key.tls.as_ref()?;
+    let mut config = backend.trust.clone()?.downcast::<ClientConfig>().ok()?;
+    if backend.key.transport == BackendTransport::Https {
+        Arc::make_mut(&mut config).alpn_protocols = vec![b"h2".into()];
+    }
+    Some((config, name.clone()))
 }
 
 /// Accepts any certificate. For the proxy's probes of its own listeners and for load tests, never

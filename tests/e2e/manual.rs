@@ -33,7 +33,7 @@ pub fn blocks_in(text: &str) -> Vec<(String, String)> {
 }
 
 /// A page as a script: its commands, its files, and a check that the output holds each line that the page shows.
-fn script(page: &str) -> String {
+pub fn script(page: &str) -> String {
     let step = |(words, body): (String, String)| match words.split_once(' ') {
         None if words == "sh" => format!("{{\n{body}}} >\"$OUTPUT\"\n"),
         None if words == "text" => {

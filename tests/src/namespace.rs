@@ -70,6 +70,26 @@ impl Namespace {
         run(&mut self.command(script)).ok()
     }
 
+    /// Gives a script the programs of BIND 9.20, which run in this directory. `named` replaces its
+    /// shell, so it must come last or go in the background.
+    pub fn with_bind(script: &str) -> String {
+        let root = crate::provided("NAMEGATE_TRIXIE");
+        format!(
+            "mountpoint -q {root}/mnt || mount --bind . {root}/mnt
+             named() {{ exec chroot {root} env -C /mnt named -n 1 \"$@\"; }}
+             tsig-keygen() {{ chroot {root} tsig-keygen \"$@\"; }}
+             {script}"
+        )
+    }
+
+    pub fn spawn_named(&self, config: &str) -> Process {
+        let script = Self::with_bind(&format!("named -g -c {config}"));
+        let log = self.directory.join(format!("{config}.log"));
+        let named = Process::spawn(&mut self.command(&script), log);
+        eventually("BIND runs", || named.log().contains(" running\n"));
+        named
+    }
+
     pub fn spawn(&self, name: &str, program: &str) -> Process {
         Process::spawn(
             &mut self.command(&format!("exec {program}")),

@@ -64,7 +64,7 @@ pub struct Suite<'a> {
 
 type Section = fn(&mut Suite<'_>) -> anyhow::Result<()>;
 
-const SECTIONS: [(&str, Section); 16] = [
+const SECTIONS: [(&str, Section); 17] = [
     ("headline", headline::run),
     ("throughput", throughput::run),
     ("dnsperf", throughput::cross_check),

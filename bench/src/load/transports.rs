@@ -133,7 +133,7 @@ async fn one_by_one(client: Rc<Client>, mut shared: Option<Connection>) {
         client.has_due.notified().await;
         let is_closed = match &shared {
             Some(Connection::Quic(connection)) => connection.close_reason().is_some(),
-            Some(Connection::Http(sender)) => sender.is_closed(),
+            Some(Connection::Http(sender, _)) => sender.is_closed(),
             _ => false,
         };
         if is_closed {

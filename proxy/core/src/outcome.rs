@@ -86,7 +86,7 @@ impl Reason {
     /// that nobody can map which addresses are in use.
     pub fn extended_error(self) -> Option<(u16, &'static str)> {
         Some(match self {
-            Self::Transfer => (21, "transfers, NOTIFY and UPDATE are not relayed"),
+            Self::Transfer => (21, "this client is not in the tenant's allow list"),
             Self::Signed => (21, "a signed query cannot take this route"),
             Self::UnknownTenant | Self::ClientDenied => (18, "not served at this address"),
             Self::NoRoute => (20, "no route for this name"),

@@ -26,13 +26,13 @@ use crate::bindings::namegate::policy::types::{
     self, Address, Edns, EdnsOption, ResourceRecord, Response,
 };
 use crate::instance::Hook;
+use crate::limits::Limiter;
 use crate::patterns::{MAX_AUTOMATON_BYTES, Pattern, PatternError, Patterns};
+use crate::wasi::Output;
 use crate::{
     ConfiguredPolicy, FUEL_PER_RECORD, FUEL_PER_REPLY_BYTE, FUEL_PER_SETTINGS_KIB, Lists,
     MAX_REPLY_FUEL,
 };
-use crate::limits::Limiter;
-use crate::wasi::Output;
 
 /// What a call to the host costs in fuel, beside its bytes. Parsing costs several times as much.
 const CALL_FUEL: u64 = 200;

@@ -16,8 +16,8 @@ use crate::bindings::namegate::policy::types::Query;
 use crate::compact::{self, Compact};
 use crate::host::HostState;
 use crate::{
-    CompiledModule, ConfiguredPolicy, FUEL_PER_RECORD, MAX_REPLY_FUEL, TRANSFER_BYTES, WARM_UP_FUEL, alias_hook,
-    query_hook, response_hook,
+    CompiledModule, ConfiguredPolicy, FUEL_PER_RECORD, MAX_REPLY_FUEL, TRANSFER_BYTES,
+    WARM_UP_FUEL, alias_hook, query_hook, response_hook,
 };
 
 /// Matching is not metered, so a hook that wants more types and codes than this sees every reply.

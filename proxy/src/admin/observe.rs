@@ -31,7 +31,9 @@ use super::response::{Json, json_line};
 use super::status::pool_status;
 use super::{Admin, AdminState, off_thread};
 use crate::api::{Flushed, Rcode, Span, TailLine, TopReport};
-use crate::explain::{CacheView, Explainer, Explanation, Question, address_asked, parse_reply, parse_type};
+use crate::explain::{
+    CacheView, Explainer, Explanation, Question, address_asked, parse_reply, parse_type,
+};
 use crate::telemetry::{Observer, Subscription, Tail, TailFilter, Top};
 
 const JSON_LINES: &str = "application/x-ndjson";
@@ -84,7 +86,8 @@ pub(super) async fn explain(
     );
     let client = question.client;
     let explained = snapshot.clone();
-    let explain = move || Explainer::new(explained, Effects::DryRun).explain(&question, reply.as_ref());
+    let explain =
+        move || Explainer::new(explained, Effects::DryRun).explain(&question, reply.as_ref());
     let mut explanation = off_thread(explain)
         .await
         .map_err(|why| ApiError::bad_request(why, "ask something else"))?;

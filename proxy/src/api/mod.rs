@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use self::blocks::{BlockList, BlockStatus, Lifted};
 pub use self::live::{Rcode, Span, TailLine, TailStep, TopReport, TopRow};
 pub use self::status::{
-    BackendStatus, BackendTraffic, FleetMember, LastApply, ListenerStatus, PoolStatus, SetAside, Status,
+    BackendStatus, BackendTraffic, FleetMember, LastApply, ListenerStatus, PoolStatus, SetAside,
+    Status,
 };
 
 /// The header that says why a change is made.

@@ -156,7 +156,11 @@ impl Proxy {
     pub async fn explain(
         &self,
         Explain {
-query, to, tenant, reply, ..
+            query,
+            to,
+            tenant,
+            reply,
+            ..
         }: Explain,
     ) -> Outcome {
         let parameters = [

@@ -3,7 +3,9 @@
 use namegate_core::outliers::Fault;
 
 use super::output::{counted, row};
-use crate::api::{BackendStatus, BackendTraffic, FleetMember, LastApply, PoolStatus, SetAside, Status};
+use crate::api::{
+    BackendStatus, BackendTraffic, FleetMember, LastApply, PoolStatus, SetAside, Status,
+};
 
 pub const HOW_TO_UNGATE: &str =
     "What is gated gets SERVFAIL. If that is not meant, `namegate ungate TENANT` lifts it.";

@@ -11,6 +11,7 @@ use namegate_core::wire::{MessageRef, flag, proxy, set_u16};
 use tokio::time::timeout;
 
 use crate::client::{Connection, Target};
+use crate::tls;
 
 pub(super) struct ProbeClient {
     target: Target,
@@ -29,18 +30,15 @@ impl ProbeClient {
             BackendTransport::Tcp => Transport::Tcp,
             BackendTransport::Udp => Transport::Udp,
             BackendTransport::Tls => Transport::Dot,
+            BackendTransport::Https => Transport::Doh,
         };
         let mut target =
             Target::new(transport, backend.key.address).with_egress(&backend.key.egress);
         if backend.key.expects_header {
             target.header = proxy::local_header();
         }
-        if let Some((name, _)) = &backend.key.tls
-            && let Some(trust) = &backend.trust
-            && let Ok(config) = trust.clone().downcast()
-        {
-            target.tls = Some((config, name.clone()));
-        }
+        target.tls = tls::to_backend(backend);
+        target.url = backend.key.url();
         Self::new(target)
     }
 

@@ -4,33 +4,24 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::UdpSocket;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use namegate_core::engine::{CloseMode, ConnectParams, ConnectionId};
 use namegate_core::wire::frames;
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
 use socket2::SockRef;
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::io::{Interest, ReadBuf};
 use tokio::task::spawn_local;
-use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Worker;
 use super::partial::truncated_reply;
+use super::socket::{SocketStream, connect_tcp, connect_tls};
 use super::waker::TaskWaker;
+use super::{Worker, https};
 use crate::egress;
 use crate::sys::{self, Datagrams, Receiver};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 thread_local! {
     // All of a worker's UDP sockets use these, which are empty between uses.
@@ -63,22 +54,6 @@ struct BackendConnection {
     signal: Rc<ConnectionSignal>,
 }
 
-trait BackendStream: AsyncRead + AsyncWrite + Unpin {
-    fn socket(&self) -> BorrowedFd<'_>;
-}
-
-impl BackendStream for TcpStream {
-    fn socket(&self) -> BorrowedFd<'_> {
-        self.as_fd()
-    }
-}
-
-impl BackendStream for TlsStream<TcpStream> {
-    fn socket(&self) -> BorrowedFd<'_> {
-        self.get_ref().0.as_fd()
-    }
-}
-
 pub(super) async fn run(
     worker: Rc<Worker>,
     id: ConnectionId,
@@ -89,7 +64,7 @@ pub(super) async fn run(
     let result = match &params.backend.key.tls {
         _ if params.datagram => connection.exchange_datagrams(&params).await,
         // Boxed, so that plain connections do not pay for the size of a TLS session.
-        Some((name, _)) => Box::pin(connection.exchange_over_tls(&params, name)).await,
+        Some(_) => Box::pin(connection.exchange_over_tls(&params)).await,
         None => connection.exchange_over_tcp(&params).await,
     };
     if let Err(error) = result
@@ -117,60 +92,43 @@ impl BackendConnection {
         .await
     }
 
-    async fn connect(&self, params: &ConnectParams) -> io::Result<TcpStream> {
-        let key = &params.backend.key;
-        let connecting = egress::connect_tcp(&key.egress, key.address);
-        let connecting = async { timeout(CONNECT_TIMEOUT, connecting).await? };
-        let stream = self.unless_closed(connecting).await?;
-        stream.set_nodelay(true)?;
-        // However this task ends, it leaves no port waiting unless the engine asks for that.
-        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-        Ok(stream)
-    }
-
     async fn exchange_over_tcp(&self, params: &ConnectParams) -> io::Result<()> {
-        let stream = self.connect(params).await?;
+        let stream = self.unless_closed(connect_tcp(params)).await?;
         self.exchange(stream, &params.header).await
     }
 
-    async fn exchange_over_tls(&self, params: &ConnectParams, name: &str) -> io::Result<()> {
-        let config = params
-            .backend
-            .trust
-            .clone()
-            .and_then(|trust| trust.downcast::<ClientConfig>().ok());
-        let connector =
-            TlsConnector::from(config.ok_or_else(|| io::Error::other("no roots to trust"))?);
-        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        let mut stream = self.connect(params).await?;
-        let handshake = async {
-            stream.write_all(&params.header).await?;
-            timeout(CONNECT_TIMEOUT, connector.connect(name, stream)).await?
+    async fn exchange_over_tls(&self, params: &ConnectParams) -> io::Result<()> {
+        let mut stream = self.unless_closed(connect_tls(params)).await?;
+        let Some(url) = params.backend.key.url() else {
+            return self.exchange(stream, &[]).await;
         };
-        self.exchange(self.unless_closed(handshake).await?, &[])
-            .await
+        let exchange = https::exchange(&self.worker, self.id, &mut stream, &url);
+        let result = self.unless_closed(exchange).await;
+        self.prepare_close(&stream)?;
+        result
+    }
+
+    /// A connection is reset, unless the engine asks otherwise.
+    fn prepare_close(&self, stream: &impl SocketStream) -> io::Result<()> {
+        if self.signal.closed.get() == Some(CloseMode::Graceful) {
+            SockRef::from(&stream.socket()).set_linger(None)?;
+        }
+        Ok(())
     }
 
     /// `header` leaves in one write with the first queries.
-    async fn exchange(&self, mut stream: impl BackendStream, mut header: &[u8]) -> io::Result<()> {
+    async fn exchange(&self, mut stream: impl SocketStream, mut header: &[u8]) -> io::Result<()> {
         self.worker.engine.borrow_mut().on_connected(self.id);
         let exchange = poll_fn(|context| {
             self.write(&mut stream, &mut header, context);
             self.poll_read(&mut stream, context)
         });
         let result = self.unless_closed(exchange).await;
-        if self.signal.closed.get() == Some(CloseMode::Graceful) {
-            SockRef::from(&stream.socket()).set_linger(None)?;
-        }
+        self.prepare_close(&stream)?;
         result
     }
 
-    fn write(
-        &self,
-        stream: &mut impl BackendStream,
-        header: &mut &[u8],
-        context: &mut Context<'_>,
-    ) {
+    fn write(&self, stream: &mut impl SocketStream, header: &mut &[u8], context: &mut Context<'_>) {
         let mut engine = self.worker.engine.borrow_mut();
         loop {
             let output = engine.output(self.id);
@@ -199,7 +157,7 @@ impl BackendConnection {
 
     fn poll_read(
         &self,
-        stream: &mut impl BackendStream,
+        stream: &mut impl SocketStream,
         context: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
         loop {

@@ -32,7 +32,7 @@ use super::partial::malformed_query;
 use super::permits::{ConnectionMemory, Permit};
 use super::turns::ClientStream;
 use super::{RejectReason, Worker};
-use crate::client::{DNS_MESSAGE, DOH_PATH};
+use crate::client::{DNS_MESSAGE, DOH_PATH, is_dns_message};
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const CONNECTION_WINDOW: u32 = 256 << 10;
@@ -227,14 +227,6 @@ fn query_in_uri(uri: &Uri) -> Result<Vec<u8>, Refusal> {
 fn is_encoded(headers: &HeaderMap) -> bool {
     let mut codings = headers.get_all(CONTENT_ENCODING).iter();
     codings.any(|coding| !coding.is_empty() && !coding.as_bytes().eq_ignore_ascii_case(b"identity"))
-}
-
-fn is_dns_message(headers: &HeaderMap) -> bool {
-    let Some(Ok(value)) = headers.get(CONTENT_TYPE).map(HeaderValue::to_str) else {
-        return false;
-    };
-    let media_type = value.split(';').next().unwrap_or_default();
-    media_type.trim().eq_ignore_ascii_case(DNS_MESSAGE)
 }
 
 fn dns_response(reply: Bytes) -> Response<Full<Bytes>> {

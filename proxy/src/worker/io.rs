@@ -4,14 +4,14 @@
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use namegate_core::engine::{CloseMode, ConnectParams, ConnectionId, Event, Io};
+use namegate_core::engine::{CloseMode, ConnectParams, ConnectionId, Event, Io, ZoneExchange};
 use slotmap::SecondaryMap;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use super::backend::{self, ConnectionSignal};
 use super::udp::{ReplyAddress, ReplyQueues};
-use super::{Worker, WorkerContext, doq, stream};
+use super::{Worker, WorkerContext, doq, stream, zone_exchange};
 use crate::telemetry::{Tap, WorkerLogs};
 
 pub(super) enum ReplyTarget {
@@ -20,6 +20,28 @@ pub(super) enum ReplyTarget {
     Quic(doq::Responder),
     /// For a query that has a task of its own: DoH, and probes.
     Channel(oneshot::Sender<Option<Vec<u8>>>),
+}
+
+impl ReplyTarget {
+    /// Sends a message of a transfer that is not its last, once the client has room for it. Gives
+    /// false if the client has gone.
+    pub async fn send_part(&mut self, message: &[u8]) -> bool {
+        match self {
+            Self::Stream(outbox) => outbox.send_part(message).await,
+            Self::Quic(responder) => responder.send_part(message).await,
+            // The engine starts no transfer for these.
+            Self::Udp(_) | Self::Channel(_) => false,
+        }
+    }
+
+    /// Breaks off a transfer, and discards what has not left yet.
+    pub fn abort(self) {
+        match self {
+            Self::Stream(outbox) => outbox.abort(),
+            Self::Quic(responder) => responder.abort(),
+            Self::Udp(_) | Self::Channel(_) => {}
+        }
+    }
 }
 
 pub(super) struct WorkerIo {
@@ -79,6 +101,12 @@ impl Io for WorkerIo {
         if let Some(signal) = self.connections.remove(connection) {
             signal.close(mode);
         }
+    }
+
+    fn start_zone_exchange(&mut self, exchange: ZoneExchange, to: ReplyTarget) {
+        let worker = self.worker.upgrade().expect("the worker owns its engine");
+        let task = zone_exchange::run(worker.clone(), exchange, to);
+        worker.tasks.spawn_local(task);
     }
 
     fn is_observed(&self) -> bool {

@@ -9,17 +9,20 @@ mod backend;
 mod doh;
 mod doq;
 mod handle;
+mod https;
 mod io;
 mod listener;
 mod overload;
 mod partial;
 mod permits;
 mod proxy_header;
+mod socket;
 mod stats;
 mod stream;
 mod turns;
 mod udp;
 mod waker;
+mod zone_exchange;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -103,9 +106,11 @@ struct Worker {
     /// When the timer will next fire. It is never after the engine's next deadline.
     timer_deadline: Cell<Time>,
     timer_moved: Notify,
+    /// Tells zone exchanges that the rules have changed.
+    installed: Notify,
     /// Cancelled when a drain begins. Each worker has its own, since polling one takes a lock.
     draining: CancellationToken,
-    /// The tasks that a drain waits for: listeners and client connections.
+    /// The tasks that a drain waits for: listeners, client connections and zone exchanges.
     tasks: TaskTracker,
 }
 
@@ -133,6 +138,7 @@ impl Worker {
                 read_buffer: RefCell::new(vec![0; READ_BUFFER_BYTES].into()),
                 timer_deadline: Cell::new(Time::NEVER),
                 timer_moved: Notify::new(),
+                installed: Notify::new(),
                 draining: CancellationToken::new(),
                 tasks: TaskTracker::new(),
             }
@@ -171,6 +177,7 @@ impl Worker {
             engine.limit_sockets(sockets);
             engine.install(snapshot, now);
         });
+        self.installed.notify_waiters();
     }
 
     fn start_listeners(self: &Rc<Self>, listeners: Vec<BoundListener>) -> std::io::Result<()> {
@@ -262,6 +269,8 @@ fn spawn(
     let run = move || {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
+            // It flushes caches after updates. However many come, they take at most one core.
+            .max_blocking_threads(1)
             .build_local(Default::default());
         match runtime {
             Ok(runtime) => runtime.block_on(async {

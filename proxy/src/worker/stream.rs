@@ -11,12 +11,14 @@ use std::time::Duration;
 
 use namegate_core::client::Client;
 use namegate_core::wire::{Deframer, write_frame};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::activity::{Activity, CloseReason};
 use super::io::ReplyTarget;
 use super::permits::{ConnectionMemory, Permit};
+use super::socket::SocketStream;
 use super::waker::TaskWaker;
 use super::{RejectReason, Worker};
 
@@ -34,7 +36,7 @@ const DRAIN_WAIT_FOR_GAP: Duration = Duration::from_millis(1200);
 /// How long a client gets to close its own side.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
 
-pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
+pub(super) async fn serve<S: SocketStream>(
     worker: &Worker,
     stream: S,
     client: Client,
@@ -44,7 +46,9 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         activity: Activity::new(worker.idle_timeout()),
         frames: RefCell::default(),
         memory: permit.memory(worker.index),
-        is_closed: Cell::new(false),
+        state: Cell::new(State::Open),
+        is_aborted: Cell::new(false),
+        may_have_room: Notify::new(),
         waker: TaskWaker::default(),
     });
     let mut session = Session {
@@ -63,6 +67,10 @@ pub(super) async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         reason = session.drain().await;
     }
     outbox.close();
+    if outbox.is_aborted.get() {
+        let _ = session.stream.reset_on_close();
+        return Ok(());
+    }
     if reason == CloseReason::SlowReader {
         return Err(RejectReason::SlowReader);
     }
@@ -75,17 +83,54 @@ pub(super) struct Outbox {
     activity: Activity,
     frames: RefCell<Vec<u8>>,
     memory: Arc<ConnectionMemory>,
-    is_closed: Cell<bool>,
+    state: Cell<State>,
+    /// It was closed because a transfer broke off.
+    is_aborted: Cell<bool>,
+    /// For the transfers that wait.
+    may_have_room: Notify,
     waker: TaskWaker,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum State {
+    Open,
+    /// It is open, and has carried a transfer.
+    Transferring,
+    Closed,
 }
 
 impl Outbox {
     /// Gives false if the client has gone.
     pub fn deliver(&self, message: Option<&[u8]>) -> bool {
         self.activity.end_query();
+        self.push(message)
+    }
+
+    /// For a message of a transfer that is not its last. Gives false if the client has gone.
+    pub async fn send_part(&self, message: &[u8]) -> bool {
+        if self.state.get() == State::Open {
+            self.state.set(State::Transferring);
+        }
+        // Closing empties the outbox.
+        while self.frames.borrow().len() >= PAUSE_AT_BYTES {
+            self.may_have_room.notified().await;
+        }
+        self.push(Some(message))
+    }
+
+    /// Resets the connection. That is the only way to tell a client that a transfer broke off.
+    pub fn abort(&self) {
+        self.activity.end_query();
+        self.is_aborted.set(true);
+        self.close();
+        self.waker.wake();
+    }
+
+    #[inline(always)]
+    fn push(&self, message: Option<&[u8]>) -> bool {
         let mut frames = self.frames.borrow_mut();
-        if self.is_closed.get() || frames.len() > MAX_UNSENT_BYTES {
-            self.is_closed.set(true);
+        if self.state.get() == State::Closed || frames.len() > MAX_UNSENT_BYTES {
+            self.state.set(State::Closed);
             self.waker.wake();
             return false;
         }
@@ -103,8 +148,9 @@ impl Outbox {
 
     /// Queries in flight keep the outbox, so what it holds goes now.
     fn close(&self) {
-        self.is_closed.set(true);
+        self.state.set(State::Closed);
         self.memory.remove(self.frames.take().len());
+        self.may_have_room.notify_waiters();
     }
 
     fn has_room(&self, worker: &Worker) -> bool {
@@ -132,7 +178,7 @@ impl<S> Drop for Session<'_, S> {
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
+impl<S: SocketStream> Session<'_, S> {
     /// Serves the client until it has finished, or until `closing` resolves.
     async fn run_until(&mut self, closing: impl Future<Output = CloseReason>) -> CloseReason {
         tokio::select! {
@@ -168,8 +214,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Session<'_, S> {
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<CloseReason> {
         self.outbox.waker.register(context.waker());
-        if self.outbox.is_closed.get() {
-            return Poll::Ready(CloseReason::SlowReader);
+        match self.outbox.state.get() {
+            State::Open => {}
+            // They run after this task has written what it can.
+            State::Transferring => self.outbox.may_have_room.notify_waiters(),
+            State::Closed => return Poll::Ready(CloseReason::SlowReader),
         }
         let activity = &self.outbox.activity;
         let was_owed = !activity.has_nothing_pending();

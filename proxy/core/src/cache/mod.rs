@@ -217,7 +217,7 @@ impl Cache {
     /// All entries are taken out, and those that stay are put back a few at a time. So no worker
     /// waits for the lock, though this tenant may miss the cache meanwhile.
     pub fn flush(&self, zone: Option<&Name>) -> usize {
-        if self.charged.get().is_none() {
+        if !self.was_ever_used() {
             return 0;
         }
         let _flushing = self.flushing.lock();
@@ -243,6 +243,11 @@ impl Cache {
                 return answers;
             }
         }
+    }
+
+    /// If not, there is nothing to flush.
+    pub fn was_ever_used(&self) -> bool {
+        self.charged.get().is_some()
     }
 
     /// Entries and bytes.

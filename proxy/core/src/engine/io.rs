@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ZoneExchange;
 use crate::client::Client;
 use crate::follow_up::Step;
 use crate::ids::{BackendSerial, PoolSlot};
@@ -31,6 +32,12 @@ pub trait Io {
     fn wake(&mut self, connection: ConnectionId);
 
     fn close(&mut self, connection: ConnectionId, mode: CloseMode);
+
+    /// Carries out `exchange` on a connection of its own, and then gives it and `to` back to
+    /// `Engine::end_zone_exchange`. By default it is dropped without a reply.
+    fn start_zone_exchange(&mut self, _exchange: ZoneExchange, to: Self::ReplyTarget) {
+        self.reply(to, None);
+    }
 
     /// Whether anything wants [`Io::observe`] called for every query. It is always called for a
     /// tenant that sets `log`.

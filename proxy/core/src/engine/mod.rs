@@ -4,7 +4,7 @@
 //! Six types own the state, each behind private fields: `InFlight`, `ConnectionPool`, `Balancer`,
 //! `Coalescer`, `ResponseWriter` and `LoopGuard`. [`Engine`] only moves a query between them. Its
 //! steps are in this file, and then in `caching`, `forwarding`, `replies`, `following` and
-//! `responding`.
+//! `responding`. An UPDATE, a NOTIFY or a transfer takes the steps in `zone_exchange` instead.
 
 mod balancer;
 mod cache_entry;
@@ -23,6 +23,7 @@ mod responding;
 mod response_writer;
 mod timeouts;
 mod usage;
+mod zone_exchange;
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -43,6 +44,7 @@ use self::loop_guard::LoopGuard;
 use self::query::{QueryContext, QueryId, ReplyTo};
 pub use self::ready_query::READY_NAME;
 use self::response_writer::ResponseWriter;
+pub use self::zone_exchange::{ReplyPart, ZoneExchange, ZoneReplies};
 use crate::client::{Client, Transport};
 use crate::follow_up::may_need_follow_up;
 use crate::outcome::Reason;
@@ -300,6 +302,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             Decision::Forward(pool) => {
                 context.pool = Some(pool);
                 self.ask_pool(&context, ReplyTo::Client(target), now);
+            }
+            Decision::Respond(local) if local.reason == Reason::Transfer => {
+                self.begin_zone_exchange(&context, target, now);
             }
             Decision::Respond(local) if !self.may_end_in_alias(&context, &local) => {
                 self.respond_locally(&context, ReplyTo::Client(target), local, now);

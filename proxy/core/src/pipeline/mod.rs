@@ -3,6 +3,7 @@
 
 mod policies;
 mod validate;
+mod zone_message;
 
 pub use self::policies::HookResult;
 pub use self::validate::{Invalid, validate};
@@ -257,6 +258,7 @@ impl<'a> Pipeline<'a> {
         {
             return Err(Reason::RateLimit);
         }
+        // A client's own goes on in `decide_zone_message`. No follow-up may be one.
         if query.opcode() != opcode::QUERY || matches!(query.qtype(), rtype::AXFR | rtype::IXFR) {
             return Err(Reason::Transfer);
         }

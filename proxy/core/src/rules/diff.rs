@@ -9,7 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::reverse::Scope;
-use super::{ConfigName, ParsedRules, Policy, Route, RuleSet, Tenant, Unparsed, UnparsedFields};
+use super::{
+    ConfigName, ParsedRules, Policy, Route, RuleSet, Tenant, Unparsed, UnparsedFields,
+    ZoneOperation,
+};
+use crate::keyword::Keyword;
 use crate::name::Name;
 use crate::net::{Prefix, aggregate_overlapping};
 
@@ -24,9 +28,23 @@ pub enum Access {
     Pool(ConfigName),
     /// The names that this zone's route decides.
     Zone(Name),
+    /// A range in `allow.update`.
+    Update(Prefix),
+    /// A range in `allow.transfer`.
+    Transfer(Prefix),
+    /// A range in `allow.notify`.
+    Notify(Prefix),
 }
 
 impl Access {
+    pub fn allowed(operation: ZoneOperation, clients: Prefix) -> Self {
+        match operation {
+            ZoneOperation::Update => Self::Update(clients),
+            ZoneOperation::Transfer => Self::Transfer(clients),
+            ZoneOperation::Notify => Self::Notify(clients),
+        }
+    }
+
     /// Whether `tenant` has any of it.
     pub fn is_held_by(&self, tenant: &Tenant) -> bool {
         match self {
@@ -35,6 +53,9 @@ impl Access {
             Self::Clients(lost) => !aggregate_overlapping(&tenant.clients, lost).is_empty(),
             Self::Pool(pool) => tenant.is_granted(pool),
             Self::Zone(zone) => tenant.route(zone).and_then(Route::pool).is_some(),
+            Self::Update(lost) => !aggregate_overlapping(&tenant.allow.update, lost).is_empty(),
+            Self::Transfer(lost) => !aggregate_overlapping(&tenant.allow.transfer, lost).is_empty(),
+            Self::Notify(lost) => !aggregate_overlapping(&tenant.allow.notify, lost).is_empty(),
         }
     }
 }
@@ -47,6 +68,9 @@ impl fmt::Display for Access {
             Self::Clients(prefix) => write!(f, "clients {prefix}"),
             Self::Pool(pool) => write!(f, "pool {pool}"),
             Self::Zone(zone) => write!(f, "zone {zone}"),
+            Self::Update(prefix) => write!(f, "updates from {prefix}"),
+            Self::Transfer(prefix) => write!(f, "transfers to {prefix}"),
+            Self::Notify(prefix) => write!(f, "NOTIFY from {prefix}"),
         }
     }
 }
@@ -142,6 +166,13 @@ fn lost_access(
         lost.extend(lost_prefixes(&before.clients, &after.clients).map(Access::Clients));
     }
     lost.extend(lost_routes(before, after, &unsure));
+    for &operation in ZoneOperation::ALL {
+        if !unsure.allow.contains(&operation) {
+            let old = before.allow.clients(operation);
+            let prefixes = lost_prefixes(old, after.allow.clients(operation));
+            lost.extend(prefixes.map(|prefix| Access::allowed(operation, prefix)));
+        }
+    }
     lost
 }
 

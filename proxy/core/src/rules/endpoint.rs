@@ -24,6 +24,10 @@ impl Endpoint {
         let endpoint = match parse_address(text, default_port) {
             Some(address) if address.port() == 0 || address.ip().is_unspecified() => None,
             Some(address) => Some(Self::Address(address)),
+            None if text.starts_with("https://") => {
+                let fix = "write only the host and port, and set transport = \"https\" and `path`";
+                return Err(ParseError::new("is a URL, not a backend", fix));
+            }
             None if text.contains('%') => return parse_with_zone(text, default_port),
             None => parse_host(text, default_port),
         };
@@ -55,7 +59,7 @@ impl fmt::Display for Endpoint {
 
 crate::as_text!(
     Endpoint,
-    "An address or a host name, with a port unless it is 53 (853 for TLS)."
+    "An address or a host name, with a port unless it is 53 (853 for TLS, 443 for HTTPS)."
 );
 
 fn not_a_backend() -> ParseError {

@@ -3,9 +3,11 @@
 //! The JSON of the canonical form, with defaults left out, is what the digest covers and the disk
 //! keeps. So a new key needs a default that serialises to nothing, and no key may change its place.
 
+mod allow;
 mod diff;
 mod egress;
 mod endpoint;
+mod http_path;
 mod list;
 mod policy;
 mod pool;
@@ -19,9 +21,11 @@ mod tenant;
 #[cfg(test)]
 mod tests;
 
+pub use allow::{Allow, ZoneOperation};
 pub use diff::{Access, Change, Withdrawal, changes, given_back, withdrawals};
 pub use egress::{Egress, InterfaceName, SourceAddress};
 pub use endpoint::Endpoint;
+pub use http_path::HttpPath;
 pub use list::{ListSource, ListTable};
 pub use policy::{Builtin, Mode, Module, OnFailure, Policy, Settings};
 pub use pool::{

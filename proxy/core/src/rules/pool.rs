@@ -4,7 +4,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::read::{self, RulesContext};
-use super::{ConfigName, Egress, Endpoint, InterfaceName, Line, SourceAddress, is_default};
+use super::{
+    ConfigName, Egress, Endpoint, HttpPath, InterfaceName, Line, SourceAddress, is_default,
+};
 use crate::digest::Digest;
 use crate::document::{Bounded, Number, or_default, required};
 use crate::name::Name;
@@ -46,6 +48,9 @@ crate::table! {
         pub edns: Option<TenantOption>,
         #[serde(default, skip_serializing_if = "is_default")]
         pub tls: BackendTls,
+        /// Where `transport = "https"` posts its queries.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub path: HttpPath,
         #[serde(default, skip_serializing_if = "is_default")]
         pub health: Health,
         /// The address that queries and probes are sent from.
@@ -112,7 +117,13 @@ impl BackendConfig {
 
 crate::keywords! {
     #[derive(Default)]
-    pub enum BackendTransport { #[default] Tcp = "tcp", Udp = "udp", Tls = "tls" }
+    pub enum BackendTransport { #[default] Tcp = "tcp", Udp = "udp", Tls = "tls", Https = "https" }
+}
+
+impl BackendTransport {
+    pub fn is_encrypted(self) -> bool {
+        matches!(self, Self::Tls | Self::Https)
+    }
 }
 
 crate::keywords! {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::read::{self, RulesContext};
 use super::reverse::Scope;
 use super::set::as_map;
-use super::{ConfigName, Labels, Line, Policy, Route, is_default};
+use super::{Allow, ConfigName, Labels, Line, Policy, Route, is_default};
 use crate::digest::Digest;
 use crate::document::{Bounded, Number};
 use crate::name::Name;
@@ -27,6 +27,8 @@ crate::table! {
         /// Default: loopback, link-local and private ranges.
         #[serde(default = "default_clients", skip_serializing_if = "is_default_clients")]
         pub clients: Arc<[Prefix]> => read::clients,
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub allow: Allow => read::allow,
         #[serde(default, skip_serializing_if = "Vec::is_empty", serialize_with = "as_map")]
         #[schemars(with = "BTreeMap<String, String>")]
         pub labels: Labels => read::labels,
@@ -123,6 +125,12 @@ crate::table! {
         /// Queries waiting for a backend, counted per worker.
         #[serde(default, skip_serializing_if = "is_default")]
         pub in_flight: Number<1, 32_768, 1024>,
+        /// Zone transfers under way, all workers together.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub transfers: Number<1, 1000, 10>,
+        /// UPDATE and NOTIFY messages that wait for a backend, all workers together.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub updates: Number<1, 1000, 32>,
     }
 }
 

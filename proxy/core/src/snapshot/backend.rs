@@ -10,7 +10,7 @@ use super::Opaque;
 use crate::digest::Digest;
 use crate::ids::BackendSerial;
 use crate::keyword::Keyword;
-use crate::rules::{BackendTransport, Egress};
+use crate::rules::{BackendTransport, Egress, HttpPath};
 use crate::stats::{BackendStats, BackendTotals};
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -20,6 +20,8 @@ pub struct BackendKey {
     pub expects_header: bool,
     /// The name that its certificate must hold, and the roots to trust.
     pub tls: Option<(String, Option<Digest>)>,
+    /// For DoH only.
+    pub path: Option<HttpPath>,
     /// One address may be another server by each way out of this host.
     pub egress: Egress,
 }
@@ -28,6 +30,21 @@ impl BackendKey {
     /// What logs and metrics call it: its address, and its egress if it has one.
     pub fn name(&self) -> String {
         self.egress.describe(self.address)
+    }
+
+    /// Where a DoH backend takes queries. The host is the name that its certificate must hold.
+    pub fn url(&self) -> Option<String> {
+        let path = self.path.as_ref()?;
+        let (name, _) = self.tls.as_ref()?;
+        let host = if name.contains(':') {
+            format!("[{name}]")
+        } else {
+            name.clone()
+        };
+        Some(match self.address.port() {
+            443 => format!("https://{host}{path}"),
+            port => format!("https://{host}:{port}{path}"),
+        })
     }
 }
 

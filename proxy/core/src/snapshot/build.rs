@@ -78,6 +78,7 @@ impl Snapshot {
             tenant_option_codes: tenant_option_codes(&pools),
             cache_memory: Some(cache_memory),
             gates: HashMap::new(),
+            tenants_by_pool: Default::default(),
             is_provisional: false,
             lacks_programs,
             tenants,
@@ -105,8 +106,8 @@ impl Builder<'_> {
             .edns
             .as_ref()
             .and_then(|option| self.resources.keys.get(&option.key).cloned());
-        let lacks_trust = config.transport == BackendTransport::Tls
-            && !self.resources.trust.contains_key(&config.tls.ca);
+        let lacks_trust =
+            config.transport.is_encrypted() && !self.resources.trust.contains_key(&config.tls.ca);
         let backends = if lacks_trust {
             Vec::new()
         } else {
@@ -170,7 +171,8 @@ impl Builder<'_> {
                 }
             };
             let name = pool.tls.name.as_ref().map_or(host, ToString::to_string);
-            let tls = (pool.transport == BackendTransport::Tls).then_some((name, pool.tls.ca));
+            let tls = pool.transport.is_encrypted().then_some((name, pool.tls.ca));
+            let path = (pool.transport == BackendTransport::Https).then_some(&pool.path);
             for address in addresses {
                 if !egress.can_reach(address.ip()) {
                     continue;
@@ -180,6 +182,7 @@ impl Builder<'_> {
                     transport: pool.transport,
                     expects_header: pool.identity.uses_header(),
                     tls: tls.clone(),
+                    path: path.cloned(),
                     egress: egress.clone(),
                 });
                 let weight = config.weight();
@@ -294,6 +297,9 @@ fn gives_same_answers(old: &Pool, new: &Pool) -> bool {
         && old.ecs == new.ecs
         && old.edns == new.edns
         && old.egress() == new.egress()
+        // Together they are the URL, and one address may serve many.
+        && old.path == new.path
+        && (old.tls.name == new.tls.name || new.transport != BackendTransport::Https)
         && old.backends.iter().any(|it| is_kept(it.endpoint()))
 }
 

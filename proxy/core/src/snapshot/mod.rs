@@ -18,8 +18,8 @@ mod tests;
 
 use std::any::Any;
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use backend::{Backend, BackendKey, CompiledBackend, Liveness};
@@ -34,7 +34,7 @@ use crate::blocks::{Blocks, TenantBlocks};
 use crate::cache::{Cache, CacheMemory};
 use crate::client::Client;
 use crate::digest::Digest;
-use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
+use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, Slot, TenantSerial, TenantSlot};
 use crate::keyword::Keyword;
 use crate::limits::{Counters, RateLimiter};
 use crate::name::Name;
@@ -42,7 +42,7 @@ use crate::net::{AddressMap, Prefix, aggregate_contains};
 use crate::outcome::Outcome;
 use crate::outliers::Outliers;
 use crate::rules::reverse::Scope;
-use crate::rules::{Access, ConfigName, Limits, Policy, Pool, RuleSet, Tenant};
+use crate::rules::{Access, ConfigName, Limits, Policy, Pool, RuleSet, Tenant, ZoneOperation};
 use crate::stats::PolicyStats;
 use crate::verdict::Interests;
 
@@ -95,6 +95,9 @@ pub struct Snapshot {
     /// How many distinct modules its policies use.
     pub modules: usize,
     addresses: Arc<AddressMap<TenantSlot>>,
+    /// How many tenants were granted each pool, by slot. It is counted when first needed, so a
+    /// snapshot with other tenants must not inherit it.
+    tenants_by_pool: OnceLock<Box<[u32]>>,
 }
 
 impl Snapshot {
@@ -107,6 +110,18 @@ impl Snapshot {
     pub fn backend(&self, serial: BackendSerial) -> Option<&Backend> {
         let found = (self.backends).binary_search_by_key(&serial, |it| it.backend.serial);
         Some(&self.backends[found.ok()?].backend)
+    }
+
+    /// Whether more than one tenant was granted `pool`.
+    pub fn is_shared(&self, pool: PoolSlot) -> bool {
+        let counts = self.tenants_by_pool.get_or_init(|| {
+            let mut counts = vec![0; self.pools.span()];
+            for granted in self.tenants.iter().flat_map(|tenant| &tenant.grants) {
+                counts[granted.index()] += 1;
+            }
+            counts.into()
+        });
+        counts[pool.index()] > 1
     }
 
     /// Each once.
@@ -150,10 +165,16 @@ impl Gated {
                 holds(Access::Address, client.destination.ip())
                     || holds(Access::Clients, client.source.ip())
             }
-            // These sort last.
-            Some(Access::Pool(_) | Access::Zone(_)) | None => false,
+            // All else sorts after those.
+            _ => false,
         };
         is_stopped || self.by_hand
+    }
+
+    /// Whether the gates take `source` out of one of the lists in `allow`.
+    pub fn stops_operation(&self, operation: ZoneOperation, source: IpAddr) -> bool {
+        let mut accesses = Prefix::all_containing(source).map(|it| Access::allowed(operation, it));
+        accesses.any(|access| self.withdrawn.binary_search(&access).is_ok())
     }
 
     /// Whether the gates stop the route that has this key, in whatever spelling they hold it.
@@ -227,6 +248,9 @@ pub struct TenantState {
     pub cache: Cache,
     /// Counted only for tenants that ask for metrics, since all workers write here.
     pub queries: [AtomicU64; Outcome::ALL.len()],
+    /// How many are under way, as `limits.transfers` and `limits.updates` count them.
+    pub transfers: AtomicU32,
+    pub updates: AtomicU32,
 }
 
 impl TenantState {
@@ -237,6 +261,8 @@ impl TenantState {
             blocks: Default::default(),
             cache: Cache::new(cache_memory),
             queries: Default::default(),
+            transfers: AtomicU32::new(0),
+            updates: AtomicU32::new(0),
         }
     }
 }

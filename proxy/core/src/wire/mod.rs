@@ -8,6 +8,7 @@ mod outbound;
 pub mod proxy;
 mod records;
 mod response;
+mod transfer;
 pub mod zone;
 
 pub use frames::{Deframer, frames, write_frame, write_frame_with};
@@ -15,6 +16,7 @@ pub use message::{Layout, Malformed, MessageRef, OwnedMessage, RawRecord, Sectio
 pub use outbound::{Outbound, build_query};
 pub use records::{Answer, Record, parse_rcode, parse_type, rcode_text, type_text};
 pub use response::{Ede, Response, ResponseBuilder};
+pub use transfer::{TransferProgress, client_serial};
 
 pub const HEADER: usize = 12;
 pub const MAX_MESSAGE: usize = 65_535;

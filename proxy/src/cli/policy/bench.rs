@@ -60,7 +60,10 @@ pub fn bench(trial: Trial, loader: &Loader, output: Output) -> Outcome {
         let mut lines = vec![
             row("verdict", &step.verdict),
             row("time", timing.describe("a query, routing included")),
-            row("fuel", format_args!("{} of {}", step.fuel, loader.limits.fuel)),
+            row(
+                "fuel",
+                format_args!("{} of {}", step.fuel, loader.limits.fuel),
+            ),
         ];
         if let Some((step, timing)) = &response {
             lines.push(row("response", &step.verdict));

@@ -47,7 +47,7 @@ pub fn create(directory: &Path, language: Language, output: Output) -> Outcome {
             ("sdk/src/host.rs", asset!("sdk/host.rs")),
             ("sdk/src/name.rs", asset!("sdk/name.rs")),
             ("sdk/src/reader.rs", asset!("sdk/reader.rs")),
-("sdk/src/settings.rs", asset!("sdk/settings.rs")),
+            ("sdk/src/settings.rs", asset!("sdk/settings.rs")),
             ("sdk/wit/policy.wit", CONTRACT),
         ],
         Language::Js => {

@@ -6,7 +6,14 @@ use std::time::SystemTime;
 const SOURCE_EXTENSIONS: [&str; 9] = ["rs", "js", "mjs", "ts", "py", "go", "c", "h", "wit"];
 const MANIFESTS: [&str; 3] = ["Cargo.toml", "go.mod", "package.json"];
 /// What toolchains write, and tests, which no module is built from.
-const OTHER_FOLDERS: [&str; 6] = ["target", "generated", "node_modules", "venv", "tests", "__pycache__"];
+const OTHER_FOLDERS: [&str; 6] = [
+    "target",
+    "generated",
+    "node_modules",
+    "venv",
+    "tests",
+    "__pycache__",
+];
 const MAX_DEPTH: usize = 4;
 
 /// A source file that has changed since `module` was built.

@@ -132,7 +132,7 @@ impl PoolLoader {
         resources: &mut Resources,
     ) -> Vec<ResourceError> {
         let mut errors = Vec::new();
-        if pool.transport == BackendTransport::Tls {
+        if pool.transport.is_encrypted() {
             match self.load_trust(pool.tls.ca, files) {
                 Ok(trust) => {
                     resources.trust.insert(pool.tls.ca, trust);

@@ -13,7 +13,7 @@ use namegate_core::snapshot::Snapshot;
 use namegate_core::wire::{MAX_QUERY, MessageRef, edns, get_u16, is_query, write_frame};
 use quinn::{Connection, ReadError, RecvStream, SendStream, VarInt};
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::clock;
 use crate::worker::activity::Activity;
@@ -153,6 +153,28 @@ impl Responder {
                 true
             }
         }
+    }
+
+    /// For a transfer, whose messages all go on the one stream (RFC 9250 §4.2). Gives false if the
+    /// client has gone, or does not read.
+    pub async fn send_part(&mut self, message: &[u8]) -> bool {
+        let mut frame = Vec::with_capacity(2 + message.len());
+        write_frame(&mut frame, message);
+        let session = &self.session;
+        let writing = self.send.write_chunk(session.memory.hold(frame));
+        let Ok(written) = timeout(session.worker.idle_timeout(), writing).await else {
+            session
+                .worker
+                .stats
+                .count_rejected(RejectReason::SlowReader);
+            return false;
+        };
+        session.activity.record_progress(Instant::now());
+        written.is_ok()
+    }
+
+    pub fn abort(self) {
+        self.reset(INTERNAL_ERROR);
     }
 
     fn new(session: Rc<Session>, send: SendStream) -> Self {

@@ -111,7 +111,7 @@ impl BackendState {
         self.has_failed_a_query && self.liveness().is_down()
     }
 
-    pub(super) fn shared(&self) -> &Arc<Backend> {
+    pub fn shared(&self) -> &Arc<Backend> {
         &self.backend
     }
 

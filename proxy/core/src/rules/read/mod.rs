@@ -21,9 +21,9 @@ pub use patch::{Names, Patch};
 pub(super) use policy::{lists, module, policy_clients, settings, tenant_policies};
 pub(super) use pool::backends;
 pub(super) use routes::routes;
-pub(super) use tenant::{addresses, clients, granted_pools, id};
+pub(super) use tenant::{addresses, allow, allowed_clients, clients, granted_pools, id};
 
-use super::{ConfigName, RuleSet};
+use super::{ConfigName, RuleSet, ZoneOperation};
 use crate::diagnostic::Diagnostic;
 use crate::document::{Document, Fields, Node, Reader, Value};
 use crate::name::Name;
@@ -62,6 +62,8 @@ pub struct UnparsedFields {
     pub id: bool,
     pub addresses: bool,
     pub clients: bool,
+    /// The keys of `allow`.
+    pub allow: BTreeSet<ZoneOperation>,
     pub pools: bool,
     /// Any zone that the parsed tenant lacks may have been meant.
     pub routes: bool,

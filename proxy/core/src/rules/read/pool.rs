@@ -8,8 +8,8 @@ use super::names::config_name;
 use super::{RulesContext, RulesReader};
 use crate::document::{Fields, FromNode, Key, Node, Value};
 use crate::rules::{
-    BackendConfig, BackendTls, BackendTransport, Balance, ConfigName, Egress, Endpoint, Identity,
-    Line, MAX_BACKENDS, Pool, WeightedEndpoint,
+    BackendConfig, BackendTls, BackendTransport, Balance, ConfigName, Egress, Endpoint, HttpPath,
+    Identity, Line, MAX_BACKENDS, Pool, WeightedEndpoint,
 };
 
 pub fn pools<'d>(
@@ -45,6 +45,7 @@ pub fn backends<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Ve
     }
     reader.context.default_port = match peek(&key.table, "transport") {
         Some(BackendTransport::Tls) => 853,
+        Some(BackendTransport::Https) => 443,
         _ => 53,
     };
     for item in items {
@@ -99,10 +100,15 @@ fn check_combination<'d>(reader: &mut RulesReader<'d, '_>, fields: &Fields<'d>, 
         let fix = "add identity = \"edns\", or remove it";
         reader.problem(fields.place_of("edns"), cause, fix);
     }
-    if pool.transport != BackendTransport::Tls && pool.tls != BackendTls::default() {
+    if !pool.transport.is_encrypted() && pool.tls != BackendTls::default() {
         let cause = "\"tls\" has no effect on this transport";
-        let fix = "add transport = \"tls\", or remove it";
+        let fix = "add transport = \"tls\" or \"https\", or remove it";
         reader.problem(fields.place_of("tls"), cause, fix);
+    }
+    if pool.transport != BackendTransport::Https && pool.path != HttpPath::default() {
+        let cause = "\"path\" has no effect on this transport";
+        let fix = "add transport = \"https\", or remove it";
+        reader.problem(fields.place_of("path"), cause, fix);
     }
     for backend in &pool.backends {
         check_egress(reader, fields, &pool.egress(), backend.endpoint());

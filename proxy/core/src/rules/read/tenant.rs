@@ -6,9 +6,10 @@ use super::names::{config_name, pool_name};
 use super::routes::index_reverse_routes;
 use super::{ParsedRules, RulesReader, UnparsedFields};
 use crate::diagnostic::ParseError;
-use crate::document::{Key, Node};
+use crate::document::{Fields, Key, Node};
+use crate::keyword::Keyword;
 use crate::net::{self, Prefix};
-use crate::rules::{ConfigName, Line, Tenant, default_clients};
+use crate::rules::{Allow, ConfigName, Line, Tenant, ZoneOperation, default_clients};
 
 pub fn add_tenant<'d>(
     reader: &mut RulesReader<'d, '_>,
@@ -30,6 +31,9 @@ pub fn add_tenant<'d>(
     };
     tenant.line = Line(reader.line(fields.place_of("addresses")));
     tenant.reverse_routes = index_reverse_routes(&tenant.routes);
+    if !unparsed.clients {
+        check_allowed_are_clients(reader, &fields, &tenant);
+    }
     if unparsed != UnparsedFields::default() {
         parsed.unparsed.tenants.insert(name.clone(), unparsed);
     }
@@ -58,6 +62,25 @@ pub fn clients<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Arc
     Some(clients.map_or_else(default_clients, Arc::from))
 }
 
+pub fn allow<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Allow> {
+    if key.node().is_some() || key.table.has_unknown_key {
+        // Each key that is then understood takes itself out again.
+        reader.context.unparsed.allow.extend(ZoneOperation::ALL);
+    }
+    Some(reader.value(key).unwrap_or_default())
+}
+
+/// One key of `allow`.
+pub fn allowed_clients<'d>(reader: &mut RulesReader<'d, '_>, key: Key<'d>) -> Option<Vec<Prefix>> {
+    let before = reader.mistakes();
+    let clients = prefixes(reader, key);
+    if !is_unparsed(reader, key, before) {
+        let operations = &mut reader.context.unparsed.allow;
+        operations.retain(|operation| operation.as_str() != key.name);
+    }
+    Some(clients.unwrap_or_default())
+}
+
 pub fn granted_pools<'d>(
     reader: &mut RulesReader<'d, '_>,
     key: Key<'d>,
@@ -71,6 +94,22 @@ pub fn granted_pools<'d>(
     pools.sort_unstable();
     pools.dedup();
     Some(pools)
+}
+
+fn check_allowed_are_clients<'d>(
+    reader: &mut RulesReader<'d, '_>,
+    fields: &Fields<'d>,
+    tenant: &Tenant,
+) {
+    for &operation in ZoneOperation::ALL {
+        for prefix in tenant.allow.clients(operation) {
+            if net::aggregate_overlapping(&tenant.clients, prefix).is_empty() {
+                let cause = format!("allow.{operation} has {prefix}, which is not in `clients`");
+                let fix = "add it to `clients`, or it will be refused";
+                reader.warn(fields.place_of("allow"), cause, fix);
+            }
+        }
+    }
 }
 
 /// Whether reading `key` met a mistake, or it is absent beside an unknown key that may mean it.
