@@ -95,6 +95,7 @@ tests:
     input_series:
       - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="p"}', values: 0x30 }
       - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="q"}', values: 1x30 }
+      - { series: 'namegate_pool_optional{job="namegate",instance="a",pool="q"}', values: 1x30 }
     alert_rule_test:
       - { alertname: NamegatePoolNotReady, eval_time: 0m }
       - alertname: NamegatePoolNotReady
@@ -105,7 +106,8 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="p",required="false"}', values: 0x30 }
+      - { series: 'namegate_pool_ready{job="namegate",instance="a",pool="p"}', values: 0x30 }
+      - { series: 'namegate_pool_optional{job="namegate",instance="a",pool="p"}', values: 1x30 }
       - { series: 'namegate_queries_total{job="namegate",instance="a",outcome="failed",reason="timeout"}', values: 0+600x30 }
       - { series: 'namegate_optional_pool_failures_total{job="namegate",instance="a"}', values: 0+600x30 }
     alert_rule_test:
@@ -114,7 +116,7 @@ tests:
       - alertname: NamegateOptionalPoolNotReady
         eval_time: 20m
         exp_alerts:
-          - exp_labels: { job: namegate, instance: a, severity: warning, pool: p, required: "false" }
+          - exp_labels: { job: namegate, instance: a, severity: warning, pool: p }
             exp_annotations: { summary: "a cannot verify the optional pool p" }
 
   - interval: 1m

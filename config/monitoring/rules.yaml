@@ -95,13 +95,13 @@ groups:
         annotations: { summary: "{{ $labels.instance }} did not take its last rule set" }
 
       - alert: NamegatePoolNotReady
-        expr: namegate_pool_ready{required!="false"} == 0
+        expr: namegate_pool_ready == 0 unless namegate_pool_optional
         for: 2m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.instance }} cannot verify a pool" }
 
       - alert: NamegateOptionalPoolNotReady
-        expr: namegate_pool_ready{required="false"} == 0
+        expr: namegate_pool_ready == 0 and namegate_pool_optional
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} cannot verify the optional pool {{ $labels.pool }}" }

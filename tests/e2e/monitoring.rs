@@ -77,9 +77,14 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
     let backend = Backend::start("main");
     let shadow = patched(&misbehaving("shadow"), json!({ "mode": "shadow" }));
     let acme = json!({ "tenants": { "acme": { "metrics": true, "log": true, "policies": [shadow, misbehaving("own")] } } });
+    let spare = json!({ "backends": [backend.address], "required": false });
+    let rules = patched(
+        &two_tenants(&backend),
+        json!({ "pools": { "spare": spare } }),
+    );
     let mut nodes = [Proxy::start_with(
         "dnstap = { file = 'queries.tap' }\nquery_log = { file = 'queries.log' }",
-        &patched(&two_tenants(&backend), acme),
+        &patched(&rules, acme),
     )];
     // It keeps its rules, in a fleet whose broker is down.
     nodes[0].write("key.pub", UNUSED_PUBLIC_KEY);
@@ -125,6 +130,14 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
 
     let text = nodes[0].metrics();
     let manual = read(repository("docs/metrics.md"));
+    assert_has(
+        &text,
+        &[
+            "namegate_pool_ready{pool=\"spare\"} ",
+            "namegate_pool_optional{pool=\"spare\"} 1",
+        ],
+    );
+    assert_eq!(nodes[0].metric("pool_optional", ""), 1);
     nodes[0].write("scraped", &text);
     run(Command::new("sh")
         .args(["-c", "promtool check metrics <scraped"])
@@ -175,7 +188,7 @@ fn the_busiest_backends_have_series_and_the_cap_holds_when_all_kinds_are_full() 
         let address = backends
             .get(n)
             .map_or(format!("127.0.3.{n}:1"), |it| it.address.to_string());
-        rules["pools"][format!("p{n}")] = json!({ "backends": [address] });
+        rules["pools"][format!("p{n}")] = json!({ "backends": [address], "required": n < 18 });
         rules["tenants"]["acme"]["routes"][format!("z{n}")] = json!(format!("p{n}"));
     }
     // Each has a policy that fails, and so gets a series.
@@ -231,6 +244,24 @@ fn clients_and_backends_response_codes_are_counted_apart_and_probes_are_not() {
             &format!("unanswered_total{{backend=\"{bad}\"}} 1\n"),
         ],
     );
+}
+
+#[test]
+fn an_optional_pool_that_waits_for_its_key_fails_apart_from_the_node() {
+    let backend = Backend::start("main");
+    let edns = json!({ "code": 65431, "key": "backends" });
+    let pool = json!({ "identity": "edns", "edns": edns, "required": false });
+    let rules = patched(&two_tenants(&backend), json!({ "pools": { "main": pool } }));
+    let proxy = Proxy::prepare("keys = { backends = 'edns.key' }", &rules);
+    proxy.write("edns.key", "key");
+    let mut proxy = proxy.started();
+    proxy.write("edns.key", "");
+    proxy.restart();
+    assert_eq!(proxy.ask(ACME, "a.test").rcode(), SERVFAIL);
+    eventually("it is counted", || {
+        proxy.metric("queries_total", "pool_not_ready") == 1
+    });
+    assert_eq!(proxy.metric("optional_pool_failures_total", ""), 1);
 }
 
 #[test]

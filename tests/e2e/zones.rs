@@ -169,6 +169,20 @@ fn an_update_is_never_sent_twice() {
 }
 
 #[test]
+fn the_query_log_names_the_backend_of_an_update() {
+    let backend = primary();
+    let rules = with_acme(&rules(&backend), json!({ "log": true }));
+    let proxy = Proxy::start_with("query_log = { file = 'queries.log' }", &rules);
+    assert_eq!(proxy.ask(ACME, update("a.test")).rcode(), NOERROR);
+    assert_eq!(proxy.ask(ACME, update("close.test")).rcode(), SERVFAIL);
+    eventually("both are written", || {
+        proxy.metric("query_log_entries_total", "written") == 2
+    });
+    let field = format!("\"backend\":\"{}\"", backend.address);
+    assert_eq!(read(proxy.path("queries.log")).matches(&field).count(), 2);
+}
+
+#[test]
 fn an_accepted_update_drops_its_zone_from_its_tenants_cache() {
     let backend = primary();
     let proxy = Proxy::start(&with_pool(&rules(&backend), json!({ "cache": true })));

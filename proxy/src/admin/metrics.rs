@@ -79,9 +79,9 @@ pub fn render(state: &AdminState) -> String {
     scrape.pools(&snapshot);
     scrape.set_aside(&snapshot);
     scrape.cache(&snapshot);
-    scrape.policies(&snapshot);
     let histograms = scrape.latency(&transports) + &scrape.backend_traffic(&snapshot);
-    // This takes what room is left. Tenants' own series are beyond the cap.
+    // These two take what room is left. Tenants' own series are beyond the cap.
+    scrape.policies(&snapshot);
     scrape.backend_health(&snapshot);
     scrape.tenants(&snapshot);
     scrape.recorder.handle().render() + &histograms
@@ -115,6 +115,11 @@ impl Scrape<'_> {
         self.recorder
             .register_gauge(&key(name, labels), &Self::METADATA)
             .set(value);
+    }
+
+    /// How many more series fit under the cap.
+    fn room(&self) -> usize {
+        (MAX_SERIES - 1).saturating_sub(self.series.get())
     }
 
     fn total(&self, counter: impl Fn(&WorkerHandle) -> &Counter) -> u64 {
@@ -222,7 +227,9 @@ impl Scrape<'_> {
 
     fn responses(&self) {
         for code in 0..=COUNTED_RCODES {
-            let count = self.total(|worker| &worker.stats.responses[code]);
+            let count: u64 = (0..Outcome::ALL.len())
+                .map(|outcome| self.total(|worker| &worker.stats.responses[outcome][code]))
+                .sum();
             if count == 0 && code > usize::from(rcode::REFUSED) {
                 continue;
             }
@@ -523,11 +530,10 @@ impl Scrape<'_> {
     }
 
     fn backend_health(&self, snapshot: &Snapshot) {
-        let room = (MAX_SERIES - 1).saturating_sub(self.series.get());
         for backend in snapshot
             .backends
             .iter()
-            .take(MAX_BACKENDS.min(room / 2))
+            .take(MAX_BACKENDS.min(self.room() / 2))
             .map(|it| &it.backend)
         {
             let labels: Labels<'_> = &[
@@ -558,9 +564,17 @@ impl Scrape<'_> {
             self.gauge(
                 "namegate_pool_ready",
                 "Whether a pool is verified, or alive with nothing to verify.",
-                &[("pool", name), ("required", &pool.required)],
+                &[("pool", name)],
                 is_ready.into(),
             );
+            if !pool.required {
+                self.gauge(
+                    "namegate_pool_optional",
+                    "Is 1 for a pool with `required = false`. Other pools have no series.",
+                    &[("pool", name)],
+                    1.0,
+                );
+            }
         }
     }
 
@@ -649,7 +663,7 @@ impl Scrape<'_> {
             .iter()
             .flat_map(|tenant| &tenant.chain)
             .filter(|policy| policy.owner.is_some());
-        let mut room = MAX_POLICY_SERIES;
+        let mut room = MAX_POLICY_SERIES.min(self.room());
         for policy in snapshot.platform.iter().chain(own) {
             let mut series = |name, help, label, value: &dyn ToString, count: u64| {
                 if count > 0 && room > 0 {

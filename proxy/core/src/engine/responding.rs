@@ -17,7 +17,6 @@ use crate::snapshot::Snapshot;
 use crate::stats::Stats;
 use crate::time::Time;
 use crate::wire::Response;
-use crate::wire::rcode::SERVFAIL;
 
 /// How a client's query ended.
 struct Ending<'a> {
@@ -98,10 +97,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 .writer
                 .truncate_every_other(local, context.client.transport),
         };
-        if let Some(pool) = context.pool
-            && (local.reason.is_pool_failure() || local.reason == Reason::ForwardingLoop)
-            && !self.snapshot.pools[pool].config.required
-        {
+        if is_optional_pool_failure(&self.snapshot, context, local.reason) {
             self.stats.optional_pool_failures.add(1);
         }
         let ending = Ending {
@@ -221,6 +217,24 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 }
 
+fn is_optional_pool_failure(
+    snapshot: &Snapshot,
+    context: &QueryContext<'_>,
+    reason: Reason,
+) -> bool {
+    if reason == Reason::PoolNotReady {
+        // Such a pool is never asked, so only the route names it.
+        let (Some(tenant), Some(route)) = (context.matched.tenant, context.matched.route) else {
+            return false;
+        };
+        let (_, route) = &snapshot.tenants[tenant].config.routes[route as usize];
+        let pool = route.pool().and_then(|name| snapshot.rules.pools.get(name));
+        return pool.is_some_and(|pool| !pool.required);
+    }
+    (reason.is_pool_failure() || reason == Reason::ForwardingLoop)
+        && (context.pool).is_some_and(|slot| !snapshot.pools[slot].config.required)
+}
+
 #[inline]
 fn deliver<I: Io>(
     io: &mut I,
@@ -238,11 +252,8 @@ fn deliver<I: Io>(
     }
     let took = ending.at - context.started;
     stats.count_query(context.client.transport, reason, took);
-    if ending.rcode == SERVFAIL && reason.outcome() == Outcome::Answered {
-        stats.relayed_failures.add(1);
-    }
     if reply.is_some() {
-        stats.count_response(ending.rcode);
+        stats.count_response(reason.outcome(), ending.rcode);
     }
     let mut is_logged = false;
     if let Some(slot) = context.matched.tenant

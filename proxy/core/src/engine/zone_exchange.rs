@@ -14,7 +14,7 @@ use super::io::{ConnectParams, Io};
 use super::query::{QueryContext, ReplyTo};
 use crate::client::Client;
 use crate::follow_up::Reply;
-use crate::ids::{PoolSlot, TenantSerial};
+use crate::ids::{BackendSerial, PoolSlot, TenantSerial};
 use crate::name::Name;
 use crate::outcome::Reason;
 use crate::outliers::BackendSet;
@@ -142,9 +142,15 @@ impl<I: Io, P: Policies> Engine<I, P> {
         let reply = match exchange.decide_again(&self.snapshot, &mut context.matched) {
             Ok(pool) => {
                 context.pool = Some(pool);
+                let backend = exchange.connect.backend.serial;
                 match result {
-                    Ok(bytes) => Reply::Relayed(unedited(&context, bytes), Reason::Backend),
-                    Err(reason) => Reply::Local(reason.into()),
+                    Ok(bytes) => {
+                        Reply::Relayed(unedited(&context, bytes, backend), Reason::Backend)
+                    }
+                    Err(reason) => Reply::Local(LocalResponse {
+                        backend: reason.is_pool_failure().then_some(backend),
+                        ..reason.into()
+                    }),
                 }
             }
             Err(local) => Reply::Local(local),
@@ -217,7 +223,7 @@ fn proxy_header(pool: &CompiledPool, client: &Client) -> Vec<u8> {
 }
 
 /// The client gets `reply` as it came or, if that does not fit its datagram, TC.
-fn unedited(context: &QueryContext<'_>, reply: Vec<u8>) -> Response {
+fn unedited(context: &QueryContext<'_>, reply: Vec<u8>, backend: BackendSerial) -> Response {
     let mut truncated = Vec::new();
     context.response_builder().start(&mut truncated, flag::TC);
     Response {
@@ -225,6 +231,7 @@ fn unedited(context: &QueryContext<'_>, reply: Vec<u8>) -> Response {
         options: Vec::new(),
         rcode: MessageRef::parse(&reply).map_or(rcode::SERVFAIL, |it| it.rcode()),
         signed: Some(reply.into()),
+        backend: Some(backend),
     }
 }
 

@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 pub use self::backend::{BACKEND_BUCKETS_MICROS, BackendRcode, BackendStats, BackendTotals};
 use crate::client::Transport;
 use crate::keyword::Keyword;
-use crate::outcome::Reason;
+use crate::outcome::{Outcome, Reason};
 use crate::verdict::{FailureKind, VerdictKind};
+use crate::wire::rcode::SERVFAIL;
 
 pub const LATENCY_BUCKETS_MICROS: [u64; 14] = [
     100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
@@ -90,10 +91,8 @@ pub struct Latency {
 pub struct Stats {
     pub queries: [[Counter; Reason::ALL.len()]; Transport::ALL.len()],
     pub latency: [Latency; Transport::ALL.len()],
-    /// Queries that count as answered, though the answer is SERVFAIL.
-    pub relayed_failures: Counter,
-    /// By the code that the client got.
-    pub responses: [Counter; COUNTED_RCODES + 1],
+    /// By outcome, and then by the code that the client got.
+    pub responses: [[Counter; COUNTED_RCODES + 1]; Outcome::ALL.len()],
     /// The queries that failed because a pool with `required = false` did.
     pub optional_pool_failures: Counter,
     pub in_flight: Counter,
@@ -114,8 +113,14 @@ impl Stats {
         self.retries[why as usize].add(1);
     }
 
-    pub fn count_response(&self, rcode: u16) {
-        self.responses[usize::from(rcode).min(COUNTED_RCODES)].add(1);
+    pub fn count_response(&self, outcome: Outcome, rcode: u16) {
+        self.responses[outcome as usize][usize::from(rcode).min(COUNTED_RCODES)].add(1);
+    }
+
+    /// Queries that count as answered, though the answer is SERVFAIL. A SERVFAIL that a rule asks
+    /// for is a refusal, and so is not among them.
+    pub fn answered_with_servfail(&self) -> u64 {
+        self.responses[Outcome::Answered as usize][usize::from(SERVFAIL)].get()
     }
 
     pub fn count_query(&self, transport: Transport, reason: Reason, took: Duration) {
@@ -165,5 +170,19 @@ impl PolicyStats {
 
     pub fn own(&self) -> Vec<(String, u64)> {
         self.own.lock().clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_servfail_of_a_rule_or_of_the_proxy_is_not_an_answer() {
+        let stats = Stats::default();
+        for reason in [Reason::Backend, Reason::RouteAction, Reason::Timeout] {
+            stats.count_response(reason.outcome(), SERVFAIL);
+        }
+        assert_eq!(stats.answered_with_servfail(), 1);
     }
 }

@@ -106,7 +106,7 @@ impl Member {
     fn query_totals(&self) -> Queries {
         let mut totals = Queries::default();
         for worker in self.context.workers.handles() {
-            totals.failed += worker.stats.relayed_failures.get();
+            totals.failed += worker.stats.answered_with_servfail();
             for by_reason in &worker.stats.queries {
                 for (reason, count) in Reason::ALL.iter().zip(by_reason) {
                     totals.all += count.get();
