@@ -137,6 +137,22 @@ fn two_publishers_race() {
 }
 
 #[test]
+fn the_loser_of_a_race_does_not_undo_the_winners_withdrawal() {
+    let fleet = Fleet::serving(1);
+    let relay = Relay::to(&fleet.servers[0]);
+    relay.hold_after(0, &["HPUB $KV.namegate-edge-rules.head"]);
+    fleet.configure("relayed.toml", &fleet.table_for(&[relay.url()], ""));
+    let mut loser = fleet.start_publish(&fleet.marked("loser"), "-c relayed.toml");
+    eventually("it is about to move the head", || relay.is_holding());
+    let withdrawal = fleet.publish_everywhere(&fleet.without_globex());
+    relay.release();
+    assert_eq!(loser.wait(), 2, "{}", loser.log());
+    assert_has(&loser.log(), &["bring back tenant", "just withdrawn"]);
+    assert_eq!(served(&fleet.converge()), served(&withdrawal));
+    assert_eq!(fleet.codes(GLOBEX), [REFUSED]);
+}
+
+#[test]
 fn the_brokers_store_is_wiped() {
     let mut fleet = Fleet::serving(2);
     let old_head = fleet.bucket(RULES).get("head");

@@ -29,11 +29,13 @@ pub(super) struct Draft {
 }
 
 impl Publisher {
-    /// Fills in `report`. Gives nothing if the change is refused.
+    /// Fills in `report`. Gives nothing if the change is refused. `first_seen` keeps the stable
+    /// rules of the first try for those that follow a lost race.
     pub(super) async fn draft(
         &self,
         base: &mut Base<'_>,
         change: &Change,
+        first_seen: &mut Option<RuleSet>,
         options: &Options<'_>,
         report: &mut Published,
     ) -> anyhow::Result<Option<Draft>> {
@@ -54,7 +56,19 @@ impl Publisher {
             }
         };
         report.status.warnings.append(&mut base.survey.warnings);
-        let draft = package.and_then(|it| self.judge(base, it, previous.as_ref(), options, report));
+        let draft = package.and_then(|package| {
+            if let Some((first, current)) = first_seen.as_ref().zip(previous.as_ref()) {
+                let errors = undone_withdrawals(&package.parsed, first, current);
+                if !errors.is_empty() {
+                    report.outcome = ApplyOutcome::Conflict;
+                    return Err(errors);
+                }
+            }
+            self.judge(base, package, previous.as_ref(), options, report)
+        });
+        if first_seen.is_none() {
+            *first_seen = previous;
+        }
         Ok(draft.map_err(|errors| report.errors = errors).ok())
     }
 
@@ -243,6 +257,29 @@ impl Published {
         self.changes.truncate(MAX_LISTED_CHANGES);
         withdrawals
     }
+}
+
+/// An error for each withdrawal between `first` and `current` that `next` would undo. Its author
+/// cannot have known of those. A stated `version` decides the order by itself.
+fn undone_withdrawals(next: &ParsedRules, first: &RuleSet, current: &RuleSet) -> Vec<Diagnostic> {
+    if next.version.is_some() {
+        return Vec::new();
+    }
+    let mut withdrawals = rules::withdrawals(first, current, &Unparsed::default());
+    withdrawals.retain(|withdrawal| {
+        let tenant = next.rules.tenants.get(&withdrawal.tenant);
+        tenant.is_some_and(|it| it.id == withdrawal.id && withdrawal.access.is_held_by(it))
+    });
+    let error = |withdrawal: &Withdrawal| {
+        let cause = format!(
+            "{}, which another publish has just withdrawn",
+            withdrawal.giving_back()
+        );
+        let fix = "see `namegate fleet history`, and redo the change on the current rules";
+        Diagnostic::new(&next.file, 0, cause, fix)
+    };
+    let listed = withdrawals.iter().take(MAX_LISTED_ERRORS);
+    listed.map(error).collect()
 }
 
 /// Reads a kept rule set back from the broker. The inner error is a refusal.

@@ -121,6 +121,7 @@ impl Publisher {
         change: &Change,
         options: &Options<'_>,
     ) -> anyhow::Result<Published> {
+        let mut first_seen = None;
         for _ in 0..MAX_TRIES {
             let survey = self
                 .survey_once_nodes_have_reported(options.progress)
@@ -138,7 +139,8 @@ impl Publisher {
                 is_incomplete: false,
             };
             report.status.warnings = std::mem::take(&mut base.survey.warnings);
-            let Some(draft) = self.draft(&mut base, change, options, &mut report).await? else {
+            let draft = self.draft(&mut base, change, &mut first_seen, options, &mut report);
+            let Some(draft) = draft.await? else {
                 return Ok(report);
             };
             if options.dry_run {
