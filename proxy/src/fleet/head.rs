@@ -30,8 +30,10 @@ pub struct Head {
     pub stable: Release,
     pub canary: Option<Canary>,
     pub log: Blob,
-    /// How many nodes were on the roster.
+    /// How many nodes were on the roster, or missing from it.
     pub nodes: usize,
+    /// Tells the bucket that held those nodes from a later one. It is absent while some are missing.
+    pub roster: Option<u64>,
 }
 
 /// A rule set under a version.

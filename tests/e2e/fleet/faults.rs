@@ -211,3 +211,31 @@ fn the_buckets_are_deleted_between_a_nodes_heartbeats() {
     fleet.cli("init --key publisher.key").ok();
     assert_eq!(fleet.publish_everywhere(&fleet.marked(2))["version"], 2);
 }
+
+#[test]
+fn no_wait_ends_well_while_a_lost_roster_lacks_a_node() {
+    let mut fleet = Fleet::with_servers(1);
+    let relay = Relay::to(&fleet.servers[0]);
+    fleet.add_node(&fleet.table_for(&[relay.url()], ""));
+    let mut fleet = fleet.and_serving(2);
+    relay.hold();
+    // The rules and their head stay, so only the roster shows the loss.
+    block_on(async {
+        let jetstream = jetstream::new(async_nats::connect(fleet.servers[0].url()).await.unwrap());
+        let deleted = jetstream.delete_key_value("namegate-edge-acks");
+        deleted.await.unwrap();
+    });
+    fleet.cli("init --key publisher.key").ok();
+    fleet.wait_for_states(&["serving"]);
+    // The second builds on a head that was signed after the loss.
+    for _ in 0..2 {
+        let report = fleet.publish(&fleet.without_globex(), "--wait 30", 6);
+        assert_has(&report["warnings"].to_string(), &["1 of the nodes"]);
+        assert_eq!(fleet.codes(GLOBEX), [NOERROR, REFUSED]);
+    }
+
+    fleet.nodes.remove(0);
+    fleet.publish(&fleet.without_globex(), "--wait 30 --forget-missing", 0);
+    let report = fleet.publish_everywhere(&fleet.without_globex());
+    assert_eq!(report["warnings"], json!([]));
+}

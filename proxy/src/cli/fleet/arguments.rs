@@ -65,6 +65,9 @@ pub struct PublishArguments {
     /// Wait up to this long for every node to serve it, and exit 6 if one does not
     #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u64).range(..=DAY_SECONDS))]
     pub wait: Option<u64>,
+    /// After the broker has lost its roster, give up on the nodes that have not reported since
+    #[arg(long)]
+    pub forget_missing: bool,
     /// Send it to this many nodes first, and to the others only if those stay well
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_CANARIES as u64))]
     pub canary: Option<u64>,

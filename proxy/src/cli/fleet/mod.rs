@@ -187,6 +187,7 @@ async fn publish(
         max_withdrawals: arguments.change.max_withdrawals.or(limit),
         kept_rule_sets: settings.history.rule_sets.0 as usize,
         wait: arguments.wait.map(Duration::from_secs),
+        forget_missing: arguments.forget_missing,
         canary: arguments.canary.map(|count| CanaryPlan {
             count: count as usize,
             select: arguments.select,

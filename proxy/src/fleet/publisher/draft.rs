@@ -212,6 +212,11 @@ impl Publisher {
 
     fn next_head(&self, base: &Base<'_>, stable: Release, options: &Options<'_>) -> Head {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let roster = &base.survey.roster;
+        let missing = match options.forget_missing {
+            true => 0,
+            false => base.survey.missing_nodes(),
+        };
         Head {
             format: FORMAT,
             fleet: self.fleet.clone(),
@@ -221,7 +226,8 @@ impl Publisher {
             stable,
             canary: None,
             log: Blob::default(),
-            nodes: base.survey.roster.len(),
+            nodes: roster.len() + missing,
+            roster: (missing == 0).then_some(roster.id),
         }
     }
 }

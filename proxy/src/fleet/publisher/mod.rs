@@ -60,6 +60,8 @@ pub struct Options<'a> {
     pub max_withdrawals: Option<u64>,
     pub kept_rule_sets: usize,
     pub wait: Option<Duration>,
+    /// The nodes that a lost roster still lacks count no longer.
+    pub forget_missing: bool,
     pub canary: Option<CanaryPlan>,
     /// Is told, again and again, what is being waited for.
     pub progress: &'a dyn Fn(&str),
@@ -105,10 +107,10 @@ impl Publisher {
     pub async fn status(&self) -> anyhow::Result<FleetStatus> {
         let survey = self.survey().await?;
         let status = self.describe(survey.heads.current(), &survey.roster);
-        Ok(FleetStatus {
-            warnings: survey.warnings,
-            ..status
-        })
+        let missing = survey.missing_nodes();
+        let mut warnings = survey.warnings;
+        warnings.extend((missing > 0).then(|| missing_nodes_warning(missing)));
+        Ok(FleetStatus { warnings, ..status })
     }
 
     pub async fn history(&self, tenant: Option<&str>, limit: usize) -> anyhow::Result<History> {
@@ -126,6 +128,7 @@ impl Publisher {
             let survey = self
                 .survey_once_nodes_have_reported(options.progress)
                 .await?;
+            let missing = survey.missing_nodes();
             let mut base = self.base(survey).await?;
             let mut report = Published {
                 outcome: ApplyOutcome::Rejected,
@@ -139,6 +142,9 @@ impl Publisher {
                 is_incomplete: false,
             };
             report.status.warnings = std::mem::take(&mut base.survey.warnings);
+            if missing > 0 && !options.forget_missing {
+                report.status.warnings.push(missing_nodes_warning(missing));
+            }
             let draft = self.draft(&mut base, change, &mut first_seen, options, &mut report);
             let Some(draft) = draft.await? else {
                 return Ok(report);
@@ -205,6 +211,8 @@ impl Publisher {
             let is_done = status.nodes.iter().all(|it| it.state == NodeState::Serving);
             // A fleet from which nothing is heard is not known to serve anything.
             report.is_incomplete |= !is_done || status.nodes.is_empty();
+            // Nor is a node that the broker has lost from its roster.
+            report.is_incomplete |= draft.head.roster.is_none();
         }
         report.sent_bytes = self.broker.bytes_moved()[1];
         if let Err(why) = self.sweep(&placed).await {
@@ -241,6 +249,13 @@ impl Published {
         self.is_incomplete = true;
         self.errors.push(error);
     }
+}
+
+fn missing_nodes_warning(count: usize) -> String {
+    format!(
+        "the broker has lost its roster, and {count} of the nodes have not reported since. They may \
+         serve older rules, so every wait fails. If they serve no more, publish with --forget-missing."
+    )
 }
 
 /// Until every awaited node serves `head` or never will, or `limit` has passed.

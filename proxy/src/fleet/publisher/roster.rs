@@ -1,7 +1,7 @@
 //! The nodes that have reported, each with its last report.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_nats::Subscriber;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -15,6 +15,8 @@ const CONCURRENCY: usize = 256;
 
 pub struct Roster {
     reports: BTreeMap<String, Report>,
+    /// When the broker made the bucket, in milliseconds since 1970.
+    pub id: u64,
     /// How long nodes have had to report.
     pub bucket_age: Duration,
     /// The reports that are written from some time on.
@@ -42,8 +44,10 @@ impl Roster {
             let age = now.duration_since(entry.written_at).unwrap_or_default();
             reports.insert(node, Report::new(&entry.value, age));
         }
+        let created_at = listing.created_at.duration_since(SystemTime::UNIX_EPOCH);
         Ok(Self {
             reports,
+            id: created_at.unwrap_or_default().as_millis() as u64,
             bucket_age: (listing.now.duration_since(listing.created_at)).unwrap_or_default(),
             updates: None,
         })

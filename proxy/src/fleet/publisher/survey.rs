@@ -1,6 +1,6 @@
 //! How a fleet stands, by the broker's head and by the heads in the nodes' reports.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
 use namegate_core::digest::Digest;
@@ -8,7 +8,7 @@ use namegate_core::rules::{ParsedRules, RuleSet};
 
 use super::super::broker::HEAD;
 use super::super::fetch::{FetchError, Fetcher};
-use super::super::head::{Manifest, Release, SignedHead};
+use super::super::head::{Manifest, Release, SignedHead, Verified};
 use super::super::log::Log;
 use super::super::versions::KnownHeads;
 use super::Publisher;
@@ -65,20 +65,13 @@ impl Publisher {
             (None, Some(_)) => Some("the broker has lost the head".into()),
             _ => None,
         };
-        let mut survey = Survey {
+        Ok(Survey {
             revision: entry.map_or(0, |entry| entry.revision),
             is_intact: stored.is_some() && fault.is_none(),
             warnings: Vec::from_iter(fault.map(|fault| format!("{fault}; a publish replaces it"))),
             heads,
             roster,
-        };
-        if let missing @ 1.. = survey.missing_nodes() {
-            survey.warnings.push(format!(
-                "the broker has lost its roster, and {missing} of the nodes have not reported since. \
-                 They may serve older rules, and no wait covers them."
-            ));
-        }
-        Ok(survey)
+        })
     }
 
     /// When the broker has lost its store, only the nodes know the version.
@@ -86,13 +79,16 @@ impl Publisher {
         &self,
         progress: &dyn Fn(&str),
     ) -> anyhow::Result<Survey> {
+        let started_at = Instant::now();
         loop {
             let survey = self.survey().await?;
-            let limit = match survey.missing_nodes() {
-                0 => FIRST_REPORTS,
+            let limit = match (survey.missing_nodes(), survey.revision) {
+                (0, 0) => FIRST_REPORTS,
+                (0, _) => Duration::ZERO,
                 _ => ALL_REPORTS,
             };
-            if survey.revision != 0 || survey.roster.bucket_age >= limit {
+            // The broker's clock may stand still, or go back.
+            if survey.roster.bucket_age.max(started_at.elapsed()) >= limit {
                 return Ok(survey);
             }
             progress("the buckets are new; waiting for running nodes to report");
@@ -117,8 +113,11 @@ impl Publisher {
 }
 
 impl Survey {
-    fn missing_nodes(&self) -> usize {
-        let current = self.heads.current().filter(|_| !self.is_intact);
+    /// How many nodes the broker has lost from its roster. On a roster that it has kept, a lower
+    /// count comes only from `forget`.
+    pub fn missing_nodes(&self) -> usize {
+        let is_kept = |it: &Verified| self.is_intact && it.head.roster == Some(self.roster.id);
+        let current = self.heads.current().filter(|it| !is_kept(it));
         current.map_or(0, |it| it.head.nodes.saturating_sub(self.roster.len()))
     }
 }
