@@ -25,6 +25,8 @@ pub(super) struct QueryCounts {
     samples: VecDeque<(Instant, Queries)>,
     /// The queries in the minute before the last apply, and the totals at that apply.
     mark: Option<(Queries, Queries)>,
+    /// When a canary's rules were last replaced.
+    canary_ended_at: Option<Instant>,
 }
 
 impl QueryCounts {
@@ -37,6 +39,20 @@ impl QueryCounts {
             self.samples.pop_front();
         }
         totals.since(self.samples[0].1)
+    }
+
+    /// While the last minute has a canary's queries, the baseline from before that canary stays.
+    /// Otherwise bad rules that are tried again would be compared with their own failures.
+    fn mark_apply(&mut self, totals: Queries, ends_canary: bool) {
+        if ends_canary {
+            self.canary_ended_at = Some(Instant::now());
+        }
+        let has_canary = (self.canary_ended_at).is_some_and(|it| it.elapsed() < BASELINE);
+        let before = match self.mark {
+            Some((before, _)) if has_canary => before,
+            _ => self.sample(totals),
+        };
+        self.mark = Some((before, totals));
     }
 }
 
@@ -99,8 +115,10 @@ impl Member {
     /// Call it just before an apply.
     pub(super) fn mark_traffic(&self) {
         let totals = self.query_totals();
-        let mut counts = self.counts.lock();
-        counts.mark = Some((counts.sample(totals), totals));
+        let served = self.progress.lock().served.clone();
+        let node = &self.context.settings.node;
+        let ends_canary = served.is_some_and(|it| it.head.canary_of(node).is_some());
+        self.counts.lock().mark_apply(totals, ends_canary);
     }
 
     fn query_totals(&self) -> Queries {
@@ -180,5 +198,26 @@ impl Member {
         }
         ack.head = progress.served.as_ref().map(|it| it.signed.clone());
         ack
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_canarys_failures_are_no_part_of_the_next_ones_baseline() {
+        let queries = |all, failed| Queries { all, failed };
+        let mut counts = QueryCounts::default();
+        counts.sample(queries(0, 0));
+        counts.mark_apply(queries(100, 1), false);
+        // It fails 500 queries, goes back, and is tried again.
+        counts.mark_apply(queries(1100, 501), true);
+        counts.mark_apply(queries(1110, 501), false);
+        assert_eq!(counts.mark, Some((queries(100, 1), queries(1110, 501))));
+
+        counts.canary_ended_at = None;
+        counts.mark_apply(queries(2000, 501), false);
+        assert_eq!(counts.mark.unwrap().0, queries(2000, 501));
     }
 }
