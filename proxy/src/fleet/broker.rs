@@ -41,7 +41,8 @@ const CHUNK: &str = "chunk.";
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
 const PUBLISHER_PATIENCE: Duration = Duration::from_secs(20);
 const MAX_CREDENTIALS_BYTES: usize = 64 << 10;
-const MAX_ACK_BYTES: i32 = 256 << 10;
+pub const MAX_ACK_BYTES: i32 = 256 << 10;
+const MAX_KEYS: usize = 1_000_000;
 
 pub struct Broker {
     client: Client,
@@ -310,6 +311,12 @@ impl Bucket {
                 }
             };
             let info = self.patiently(ask).await?;
+            if info.total > MAX_KEYS {
+                bail!(FixableError::new(
+                    format!("the bucket {} has over {MAX_KEYS} keys", self.name),
+                    "see what writes to it; then delete it, and run `namegate fleet init`",
+                ));
+            }
             let page = info.state.subjects;
             keys.extend(page.keys().map(|subject| key_of(subject).to_owned()));
             if page.is_empty() || keys.len() >= info.total {

@@ -312,3 +312,43 @@ fn each_kind_of_credentials_opens_a_broker_that_is_closed_without() {
         fleet.cli("status").exits(1);
     }
 }
+
+#[test]
+fn a_broker_that_lists_keys_without_end_is_refused() {
+    use std::io::{BufRead, BufReader, Write};
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("nats://{}", listener.local_addr().unwrap());
+    let time = "2020-01-01T00:00:00Z";
+    let state = json!({ "subjects": { "$KV.namegate-edge-acks.n0": 1 } });
+    let page =
+        json!({ "created": time, "ts": time, "total": u32::MAX, "state": state }).to_string();
+    // It gives that page in reply to every request.
+    std::thread::spawn(move || {
+        let mut client = listener.accept().unwrap().0;
+        let info = json!({ "max_payload": 1 << 20, "headers": true, "proto": 1 });
+        write!(client, "INFO {info}\r\n").unwrap();
+        let lines = BufReader::new(client.try_clone().unwrap()).lines();
+        let mut id = String::new();
+        for line in lines.map_while(Result::ok) {
+            let words: Vec<&str> = line.split_whitespace().collect();
+            let reply = match words[..] {
+                ["PING"] => "PONG\r\n".to_owned(),
+                ["SUB", _, subscription] => {
+                    id = subscription.to_owned();
+                    continue;
+                }
+                ["PUB", _, inbox, _] | ["HPUB", _, inbox, _, _] => {
+                    format!("MSG {inbox} {id} {}\r\n{page}\r\n", page.len())
+                }
+                _ => continue,
+            };
+            let _ = client.write_all(reply.as_bytes());
+        }
+    });
+    let fleet = Fleet::uninitialised(tempfile::tempdir().unwrap(), 0, &[]);
+    fleet.configure("namegate.toml", &fleet.table_for(&[url], ""));
+    let mut forget = Process::spawn(&mut fleet.command("forget n0"), fleet.path("log"));
+    assert_eq!(forget.wait(), 1);
+    assert_has(&forget.log(), &["over 1000000 keys"]);
+}

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use async_nats::Subscriber;
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use namegate_core::diagnostic::Diagnostic;
+use tokio::task::coop::unconstrained;
 
 use super::super::ack::{Ack, Heard};
-use super::super::broker::{Broker, key_of};
+use super::super::broker::{Broker, MAX_ACK_BYTES, key_of};
 
 /// Enough that the first reports of a large fleet do not age much while the last are read.
 const CONCURRENCY: usize = 256;
@@ -64,7 +65,7 @@ impl Roster {
         let Some(updates) = &mut self.updates else {
             return;
         };
-        while let Some(Some(message)) = updates.next().now_or_never() {
+        while let Some(message) = next_waiting(updates) {
             if let Some(report) = self.reports.get_mut(key_of(&message.subject)) {
                 *report = Report::new(&message.payload, Duration::ZERO);
             }
@@ -85,12 +86,24 @@ impl Roster {
     }
 }
 
+/// Tokio would otherwise call the stream empty after 128 items, and leave the newest reports unread.
+fn next_waiting<S: Stream + Unpin>(stream: &mut S) -> Option<S::Item> {
+    unconstrained(stream.next()).now_or_never().flatten()
+}
+
+/// A subscription also gets the reports that the bucket refuses for their size.
+fn parse(value: &[u8]) -> Result<Ack, String> {
+    if value.len() > MAX_ACK_BYTES as usize {
+        return Err("it is over 256 KiB".into());
+    }
+    serde_json::from_slice(value).map_err(|error| format!("it is unreadable: {error}"))
+}
+
 impl Report {
     /// One that is unreadable has no heartbeat, and so counts as silent.
     fn new(value: &[u8], age_when_read: Duration) -> Self {
-        let ack = serde_json::from_slice(value).unwrap_or_else(|error| {
+        let ack = parse(value).unwrap_or_else(|cause| {
             let fix = "see what wrote it; `namegate fleet forget` drops it";
-            let cause = format!("it is unreadable: {error}");
             Ack {
                 errors: vec![Diagnostic::new("report", 0, cause, fix)],
                 ..Ack::default()
@@ -109,5 +122,34 @@ impl Report {
             ack: &self.ack,
             age: self.age_when_read + self.read_at.elapsed(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::super::ack::NodeState;
+    use super::*;
+
+    #[test]
+    fn all_the_reports_that_wait_are_taken_at_one_look() {
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(1000);
+        for number in 0..1000 {
+            sender.try_send(number).unwrap();
+        }
+        let mut updates = stream::poll_fn(move |context| receiver.poll_recv(context));
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        let look = async { std::iter::from_fn(|| next_waiting(&mut updates)).count() };
+        assert_eq!(runtime.unwrap().block_on(look), 1000);
+    }
+
+    #[test]
+    fn an_oversized_report_counts_as_silence() {
+        let state = |padding: usize| {
+            let text = r#"{"heartbeat_seconds":60}"#.to_owned() + &" ".repeat(padding);
+            let report = Report::new(text.as_bytes(), Duration::ZERO);
+            report.heard("a").state(None)
+        };
+        assert_eq!(state(0), NodeState::Behind);
+        assert_eq!(state(MAX_ACK_BYTES as usize), NodeState::Silent);
     }
 }
