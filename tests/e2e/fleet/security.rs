@@ -84,8 +84,15 @@ fn the_signing_key_is_replaced_while_a_node_runs() {
     assert_eq!(report["version"], 2);
 
     std::fs::rename(fleet.path("publisher.key.pub"), fleet.path("old.pub")).unwrap();
-    std::fs::write(fleet.path("publisher.key.pub"), UNUSED_PUBLIC_KEY).unwrap();
+    // Taking its file away does not revoke a key, and the node says so.
     fleet.configure("old.toml", &table.replace("publisher.key.pub", "old.pub"));
+    fleet.publish(&fleet.marked(2), "-c old.toml --wait 30", 0);
+    eventually("it is logged", || {
+        fleet.nodes[0]
+            .log()
+            .contains("earlier keys are still trusted")
+    });
+    std::fs::write(fleet.path("publisher.key.pub"), UNUSED_PUBLIC_KEY).unwrap();
     assert_eq!(
         states(&fleet.publish(&fleet.marked(3), "-c old.toml --wait 30", 6)),
         ["rejected"]

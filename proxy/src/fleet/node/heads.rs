@@ -123,8 +123,12 @@ impl Member {
         }
         let settings = &self.context.settings;
         // Read each time, so that a key can be replaced without a restart.
-        if let Ok(trust) = Trust::load(&settings.trust) {
-            *self.trust.lock() = trust;
+        match Trust::load(&settings.trust) {
+            Ok(trust) => *self.trust.lock() = trust,
+            Err(why) => tracing::error!(
+                file = %why.file, cause = %why.cause, fix = %why.fix,
+                "a file in `trust` is unusable, so all the earlier keys are still trusted"
+            ),
         }
         let verified = signed.verify(&self.trust.lock(), &settings.name)?;
         let held = held.as_ref().map(|held| &held.head);
