@@ -205,6 +205,21 @@ fn a_wait_names_each_node_that_does_not_serve() {
 }
 
 #[test]
+fn a_wait_shows_its_progress_only_on_a_terminal() {
+    let fleet = Fleet::serving(1);
+    std::fs::write(fleet.path("next.json"), fleet.marked(2).to_string()).unwrap();
+    let arguments = "publish next.json --key publisher.key --wait 30";
+    let mut script = Command::new("script");
+    script.args(["--quiet", "--return", "--command"]);
+    script.arg(format!("\"$PROGRAM\" fleet {arguments}"));
+    script.arg("typescript").env("PROGRAM", binary());
+    let shown = run(script.current_dir(fleet.home.path())).ok();
+    assert_has(&shown, &["version 2: 1 of 1 nodes serve it"]);
+    let piped = fleet.cli(arguments).exits(0).stderr;
+    assert!(!piped.contains("nodes serve it"), "{piped}");
+}
+
+#[test]
 fn a_small_change_moves_little_and_old_chunks_are_swept() {
     let fleet = Fleet::serving(1);
     let settings = format!(
