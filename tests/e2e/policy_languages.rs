@@ -101,11 +101,13 @@ fn check_probe(language: &str, source: &str, more_cases: &str) -> TempDir {
         read(probes.join("cases.toml")) + more_cases,
     )
     .unwrap();
-    std::fs::write(
-        project.join("list.txt"),
-        "ads.example\n10.0.0.0/8\n2001:db8::/32\n",
-    )
-    .unwrap();
+    for (name, text) in [
+        ("list.txt", "ads.example\n10.0.0.0/8\n2001:db8::/32\n"),
+        ("values.txt", "ads.example ads\n10.0.0.0/8 eu\n"),
+        ("zone.rpz", "$TTL 30\nentries.test A 192.0.2.7\n"),
+    ] {
+        std::fs::write(project.join(name), text).unwrap();
+    }
     let world = project.join("wit/world.wit");
     if world.exists() {
         std::fs::write(&world, read(&world).replacen("// include", "include", 1)).unwrap();
@@ -152,6 +154,17 @@ fn go_has_the_whole_contract_and_collects_its_garbage() {
     let query = Query::from("edns.test").opt(Some((1400, 0x8000)));
     let reply = ask(&proxy, query.option(65001, &[1, 2]));
     assert_eq!(reply.text(), "{1400 true [{65001 [1 2]}]}");
+
+    let reply = ask(&proxy, Query::from("options.test").option(65002, b"x"));
+    let seen = backend.last("options.test");
+    assert_eq!(seen.option(65001).unwrap(), [0xff]);
+    assert!(seen.option(65002).is_none());
+    assert_eq!(reply.option(65003).unwrap(), [0xfe]);
+    assert_eq!(reply.why(), (NOERROR, Some(17)));
+    assert_has(
+        &kit(project.path(), "run options.test --json").ok(),
+        &["no reply option 65004", "skip the cache", "it has options"],
+    );
 
     // Twice its memory in all.
     for _ in 0..1600 {

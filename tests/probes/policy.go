@@ -15,10 +15,19 @@ import (
 type probe struct{}
 
 func init() {
-	namegate.Export(func(probe probe) (namegate.Policy, error) { return probe, nil })
+	namegate.Export(func(probe probe) (namegate.Policy, error) {
+		var err error
+		_, patternError = namegate.CompilePattern("(")
+		pattern, err = namegate.CompilePattern("^contract")
+		return probe, err
+	})
 }
 
-var garbage []byte
+var (
+	garbage      []byte
+	pattern      namegate.Pattern
+	patternError error
+)
 
 func (probe) Pools() []string { return []string{"other"} }
 
@@ -56,6 +65,35 @@ func (probe) OnQuery(query namegate.Query) namegate.Verdict {
 		has := func(text string) bool { return namegate.LookupAddress(0, netip.MustParseAddr(text)) }
 		namegate.Log(fmt.Sprintln(namegate.CounterAdd("key", 2, time.Hour), qtype, err != nil, namegate.Lists(),
 			namegate.LookupName(0, "x.ads.example"), has("10.0.0.1"), has("2001:db8::1"), has("::1")))
+	case "contract":
+		namegate.SetTag("plan", "free")
+		namegate.Block("key", time.Minute, "flood")
+		tag, _ := namegate.Tag("plan")
+		reason, _ := namegate.BlockReason("key")
+		namegate.Log(fmt.Sprintln(tag, reason, pattern.Matches(query.Name), pattern.Matches("other")))
+	case "bucket":
+		take := func() bool { return namegate.TakeToken("bucket", 1, time.Hour, 1) }
+		first, second := take(), take()
+		namegate.CounterClear("bucket")
+		_, hasFailed := namegate.PoolFailure()
+		namegate.Log(fmt.Sprintln(first, second, take(), namegate.PoolIsDown("absent"), hasFailed, patternError != nil))
+	case "entries":
+		name, _ := namegate.FindName(0, "x.ads.example")
+		address, _ := namegate.FindAddress(0, netip.MustParseAddr("10.0.0.1"))
+		_, isFound := namegate.FindName(0, "other.example")
+		rule, _ := namegate.FindName(1, query.Name)
+		namegate.Log(fmt.Sprintln(name, address, isFound, rule.Action == namegate.RPZLocalData))
+		return namegate.Answer(namegate.Response{Records: namegate.LocalData(1, query.Name, query.Type)})
+	case "options":
+		namegate.SetQueryOption(65001, []byte{0xff})
+		namegate.RemoveQueryOption(65002)
+		namegate.SetReplyOption(65003, []byte{0xfe})
+		namegate.RemoveReplyOption(65004)
+		namegate.SetExtendedError(17, "filtered")
+		namegate.SkipCache()
+		namegate.NoteReason("it has options")
+	case "long":
+		return namegate.Refuse(namegate.Refused, "\xff"+strings.Repeat("x", 200_000))
 	case "ask":
 		if reply, ok := namegate.Ask("target.test", query.Type, "other"); ok {
 			reply.Records[0].Name = query.Name

@@ -1,8 +1,15 @@
 // Uses WASI and each kind of value in the contract. The name's first label says which.
-import { ask, log } from "namegate:policy/host@1.1.0";
+import {
+  ask, block, blockReason, compilePattern, log, matchesPattern, setTag, tag,
+} from "namegate:policy/host@1.1.0";
+
+let pattern;
 
 export const queryHook = {
-  configure: () => ["other"],
+  configure() {
+    pattern = compilePattern("^contract");
+    return ["other"];
+  },
 
   onQuery({ name, qtype }) {
     switch (name.split(".")[0]) {
@@ -12,6 +19,11 @@ export const queryHook = {
         throw new Error("asked to");
       case "wasi":
         log(`printed ${Date.now() > 1.6e12} ${Math.random() - Math.random() !== 0}`);
+        break;
+      case "contract":
+        setTag("plan", "free");
+        block("key", 60000, "flood");
+        log(`${tag("plan")} ${blockReason("key")} ${matchesPattern(pattern, name)} ${matchesPattern(pattern, "other")}`);
         break;
       case "ask": {
         const reply = ask("target.test", qtype, "other");

@@ -13,6 +13,7 @@ from wit_world.imports.types import Query, Response
 
 class QueryHook(exports.QueryHook):
     def configure(self, settings: str) -> list[str]:
+        QueryHook.pattern = host.compile_pattern("^contract")
         return ["other"]
 
     def on_query(self, query: Query) -> query_hook.Verdict:
@@ -28,6 +29,11 @@ class QueryHook(exports.QueryHook):
                 print("printed", str(time.time() > 1.6e9).lower(), str(is_random).lower())
             case "outside":
                 host.log(f"outside {len(os.environ)} {str(not os.path.exists('.')).lower()}")
+            case "contract":
+                host.set_tag("plan", "free")
+                host.block("key", 60000, "flood")
+                first, second = (host.matches_pattern(self.pattern, it) for it in (query.name, "other"))
+                host.log(f"{host.tag('plan')} {host.block_reason('key')} {first} {second}".lower())
             case "ask":
                 if reply := host.ask("target.test", query.qtype, "other"):
                     reply.records[0].name = query.name

@@ -6,6 +6,8 @@ import (
 	"bytes"
 	"encoding/binary"
 	"net/netip"
+	"strings"
+	"time"
 	"unsafe"
 )
 
@@ -150,6 +152,25 @@ func (p pointer) optionalText() (string, bool) {
 	return (p + 4).text(), true
 }
 
+func (p pointer) optionalEntry() (ListEntry, bool) {
+	if p.u8() == 0 {
+		return ListEntry{}, false
+	}
+	entry := ListEntry{Listing: Listing((p + 4).u8())}
+	entry.Value, _ = (p + 8).optionalText()
+	if (p + 20).u8() != 0 {
+		entry.Action = RPZNXDomain + RPZAction((p + 21).u8())
+	}
+	return entry, true
+}
+
+func milliseconds(duration time.Duration) uint32 {
+	return uint32(min(max(duration.Milliseconds(), 0), 1<<32-1))
+}
+
+// The host shortens texts further, but it takes only UTF-8, and only so much from one call.
+func cut(text string) string { return strings.ToValidUTF8(text[:min(len(text), 1024)], "\uFFFD") }
+
 // A variant is a case of a verdict, or of what configure gives.
 type variant struct {
 	tag     uint8
@@ -172,7 +193,7 @@ func (v variant) give() pointer {
 		writeList(p+4, payload, 8, pointer.setText)
 	case refusal:
 		(p + 4).setU16(payload.rcode)
-		(p + 8).setText(payload.reason)
+		(p + 8).setText(cut(payload.reason))
 	case Response:
 		(p + 4).setU16(payload.Rcode)
 		writeList(p+8, payload.Records, recordSize, pointer.setRecord)

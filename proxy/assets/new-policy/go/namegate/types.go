@@ -12,6 +12,9 @@ const (
 	Refused  = 5
 )
 
+// PoolFailed, among the Rcodes of Interests, asks to see the queries that no backend answered.
+const PoolFailed = 65535
+
 // Query is what a hook decides. Its Name is in lower case, with no final dot.
 type Query struct {
 	Name        string
@@ -70,6 +73,30 @@ const (
 	Listed
 	Excepted
 )
+
+// RPZAction is what a rule of an RPZ asks for.
+type RPZAction uint8
+
+// The actions. An entry of any other kind of list has NoAction.
+const (
+	NoAction RPZAction = iota
+	RPZNXDomain
+	RPZNoData
+	RPZPassthru
+	RPZDrop
+	RPZTCPOnly
+	RPZLocalData
+)
+
+// ListEntry is what a list holds for a name or an address. Its Value is empty if it has none.
+type ListEntry struct {
+	Listing Listing
+	Value   string
+	Action  RPZAction
+}
+
+// Pattern is a regular expression that the proxy runs.
+type Pattern uint32
 
 // Interests say which replies a response hook is shown: those that fit any of the three.
 type Interests struct {
