@@ -311,3 +311,16 @@ fn a_policy_that_uses_the_regex_crate_serves() {
         assert_eq!(codes, [NOERROR, NXDOMAIN], "{}", proxy.log());
     }
 }
+
+#[test]
+fn a_policy_that_goes_on_without_a_bad_pattern_starts_on_the_workers_too() {
+    let backend = Backend::start("main");
+    let patterns = json!(["(", "a.{30}$", "x".repeat(2000), "^ads"]);
+    let settings = json!({ "settings": { "patterns": patterns } });
+    let policy = patched(&misbehaving("own"), settings);
+    let proxy = Proxy::start(&with_policies(&backend, json!([policy])));
+    assert_eq!(
+        ["ads.test", "a.test"].map(|name| proxy.ask(ACME, name).rcode()),
+        [NXDOMAIN, NOERROR]
+    );
+}

@@ -4,7 +4,7 @@
 use std::hint::black_box;
 
 use namegate_policy::{
-    Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict,
+    Pattern, Policy, Query, ResourceRecord, Response, ResponsePolicy, ResponseVerdict, Verdict,
     export_policy, host, rcode, rtype,
 };
 use serde::Deserialize;
@@ -19,6 +19,10 @@ struct Misbehaving {
     start_mb: usize,
     /// Ask to see every reply, and cap its TTLs at this.
     max_ttl: Option<u32>,
+    /// Refuse the names that match one of these, and overlook those that do not compile.
+    patterns: Vec<String>,
+    #[serde(skip)]
+    compiled: Vec<Pattern>,
     #[serde(skip)]
     calls: u64,
     #[serde(skip)]
@@ -73,6 +77,8 @@ impl Policy for Misbehaving {
     type Settings = Self;
 
     fn new(mut policy: Self) -> Result<Self, String> {
+        let patterns = policy.patterns.iter();
+        policy.compiled = patterns.flat_map(|text| Pattern::new(text)).collect();
         for _ in 0..policy.start_mb {
             policy.hold_a_megabyte();
         }
@@ -164,6 +170,9 @@ impl Policy for Misbehaving {
                 )]);
             }
             "context" => return Verdict::answer(vec![text(query, &describe_context(query))]),
+            _ if self.compiled.iter().any(|it| it.is_match(&query.name)) => {
+                return Verdict::refuse(rcode::NXDOMAIN, "");
+            }
             _ => {}
         }
         Verdict::Pass

@@ -27,7 +27,7 @@ use crate::bindings::namegate::policy::types::{
 };
 use crate::instance::Hook;
 use crate::limits::Limiter;
-use crate::patterns::{MAX_AUTOMATON_BYTES, Pattern, PatternError, Patterns};
+use crate::patterns::{MAX_PATTERN_BYTES, Pattern, PatternError, Patterns};
 use crate::wasi::Output;
 use crate::{
     ConfiguredPolicy, FUEL_PER_RECORD, FUEL_PER_REPLY_BYTE, FUEL_PER_SETTINGS_KIB, Lists,
@@ -687,34 +687,30 @@ impl Host for HostState {
 
     fn compile_pattern(&mut self, text: String) -> Result<Result<u32, String>> {
         self.spend(text.len() + 20 * self.own_patterns().len())?;
-        if let Some(known) = self.own_patterns().iter().position(|it| it.text == text) {
-            return Ok(Ok(known as u32));
+        if text.len() > MAX_PATTERN_BYTES {
+            return Ok(Err(PatternError::TooComplex.describe(&text)));
         }
-        if self.own().is_none_or(|own| own.patterns.get().is_some()) {
-            bail!("it compiled a pattern that its first `configure` did not")
-        }
-        let compiled = Pattern::compile(&text);
-        let bytes = match &compiled {
-            Ok(pattern) => pattern.bytes(),
-            Err(PatternError::Syntax(_)) => 0,
-            Err(PatternError::TooComplex) => MAX_AUTOMATON_BYTES,
-        };
-        self.spend(10_000 + FUEL_PER_AUTOMATON_BYTE * bytes)?;
-        Ok(match compiled {
-            Ok(pattern) => {
-                self.new_patterns.push(pattern);
-                Ok(self.new_patterns.len() as u32 - 1)
+        let known = self.own_patterns().iter().position(|it| it.text == text);
+        let index = known.unwrap_or(self.own_patterns().len());
+        if known.is_none() {
+            if self.own().is_none_or(|own| own.patterns.get().is_some()) {
+                bail!("it compiled a pattern that its first `configure` did not")
             }
-            Err(error) => Err(error.describe(&text)),
+            let pattern = Pattern::compile(&text);
+            self.spend(10_000 + FUEL_PER_AUTOMATON_BYTE * pattern.bytes_built())?;
+            self.new_patterns.push(pattern);
+        }
+        Ok(match self.own_patterns()[index].error() {
+            Some(error) => Err(error.describe(&text)),
+            None => Ok(index as u32),
         })
     }
 
     fn matches_pattern(&mut self, index: u32, text: String) -> Result<bool> {
         self.spend(2 * text.len())?;
-        let Some(pattern) = self.own_patterns().get(index as usize) else {
-            bail!("it has no pattern {index}")
-        };
-        Ok(pattern.is_match(&text))
+        let pattern = self.own_patterns().get(index as usize);
+        let is_match = pattern.and_then(|pattern| pattern.is_match(&text));
+        is_match.ok_or_else(|| format_err!("it has no pattern {index}"))
     }
 
     fn parse_name(&mut self, text: String) -> Result<Result<String, String>> {

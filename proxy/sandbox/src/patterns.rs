@@ -10,15 +10,19 @@ use regex_automata::dfa::{Automaton, StartKind, dense};
 use regex_automata::nfa::thompson::{self, WhichCaptures};
 use regex_automata::util::syntax;
 
-pub(crate) const MAX_AUTOMATON_BYTES: usize = 128 << 10;
-const MAX_PATTERN_BYTES: usize = 1024;
+const MAX_AUTOMATON_BYTES: usize = 128 << 10;
+pub(crate) const MAX_PATTERN_BYTES: usize = 1024;
 
 /// One configured policy's, for all its instances. The first `configure` that succeeds sets them.
 pub(crate) type Patterns = Arc<OnceLock<Vec<Pattern>>>;
 
+type Dfa = dense::DFA<Vec<u32>>;
+
+/// One that did not compile is kept too: a policy may go on without it, and will name it again on
+/// each worker.
 pub(crate) struct Pattern {
     pub text: String,
-    automaton: dense::DFA<Vec<u32>>,
+    automaton: Result<Box<Dfa>, PatternError>,
 }
 
 pub(crate) enum PatternError {
@@ -27,10 +31,14 @@ pub(crate) enum PatternError {
 }
 
 impl Pattern {
-    pub fn compile(text: &str) -> Result<Self, PatternError> {
-        if text.len() > MAX_PATTERN_BYTES {
-            return Err(PatternError::TooComplex);
+    pub fn compile(text: &str) -> Self {
+        Self {
+            text: text.into(),
+            automaton: Self::build(text).map(Box::new),
         }
+    }
+
+    fn build(text: &str) -> Result<Dfa, PatternError> {
         let dialect = syntax::Config::new()
             .case_insensitive(true)
             .unicode(false)
@@ -54,23 +62,29 @@ impl Pattern {
             .start_kind(StartKind::Unanchored)
             .dfa_size_limit(Some(MAX_AUTOMATON_BYTES))
             .determinize_size_limit(Some(2 * MAX_AUTOMATON_BYTES));
-        let automaton = dense::Builder::new()
+        dense::Builder::new()
             .configure(dfa_config)
             .build_from_nfa(&nfa)
-            .map_err(|_| PatternError::TooComplex)?;
-        Ok(Self {
-            text: text.into(),
-            automaton,
-        })
+            .map_err(|_| PatternError::TooComplex)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.automaton.memory_usage()
+    pub fn error(&self) -> Option<&PatternError> {
+        self.automaton.as_ref().err()
     }
 
-    pub fn is_match(&self, text: &str) -> bool {
+    pub fn bytes_built(&self) -> usize {
+        match &self.automaton {
+            Ok(automaton) => automaton.memory_usage(),
+            Err(PatternError::Syntax(_)) => 0,
+            Err(PatternError::TooComplex) => MAX_AUTOMATON_BYTES,
+        }
+    }
+
+    /// `None` if it did not compile.
+    pub fn is_match(&self, text: &str) -> Option<bool> {
+        let automaton = self.automaton.as_ref().ok()?;
         let input = Input::new(text).earliest(true);
-        matches!(self.automaton.try_search_fwd(&input), Ok(Some(_)))
+        Some(matches!(automaton.try_search_fwd(&input), Ok(Some(_))))
     }
 }
 
