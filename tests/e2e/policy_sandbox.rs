@@ -213,6 +213,19 @@ fn each_misuse_of_wasi_costs_the_one_query() {
 }
 
 #[test]
+fn a_long_printed_line_fails_no_query() {
+    let body = "(local.set 5 (call $stdout))
+        (call $write (local.get 5) (i32.const 100) (i32.const 100000) (i32.const 200))
+        (call $close (local.get 5))";
+    let proxy = Proxy::prepare("", &json!({}));
+    proxy.write("policy.wasm", component(WASI_IMPORTS, "", body));
+    // More calls than the fuel for warming up would pay for.
+    let case = "[[case]]\nquery = 'a.test'\nexpect = 'pass'\nlog = 'last words'\n";
+    proxy.write("cases.toml", case.repeat(20));
+    assert_has(&proxy.cli("policy test").ok(), &["20 passed, 0 failed"]);
+}
+
+#[test]
 fn memory_is_capped_in_total_and_inspect_starts_the_module() {
     let proxy = Proxy::prepare("", &json!({}));
     // With the first memory's four pages, these come to 16 MiB.

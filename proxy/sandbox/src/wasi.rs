@@ -207,10 +207,11 @@ fn add_output(streams: &mut LinkerInstance<'_, HostState>) -> Result<()> {
 
 fn write(mut store: Store<'_>, (stream, bytes): (Resource<OutputStream>, Vec<u8>)) -> Io<()> {
     let host = store.data_mut();
-    host.spend(bytes.len() * FUEL_PER_BYTE)?;
     let written = &mut host.output.0[stream.rep() as usize];
-    let room = MAX_OUTPUT_BYTES - written.len();
-    written.extend_from_slice(&bytes[..bytes.len().min(room)]);
+    let kept = bytes.len().min(MAX_OUTPUT_BYTES - written.len());
+    written.extend_from_slice(&bytes[..kept]);
+    // What is dropped costs little, so a long line fails no query.
+    host.spend(kept * FUEL_PER_BYTE + bytes.len() / 8)?;
     Ok((Ok(()),))
 }
 
