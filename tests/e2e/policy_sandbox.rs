@@ -11,6 +11,7 @@ world hostile {
     import wasi:cli/stdout@0.2.3;
     import wasi:cli/stderr@0.2.3;
     import wasi:clocks/monotonic-clock@0.2.3;
+    import wasi:clocks/wall-clock@0.2.3;
     import wasi:random/random@0.2.3;
 }
 package wasi:io@0.2.3 {
@@ -27,6 +28,10 @@ package wasi:cli@0.2.3 {
     interface stderr { use wasi:io/streams@0.2.3.{output-stream}; get-stderr: func() -> output-stream; }
 }
 package wasi:clocks@0.2.3 {
+    interface wall-clock {
+        record datetime { seconds: u64, nanoseconds: u32 }
+        now: func() -> datetime;
+    }
     interface monotonic-clock {
         use wasi:io/poll@0.2.3.{pollable};
         now: func() -> u64;
@@ -223,6 +228,28 @@ fn a_long_printed_line_fails_no_query() {
     let case = "[[case]]\nquery = 'a.test'\nexpect = 'pass'\nlog = 'last words'\n";
     proxy.write("cases.toml", case.repeat(20));
     assert_has(&proxy.cli("policy test").ok(), &["20 passed, 0 failed"]);
+}
+
+#[test]
+fn both_clocks_follow_a_case_s_time_from_the_start() {
+    let wall = r#"(import "wasi:clocks/wall-clock@0.2.3" "now" (func $wall (param i32)))"#;
+    let start = r#"(func (export "_initialize") (call $wall (i32.const 304)))"#;
+    // It traps unless it started at 1000 s, the query's type is the time, and the clocks agree.
+    let body = "(call $wall (i32.const 320))
+        (if (i32.ne (i32.load (i32.const 304)) (i32.const 1000)) (then unreachable))
+        (if (i32.ne (i32.load (i32.const 320)) (local.get 2)) (then unreachable))
+        (i32.wrap_i64 (i64.div_u (call $now) (i64.const 1000000000)))
+        (if (i32.ne (i32.sub (local.get 2) (i32.const 1000))) (then unreachable))";
+    let proxy = Proxy::prepare("", &json!({}));
+    let imports = [WASI_IMPORTS, wall].concat();
+    proxy.write("policy.wasm", component(&imports, start, body));
+    let cases = [(1000, "16:40"), (1060, "17:40")].map(|(seconds, time)| {
+        format!(
+            "[[case]]\nquery = 'a.test TYPE{seconds}'\ntime = 1970-01-01T00:{time}Z\nexpect = 'pass'\n"
+        )
+    });
+    proxy.write("cases.toml", cases.concat());
+    assert_has(&proxy.cli("policy test").ok(), &["2 passed, 0 failed"]);
 }
 
 #[test]

@@ -97,6 +97,8 @@ pub(crate) struct HostState {
     warnings: Vec<ParseError>,
     /// The time since 1970, if a tool has set it.
     wall_clock: Option<Duration>,
+    /// How far the tool has moved that clock forward.
+    time_passed: Duration,
     /// Scratch space for a name to look up.
     wire_name: Vec<u8>,
 }
@@ -167,6 +169,7 @@ impl HostState {
             panic: None,
             warnings: Vec::new(),
             wall_clock: None,
+            time_passed: Duration::ZERO,
             wire_name: Vec::new(),
         }
     }
@@ -232,7 +235,15 @@ impl HostState {
     }
 
     pub fn set_wall_clock(&mut self, time: Option<Duration>) {
+        if let (Some(before), Some(time)) = (self.wall_clock, time) {
+            self.time_passed += time.saturating_sub(before);
+        }
         self.wall_clock = time;
+    }
+
+    /// What stands in for the monotonic clock, if a tool has set the time.
+    pub fn time_passed(&self) -> Option<Duration> {
+        self.wall_clock.map(|_| self.time_passed)
     }
 
     pub fn take_warnings(&mut self) -> Vec<ParseError> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use namegate_core::diagnostic::printable;
 use namegate_core::ids::PolicySerial;
@@ -89,7 +90,7 @@ impl CompiledModule {
             lists: Arc::default(),
             patterns: Default::default(),
         };
-        Ok(Instance::new(&policy, &mut 0)?.memory_bytes())
+        Ok(Instance::new(&policy, None, &mut 0)?.memory_bytes())
     }
 }
 
@@ -97,16 +98,22 @@ impl Instance {
     /// Adds what it burns to `fuel`, whether or not it starts.
     pub fn start(
         policy: &ConfiguredPolicy,
+        wall_clock: Option<Duration>,
         fuel: &mut u64,
     ) -> Result<(Self, Declaration), StartError> {
-        let mut instance = Self::new(policy, fuel).map_err(StartError::Failed)?;
+        let mut instance = Self::new(policy, wall_clock, fuel).map_err(StartError::Failed)?;
         let declaration = instance.configure(0, policy, fuel)?;
         Ok((instance, declaration))
     }
 
-    fn new(policy: &ConfiguredPolicy, fuel: &mut u64) -> Result<Self, PolicyFailure> {
+    fn new(
+        policy: &ConfiguredPolicy,
+        wall_clock: Option<Duration>,
+        fuel: &mut u64,
+    ) -> Result<Self, PolicyFailure> {
         let module = &policy.module;
         let mut store = Store::new(module.linked.engine(), HostState::new(policy));
+        store.data_mut().set_wall_clock(wall_clock);
         store.limiter(|host| host.limits());
         store.set_hostcall_fuel(TRANSFER_BYTES);
         store.set_max_component_handles(MAX_HANDLES);

@@ -25,6 +25,8 @@ const MAX_SLOTS: usize = 1024;
 const MAX_SHARED_MEMORY: usize = 4 << 20;
 
 pub(crate) struct Instances {
+    /// The time since 1970 that a new instance is told, if a tool has set it.
+    pub wall_clock: Option<Duration>,
     effects: Effects,
     thread_cpu: fn() -> Duration,
     snapshot: LocalSnapshot,
@@ -77,6 +79,7 @@ struct Running {
 impl Instances {
     pub fn new(limits: InstanceLimits, thread_cpu: fn() -> Duration, effects: Effects) -> Self {
         Self {
+            wall_clock: None,
             effects,
             thread_cpu,
             snapshot: Rc::default(),
@@ -246,7 +249,7 @@ impl Instances {
             }
             return Ok(place);
         }
-        let (instance, _) = Instance::start(policy, fuel)?;
+        let (instance, _) = Instance::start(policy, self.wall_clock, fuel)?;
         let running = Running {
             instance,
             shared_module,

@@ -189,7 +189,7 @@ impl ModuleCache {
                 let declaration = instance.configure(0, &policy, &mut 0)?;
                 (instance, declaration)
             }
-            None => Instance::start(&policy, &mut 0)?,
+            None => Instance::start(&policy, None, &mut 0)?,
         };
         let warnings = instance.host().take_warnings();
         if matches!(module, Module::Builtin(_)) {

@@ -23,7 +23,6 @@ use crate::{ConfiguredPolicy, InstanceLimits};
 pub struct Tracer {
     instances: Instances,
     steps: Vec<Step>,
-    wall_clock: Option<Duration>,
     /// As the last call changed them.
     annotations: Option<Annotations>,
 }
@@ -63,14 +62,13 @@ impl Tracer {
         Self {
             instances: Instances::new(InstanceLimits::default(), || Duration::ZERO, effects),
             steps: Vec::new(),
-            wall_clock: None,
             annotations: None,
         }
     }
 
-    /// Hooks are told this time since 1970, in place of the real one.
+    /// Policies are told this time since 1970, in place of the real one.
     pub fn set_wall_clock(&mut self, time: Duration) {
-        self.wall_clock = Some(time);
+        self.instances.wall_clock = Some(time);
     }
 
     /// The calls since the last time, in order.
@@ -85,7 +83,8 @@ impl Tracer {
             let place = self
                 .instances
                 .place(configured, call, &mut Usage::default())?;
-            self.instances.host(place).set_wall_clock(self.wall_clock);
+            let time = self.instances.wall_clock;
+            self.instances.host(place).set_wall_clock(time);
             let run = self.instances.call(place, call, hook);
             step.fuel = run.fuel;
             if let Some(remarks) = run.remarks {

@@ -240,10 +240,11 @@ fn add_clocks(linker: &mut Linker<HostState>) -> Result<()> {
 
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
     let mut monotonic = linker.instance("wasi:clocks/monotonic-clock@0.2.0")?;
-    monotonic.func_wrap("now", |store, ()| {
+    monotonic.func_wrap("now", |store: Store<'_>, ()| {
+        let passed = store.data().time_passed();
         // Go takes 0 for a broken clock.
-        let ticks = ORIGIN.elapsed().as_millis() as u64 + 1;
-        give(store, ticks * TICK_NANOS)
+        let ticks = passed.unwrap_or_else(|| ORIGIN.elapsed()).as_millis() as u64 + 1;
+        give(store, ticks.saturating_mul(TICK_NANOS))
     })?;
     monotonic.func_wrap("resolution", |store, ()| give(store, TICK_NANOS))?;
     for name in ["subscribe-instant", "subscribe-duration"] {
