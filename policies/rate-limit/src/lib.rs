@@ -26,15 +26,16 @@ struct RateLimit {
 }
 
 impl RateLimit {
-    /// The rule that blocked this client.
-    fn blocker(&self) -> Option<&Rule> {
+    /// The verdict of the first block on this client that stops this query.
+    fn stop_if_blocked(&self, query: &Query) -> Option<Verdict> {
         let blocking = || self.rules.iter().filter(|rule| rule.block_ms.is_some());
         blocking().find_map(|rule| {
             let reason = host::block_reason(&rule.client())?;
             // Rules that count by the same prefix share a key, and the one that set it may be gone.
             let setter = blocking().find(|other| other.reason == reason);
+            let verdict = setter.unwrap_or(rule).stop(query, "blocked for a while")?;
             host::note_reason(&["the client is blocked: ", &reason].concat());
-            Some(setter.unwrap_or(rule))
+            Some(verdict)
         })
     }
 }
@@ -55,11 +56,9 @@ impl Policy for RateLimit {
     }
 
     fn on_query(&mut self, query: &Query) -> Verdict {
-        if let Some(rule) = self.blocker() {
+        if let Some(verdict) = self.stop_if_blocked(query) {
             host::metric_add("blocked", 1);
-            if let Some(verdict) = rule.stop(query, "blocked for a while") {
-                return verdict;
-            }
+            return verdict;
         }
         let mut verdict = Verdict::Pass;
         for rule in &self.rules {

@@ -90,11 +90,13 @@ impl Rule {
         let Some(duration) = self.block_ms else {
             return;
         };
-        if host::block(&self.client(), duration.get(), &self.reason) {
-            // Or it would be blocked again as soon as the block ends, or is lifted.
-            host::counter_clear(&self.key());
-        } else {
+        let client = self.client();
+        if !host::block(&client, duration.get(), &self.reason) {
             host::metric_add("no_room_to_block", 1);
+        } else if host::block_reason(&client).as_ref() == Some(&self.reason) {
+            // Or it would be blocked again as soon as the block ends, or is lifted. If another
+            // rule's longer block stands instead, which may let TCP through, this one counts on.
+            host::counter_clear(&self.key());
         }
     }
 
