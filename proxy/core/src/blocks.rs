@@ -75,12 +75,26 @@ impl Blocks {
 
     /// Why the key is blocked, if it is.
     pub fn reason(&self, policy: &str, key: &str, now: Time) -> Option<String> {
-        if now.0 >= self.last_end.load(Relaxed) {
+        let last_end = self.last_end.load(Relaxed);
+        if now.0 >= last_end {
+            if last_end != 0 {
+                self.free_if_all_ended(now);
+            }
             return None;
         }
         let table = self.table.read();
         let block = table.as_ref()?.blocks.get(policy)?.get(key)?;
         (block.ends > now).then(|| block.reason.to_string())
+    }
+
+    /// Otherwise a flood's megabytes would stay until the next block.
+    #[cold]
+    fn free_if_all_ended(&self, now: Time) {
+        let mut table = self.table.write();
+        if now.0 >= self.last_end.load(Relaxed) {
+            self.last_end.store(0, Relaxed);
+            *table = None;
+        }
     }
 
     /// A policy's blocks that have not ended, with their keys.
@@ -136,5 +150,8 @@ mod tests {
         assert_eq!(blocks.list("limit", at(10)).len(), 2);
         assert_eq!(blocks.reason("limit", "first", at(99)).unwrap(), "why");
         assert_eq!(blocks.reason("limit", "first", at(100)), None);
+        assert!(blocks.table.read().is_none(), "its memory is given back");
+        assert!(blocks.add(&policy, "first", "again", at(200), at(101)));
+        assert_eq!(blocks.reason("limit", "first", at(102)).unwrap(), "again");
     }
 }
