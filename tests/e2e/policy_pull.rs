@@ -171,6 +171,15 @@ fn a_login_is_shown_to_the_registry_and_not_to_where_it_redirects() {
     );
     assert!(pulled(&directory) == Some(module()));
     assert!(storage.authorizations.lock().is_empty());
+
+    let asking = Server::start(true, None);
+    let elsewhere = format!("307 Moved\r\nlocation: http://{}/stored", asking.address);
+    registry.put(format!("blobs/{}", Digest::of(&module())), &elsewhere, b"");
+    assert_has(
+        &pull(&directory, &reference, &login).exits(1).stderr,
+        &["401"],
+    );
+    assert!(asking.authorizations.lock().is_empty());
 }
 
 #[test]

@@ -108,10 +108,11 @@ impl<'a> Registry<'a> {
         let path = format!("/v2/{}/{kind}/{name}", reference.repository);
         let url = reference.origin.join(&path)?;
         let exchange = async {
-            let mut response = self.follow(&url, self.authorization.as_deref()).await?;
-            if response.status() == StatusCode::UNAUTHORIZED {
+            let (mut response, from) = self.follow(&url, self.authorization.as_deref()).await?;
+            // A challenge says where the password goes, so only the registry's own is answered.
+            if response.status() == StatusCode::UNAUTHORIZED && from.origin() == url.origin() {
                 self.authorization = self.log_in(&response).await?;
-                response = self.follow(&url, self.authorization.as_deref()).await?;
+                (response, _) = self.follow(&url, self.authorization.as_deref()).await?;
             }
             read(response, limit).await
         };
@@ -143,7 +144,7 @@ impl<'a> Registry<'a> {
         url.query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)))
             .append_pair("scope", &scope);
-        let response = self.follow(&url, basic.as_deref()).await?;
+        let (response, _) = self.follow(&url, basic.as_deref()).await?;
         let body = read(response, MAX_TOKEN_BYTES).await?;
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
         let token = body["token"].as_str().or(body["access_token"].as_str());
@@ -151,12 +152,12 @@ impl<'a> Registry<'a> {
         Ok(Some(format!("Bearer {token}")))
     }
 
-    /// Follows redirects. Only the server of `first` is shown `authorization`.
+    /// Follows redirects, and gives where they ended too. Only the server of `first` is shown `authorization`.
     async fn follow(
         &self,
         first: &Url,
         authorization: Option<&str>,
-    ) -> anyhow::Result<Response<Incoming>> {
+    ) -> anyhow::Result<(Response<Incoming>, Url)> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let is_local = self.reference.origin.scheme() == "http" && is_loopback(&url);
@@ -170,7 +171,7 @@ impl<'a> Registry<'a> {
                 Some(next) if response.status().is_redirection() => {
                     url = url.join(next.to_str()?)?;
                 }
-                _ => return Ok(response),
+                _ => return Ok((response, url)),
             }
         }
         bail!("it is redirected over {MAX_REDIRECTS} times")
