@@ -221,6 +221,24 @@ fn an_rpz_s_own_actions_are_obeyed_only_if_the_settings_say_so() {
 }
 
 #[test]
+fn a_name_with_a_megabyte_of_local_data_is_answered_with_what_fits() {
+    let backend = Backend::start("main");
+    let policy = builtin("blocklist", json!({ "rpz_actions": true }));
+    let policy = patched(&policy, json!({ "lists": { "a": "zone.rpz" } }));
+    let proxy = Proxy::prepare("", &with_policies(&backend, json!([policy])));
+    let text = format!(" \"{}\"", "x".repeat(255)).repeat(16);
+    let large = String::from_iter((0..250).map(|n| format!("big.test TXT \"{n}\"{text}\n")));
+    proxy.write(
+        "zone.rpz",
+        format!("$TTL 30\nbig.test A 192.0.2.7\n{large}"),
+    );
+    let proxy = proxy.started();
+    assert_eq!(proxy.ask(ACME, "big.test A").text(), "192.0.2.7");
+    let reply = proxy.client(Transport::Tcp, ACME).ask("big.test TXT");
+    assert_eq!(reply.message.answers.len(), 14);
+}
+
+#[test]
 fn standby_records_answer_only_when_the_pool_fails() {
     let backend = Backend::start("main");
     let records = ["db.test", "silent.test", "fail.test"].map(|name| format!("{name} TXT spare"));

@@ -18,7 +18,7 @@ use namegate_core::rules::ConfigName;
 use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
 use namegate_core::verdict::{Question, reason_text};
-use namegate_core::wire::{self, Answer, Record, edns, rtype};
+use namegate_core::wire::{self, Answer, Record, edns};
 use wasmtime::{Result, Trap, bail, format_err};
 
 use crate::bindings::namegate::policy::host::{self, Host, ListEntry, Listing};
@@ -40,6 +40,8 @@ const MAX_LOGS_PER_CALL: usize = 10;
 const MAX_WARNINGS: usize = 10;
 /// More would cost a policy more fuel to pass on than a call has.
 const MAX_LOCAL_DATA: usize = 64;
+/// More would not fit in a reply.
+const MAX_LOCAL_DATA_BYTES: usize = 60 << 10;
 const FUEL_PER_AUTOMATON_BYTE: usize = 20;
 
 /// Whether policies change their counters and metrics.
@@ -372,10 +374,14 @@ impl HostState {
         Ok(changed.set(author, annotation))
     }
 
-    /// Leaves the name in `wire_name`.
-    fn entry_for(&mut self, index: u32, name: &str) -> Result<Option<&Entry>> {
+    /// Leaves the name in `wire_name`. False if it is not a name.
+    fn read_name(&mut self, name: &str) -> Result<bool> {
         self.spend(name_fuel(name, 8))?;
-        if name::parse_into(name, &mut self.wire_name).is_err() {
+        Ok(name::parse_into(name, &mut self.wire_name).is_ok())
+    }
+
+    fn entry_for(&mut self, index: u32, name: &str) -> Result<Option<&Entry>> {
+        if !self.read_name(name)? {
             return Ok(None);
         }
         Ok(self.list(index)?.find(&self.wire_name))
@@ -685,15 +691,22 @@ impl Host for HostState {
     }
 
     fn local_data(&mut self, index: u32, name: String, qtype: u16) -> Result<Vec<ResourceRecord>> {
-        let entry = self.entry_for(index, &name)?;
-        let Some(action) = entry.and_then(|entry| entry.action.clone()) else {
-            return Ok(Vec::new());
-        };
-        let mut records = action.records(&self.wire_name);
-        self.spend(records.iter().map(|it| 400 + it.data.len() / 8).sum())?;
-        records.retain(|it| qtype == rtype::ANY || [qtype, rtype::CNAME].contains(&it.rtype));
-        records.truncate(MAX_LOCAL_DATA);
-        Ok(records.into_iter().map(Into::into).collect())
+        let mut records = Vec::new();
+        let mut bytes = 0;
+        if self.read_name(&name)?
+            && let Some(entry) = self.list(index)?.find(&self.wire_name)
+            && let Some(action) = &entry.action
+        {
+            for record in action.answer(&self.wire_name, qtype).take(MAX_LOCAL_DATA) {
+                bytes += record.data.len();
+                if bytes > MAX_LOCAL_DATA_BYTES {
+                    break;
+                }
+                records.push(record.into());
+            }
+        }
+        self.spend(1000 + records.len() * (400 + name.len()) + bytes / 8)?;
+        Ok(records)
     }
 
     fn compile_pattern(&mut self, text: String) -> Result<Result<u32, String>> {

@@ -84,33 +84,40 @@ impl Entry {
 }
 
 impl Action {
-    /// The local data, of every type, with `name` (in wire form) as its owner. A CNAME to
-    /// `*.garden.example` leads to `name` under `garden.example`, unless that is too long.
+    /// The local data, of every type.
     pub fn records(&self, name: &[u8]) -> Vec<Record> {
-        let Self::LocalData(local) = self else {
-            return Vec::new();
+        self.answer(name, rtype::ANY).collect()
+    }
+
+    /// The local data that answers `qtype`, with `name` (in wire form) as its owner. A CNAME to
+    /// `*.garden.example` leads to `name` under `garden.example`, unless that is too long.
+    pub fn answer(&self, name: &[u8], qtype: u16) -> impl Iterator<Item = Record> {
+        let local = match self {
+            Self::LocalData(local) => &local[..],
+            _ => &[],
         };
-        let mut records = Vec::new();
-        for record in local {
+        let wanted = local
+            .iter()
+            .filter(move |it| qtype == rtype::ANY || [qtype, rtype::CNAME].contains(&it.rtype));
+        wanted.filter_map(move |record| {
             let mut data = record.data.clone();
             if record.rtype == rtype::CNAME
                 && let Some(parent) = record.data.strip_prefix(WILDCARD_LABEL)
             {
                 data = [&name[..name.len() - 1], parent].concat();
                 if data.len() > MAX_NAME {
-                    continue;
+                    return None;
                 }
             }
-            records.push(Record {
+            Some(Record {
                 section: Section::Answer,
                 name: name::to_text(name),
                 rtype: record.rtype,
                 class: class::IN,
                 ttl: record.ttl,
                 data,
-            });
-        }
-        records
+            })
+        })
     }
 }
 
