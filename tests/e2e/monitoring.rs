@@ -247,21 +247,63 @@ fn clients_and_backends_response_codes_are_counted_apart_and_probes_are_not() {
 }
 
 #[test]
-fn an_optional_pool_that_waits_for_its_key_fails_apart_from_the_node() {
+fn an_optional_pool_that_waits_for_its_key_is_named_and_fails_apart_from_the_node() {
     let backend = Backend::start("main");
     let edns = json!({ "code": 65431, "key": "backends" });
-    let pool = json!({ "identity": "edns", "edns": edns, "required": false });
-    let rules = patched(&two_tenants(&backend), json!({ "pools": { "main": pool } }));
-    let proxy = Proxy::prepare("keys = { backends = 'edns.key' }", &rules);
+    let keyed = json!({ "backends": [backend.address], "identity": "edns", "edns": edns, "required": false });
+    let routes = json!({ "keyed.test": "keyed", "test": { "pool": "main", "fallback": "keyed" } });
+    let change = json!({
+        "pools": { "keyed": keyed },
+        "tenants": { "acme": { "routes": routes, "log": true } },
+    });
+    let proxy = Proxy::prepare(
+        "keys = { backends = 'edns.key' }\nquery_log = { file = 'queries.log' }",
+        &patched(&two_tenants(&backend), change),
+    );
     proxy.write("edns.key", "key");
     let mut proxy = proxy.started();
     proxy.write("edns.key", "");
     proxy.restart();
-    assert_eq!(proxy.ask(ACME, "a.test").rcode(), SERVFAIL);
-    eventually("it is counted", || {
-        proxy.metric("queries_total", "pool_not_ready") == 1
+    for name in ["a.keyed.test", "nx.test"] {
+        assert_eq!(proxy.ask(ACME, name).why(), (SERVFAIL, Some(14)));
+    }
+    eventually("both are counted and written", || {
+        proxy.metric("optional_pool_failures_total", "") == 2
+            && proxy.metric("query_log_entries_total", "written") == 2
     });
-    assert_eq!(proxy.metric("optional_pool_failures_total", ""), 1);
+    assert_eq!(proxy.metric("queries_total", "pool_not_ready"), 2);
+    let log = read(proxy.path("queries.log"));
+    assert_eq!(log.matches(r#""pool":"keyed""#).count(), 2, "{log}");
+}
+
+#[test]
+fn an_optional_pools_failures_are_just_those_that_count_as_failed() {
+    let backend = Backend::start("main");
+    let settings = json!({ "rules": [{ "from": "old", "to": "test" }] });
+    let rewrite = json!({ "name": "rename", "module": "builtin:rewrite", "settings": settings });
+    let change = json!({
+        "pools": { "main": { "required": false, "timeout_ms": 1000 } },
+        "tenants": { "acme": { "policies": [rewrite] } },
+    });
+    let proxy = Proxy::start_with("workers = 1", &patched(&two_tenants(&backend), change));
+
+    // The alert subtracts them from the failed queries, so one too many would hide a real one.
+    let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
+    stream.write(&Query::from("silent.test").frame());
+    eventually("it is sent", || !backend.seen("silent.test").is_empty());
+    socket2::SockRef::from(&stream.0)
+        .set_linger(Some(std::time::Duration::ZERO))
+        .unwrap();
+    drop(stream);
+    eventually("it ends", || proxy.metric("queries_total", "") == 1);
+    let failures = || proxy.metric("optional_pool_failures_total", "");
+    assert_eq!(proxy.metric("queries_total", "client_gone"), 1);
+    assert_eq!(failures(), 0);
+
+    // Only the policy's question is sent to the pool.
+    assert_eq!(proxy.ask(ACME, "silent.old").rcode(), SERVFAIL);
+    eventually("it is counted", || failures() == 1);
+    assert_eq!(proxy.metric("queries_total", "failed"), 1);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::io::{Event, Io};
 use super::query::{QueryContext, ReplyTo};
 use crate::annotations::Annotations;
 use crate::follow_up::{Reply, Step, may_need_follow_up};
-use crate::ids::BackendSerial;
+use crate::ids::{BackendSerial, PoolSlot};
 use crate::outcome::{Outcome, Reason};
 use crate::pipeline::{HookResult, LocalResponse, Pipeline, Start};
 use crate::policy::Policies;
@@ -97,9 +97,10 @@ impl<I: Io, P: Policies> Engine<I, P> {
                 .writer
                 .truncate_every_other(local, context.client.transport),
         };
-        if is_optional_pool_failure(&self.snapshot, context, local.reason) {
-            self.stats.optional_pool_failures.add(1);
-        }
+        let context = &QueryContext {
+            pool: context.pool.or(local.unready_pool()),
+            ..*context
+        };
         let ending = Ending {
             reason: local.reason,
             rcode: local.rcode,
@@ -108,7 +109,7 @@ impl<I: Io, P: Policies> Engine<I, P> {
             steps,
             at: now,
         };
-        deliver(
+        let reason = deliver(
             &mut self.io,
             &self.stats,
             &self.snapshot,
@@ -116,6 +117,9 @@ impl<I: Io, P: Policies> Engine<I, P> {
             target,
             ending,
         );
+        if is_optional_pool_failure(&self.snapshot, local.pool.or(context.pool), reason) {
+            self.stats.optional_pool_failures.add(1);
+        }
     }
 
     /// For all but a client that gets this exchange's reply.
@@ -217,24 +221,12 @@ impl<I: Io, P: Policies> Engine<I, P> {
     }
 }
 
-fn is_optional_pool_failure(
-    snapshot: &Snapshot,
-    context: &QueryContext<'_>,
-    reason: Reason,
-) -> bool {
-    if reason == Reason::PoolNotReady {
-        // Such a pool is never asked, so only the route names it.
-        let (Some(tenant), Some(route)) = (context.matched.tenant, context.matched.route) else {
-            return false;
-        };
-        let (_, route) = &snapshot.tenants[tenant].config.routes[route as usize];
-        let pool = route.pool().and_then(|name| snapshot.rules.pools.get(name));
-        return pool.is_some_and(|pool| !pool.required);
-    }
-    (reason.is_pool_failure() || reason == Reason::ForwardingLoop)
-        && (context.pool).is_some_and(|slot| !snapshot.pools[slot].config.required)
+fn is_optional_pool_failure(snapshot: &Snapshot, pool: Option<PoolSlot>, reason: Reason) -> bool {
+    (reason.is_pool_failure() || matches!(reason, Reason::PoolNotReady | Reason::ForwardingLoop))
+        && pool.is_some_and(|slot| !snapshot.pools[slot].config.required)
 }
 
+/// Gives the reason that the query was counted under.
 #[inline]
 fn deliver<I: Io>(
     io: &mut I,
@@ -243,7 +235,7 @@ fn deliver<I: Io>(
     context: &QueryContext<'_>,
     target: I::ReplyTarget,
     ending: Ending<'_>,
-) {
+) -> Reason {
     let mut reason = ending.reason;
     let mut reply = (reason.outcome() != Outcome::Dropped).then_some(ending.message);
     if !io.reply(target, reply) {
@@ -284,4 +276,5 @@ fn deliver<I: Io>(
             took,
         });
     }
+    reason
 }

@@ -410,7 +410,11 @@ impl Request {
         Some(self.steps.len() - 1)
     }
 
-    fn end_step(&mut self, env: &mut Env<'_, impl Policies>, reply: Reply) -> Next {
+    fn end_step(&mut self, env: &mut Env<'_, impl Policies>, mut reply: Reply) -> Next {
+        // A policy may pass this error on, from a step that has no pool.
+        if let Reply::Local(local) = &mut reply {
+            local.pool = local.pool.or(self.step().pool);
+        }
         self.step_mut().backend = reply.backend();
         let reply = self.lookup_mut().prefer_follow_up_error(reply);
         self.step_mut().result = Some((reply.reason(), reply.rcode()));

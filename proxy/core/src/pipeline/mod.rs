@@ -33,6 +33,8 @@ pub struct LocalResponse {
     pub options: Vec<u8>,
     /// The backend that was last waited for in vain.
     pub backend: Option<BackendSerial>,
+    /// The pool that was not ready, or that a step of the request was sent to.
+    pub pool: Option<PoolSlot>,
 }
 
 impl From<Reason> for LocalResponse {
@@ -44,11 +46,23 @@ impl From<Reason> for LocalResponse {
             message: None,
             options: Vec::new(),
             backend: None,
+            pool: None,
         }
     }
 }
 
 impl LocalResponse {
+    fn pool_not_ready(pool: PoolSlot) -> Self {
+        Self {
+            pool: Some(pool),
+            ..Reason::PoolNotReady.into()
+        }
+    }
+
+    pub fn unready_pool(&self) -> Option<PoolSlot> {
+        self.pool.filter(|_| self.reason == Reason::PoolNotReady)
+    }
+
     pub fn extended_error(&self) -> Option<Ede<'_>> {
         let (code, text) = self.reason.extended_error()?;
         // A policy may choose the error of a policy's refusal. The proxy's own errors always show.
@@ -211,7 +225,7 @@ impl<'a> Pipeline<'a> {
             return Err(Reason::Gated.into());
         }
         if pool.waiting_for.is_some() {
-            return Err(Reason::PoolNotReady.into());
+            return Err(Decision::Respond(LocalResponse::pool_not_ready(slot)));
         }
         Ok(slot)
     }

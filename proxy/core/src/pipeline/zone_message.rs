@@ -81,7 +81,7 @@ impl Pipeline<'_> {
             return Err(refusal("it has an EDNS option that the pool may not get"));
         }
         if pool.waiting_for.is_some() {
-            return Err(Reason::PoolNotReady.into());
+            return Err(LocalResponse::pool_not_ready(pool.slot));
         }
         Ok(())
     }
