@@ -132,6 +132,9 @@ pub struct Explanation {
     pub health: Option<PoolStatus>,
     /// What the cache holds for the query to `pool`. Only a running proxy knows.
     pub cache: Option<CacheView>,
+    /// The pool that would be asked if it were ready. `health` is then of that.
+    #[serde(skip)]
+    pub unready_pool: Option<ConfigName>,
     /// How the proxy ends the query, if it does.
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
@@ -220,7 +223,11 @@ impl Explainer {
                 Ok(pool) => Next::Forward(pool),
                 Err(local) => Next::Respond(Reply::Local(local)),
             };
-            return Ok(self.describe(question, &Request::new(query, matched, None), &end));
+            return Ok(Explanation {
+                // No policy sees a transfer.
+                response_hooks: Vec::new(),
+                ..self.describe(question, &Request::new(query, matched, None), &end)
+            });
         }
         let mut env = Env {
             snapshot: &self.snapshot,
@@ -279,6 +286,7 @@ impl Explainer {
             proxy_header: None,
             health: None,
             cache: None,
+            unready_pool: None,
             outcome: None,
             reason: None,
             rcode: None,
@@ -294,6 +302,11 @@ impl Explainer {
                 explanation.outcome = Some(reply.reason().outcome());
                 explanation.reason = Some(reply.reason());
                 explanation.rcode = rcode_sent(reply.reason(), reply.rcode());
+                if let Reply::Local(local) = reply
+                    && let Some(slot) = local.unready_pool()
+                {
+                    explanation.unready_pool = Some(snapshot.pools[slot].name.clone());
+                }
             }
         }
         explanation

@@ -274,6 +274,11 @@ fn an_optional_pool_that_waits_for_its_key_is_named_and_fails_apart_from_the_nod
     assert_eq!(proxy.metric("queries_total", "pool_not_ready"), 2);
     let log = read(proxy.path("queries.log"));
     assert_eq!(log.matches(r#""pool":"keyed""#).count(), 2, "{log}");
+    let explained = proxy
+        .cli("explain a.keyed.test --tenant acme --json")
+        .json();
+    assert_eq!(explained["reason"], "pool_not_ready");
+    assert_eq!(explained["health"]["name"], "keyed");
 }
 
 #[test]

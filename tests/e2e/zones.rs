@@ -153,6 +153,22 @@ fn what_cannot_be_relayed_safely_reaches_no_backend() {
 }
 
 #[test]
+fn a_transfer_is_explained_without_hooks_or_the_cache() {
+    let backend = primary();
+    let filter =
+        json!({ "name": "ttl", "module": "builtin:reply-filter", "settings": { "max_ttl": 60 } });
+    let rules = with_acme(&rules(&backend), json!({ "policies": [filter] }));
+    let proxy = Proxy::start(&with_pool(&rules, json!({ "cache": true })));
+    let explain = |qtype| {
+        let words = format!("explain a.test {qtype} --tenant acme --transport tcp --json");
+        let it = proxy.cli(&words).json();
+        json!([it["pool"], it["response_hooks"], it["cache"]["state"]])
+    };
+    assert_eq!(explain("A"), json!(["main", ["ttl"], "empty"]));
+    assert_eq!(explain("AXFR"), json!(["main", [], null]));
+}
+
+#[test]
 fn an_update_is_never_sent_twice() {
     let backends = [primary(), primary()];
     let pool = json!({ "backends": [backends[0].address, backends[1].address] });

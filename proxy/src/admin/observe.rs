@@ -19,6 +19,7 @@ use namegate_core::diagnostic::suggest;
 use namegate_core::name::Name;
 use namegate_core::net::Prefix;
 use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::wire::rtype;
 use namegate_sandbox::Effects;
 use tokio::sync::mpsc;
 use tokio::time::Interval;
@@ -91,10 +92,13 @@ pub(super) async fn explain(
     let mut explanation = off_thread(explain)
         .await
         .map_err(|why| ApiError::bad_request(why, "ask something else"))?;
-    if let Some(pool) = (explanation.pool.as_ref()).and_then(|name| snapshot.pools.named(name)) {
+    let name = (explanation.pool.as_ref()).or(explanation.unready_pool.as_ref());
+    if let Some(pool) = name.and_then(|name| snapshot.pools.named(name)) {
         let status = |readiness: &_| pool_status(pool, readiness, &state.traffic);
         explanation.health = Some(state.health.read(status));
-        explanation.cache = CacheView::of(&snapshot, &explanation, &client, pool);
+        if explanation.pool.is_some() && !matches!(qtype, rtype::AXFR | rtype::IXFR) {
+            explanation.cache = CacheView::of(&snapshot, &explanation, &client, pool);
+        }
     }
     Ok(Json(explanation))
 }
