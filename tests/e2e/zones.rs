@@ -329,3 +329,21 @@ fn a_transfer_over_doq_is_one_stream() {
     assert!(block_on(second.read_to_end(usize::MAX)).is_err());
     assert_eq!(proxy.metric("queries_total", "gated"), 1);
 }
+
+#[test]
+fn a_doq_client_that_moves_out_of_allow_may_only_ask() {
+    let backend = primary();
+    let allow = json!({ "allow": { "update": ["127.0.9.1"] } });
+    let proxy = Proxy::start(&with_acme(&rules(&backend), allow));
+    let endpoint =
+        block_on(async { quinn::Endpoint::client("127.0.9.1:0".parse().unwrap()).unwrap() });
+    let connection = block_on(proxy.target(Transport::Doq, ACME).quic(&endpoint)).unwrap();
+    let mut client = Client(Connection::Quic(connection));
+    assert_eq!(client.ask(update("a.test")).rcode(), NOERROR);
+    pause(50);
+    let outside = std::net::UdpSocket::bind("127.0.9.2:0").unwrap();
+    block_on(async { endpoint.rebind(outside).unwrap() });
+    assert_eq!(client.ask("b.test").rcode(), NOERROR);
+    assert_eq!(client.ask(update("a.test")).why(), (REFUSED, Some(21)));
+    assert_eq!(backend.seen("a.test").len(), 1);
+}

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use namegate_core::client::Client;
+use namegate_core::net::aggregate_contains;
+use namegate_core::rules::ZoneOperation;
 use namegate_core::snapshot::Snapshot;
 use namegate_core::wire::{MAX_QUERY, MessageRef, edns, get_u16, is_query, write_frame};
 use quinn::{Connection, ReadError, RecvStream, SendStream, VarInt};
@@ -99,7 +101,7 @@ impl Session {
 
     /// One forged packet gives a connection another address until QUIC finds it false. So a new
     /// address can take access away, but gives none, and no backend is told of it.
-    fn client_now(&self, snapshot: &Snapshot) -> Client {
+    fn client_now(&self, snapshot: &Snapshot, query: &[u8]) -> Client {
         let Client {
             transport,
             source,
@@ -110,11 +112,18 @@ impl Session {
         if moved.source.ip() == source.ip() {
             return self.client;
         }
-        let gates = snapshot
-            .tenant_at(destination.ip())
-            .and_then(|tenant| snapshot.gates.get(&tenant.slot));
+        let tenant = snapshot.tenant_at(destination.ip());
+        let gates = tenant.and_then(|tenant| snapshot.gates.get(&tenant.slot));
+        let is_allowed = |operation: ZoneOperation| {
+            let address = moved.source.ip();
+            tenant.is_some_and(|it| aggregate_contains(it.config.allow.clients(operation), address))
+                && !gates.is_some_and(|gated| gated.stops_operation(operation, address))
+        };
+        let message = MessageRef::parse(query).ok();
+        let operation = message.and_then(|message| ZoneOperation::of(&message));
         let is_admitted = matches!(Holder::of(snapshot, &moved), Holder::Tenant(_))
-            && !gates.is_some_and(|gated| gated.stops_client(&moved));
+            && !gates.is_some_and(|gated| gated.stops_client(&moved))
+            && operation.is_none_or(is_allowed);
         if is_admitted { self.client } else { moved }
     }
 
@@ -210,7 +219,7 @@ impl Responder {
         };
         session.worker.feed(|engine, now| {
             session.activity.record_progress(clock::instant(now));
-            let client = session.client_now(engine.snapshot());
+            let client = session.client_now(engine.snapshot(), &query);
             engine.on_query(&query, &client, ReplyTarget::Quic(self), now);
         });
     }
