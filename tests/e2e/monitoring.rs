@@ -214,6 +214,15 @@ fn the_busiest_backends_have_series_and_the_cap_holds_when_all_kinds_are_full() 
     let [quiet, busy] = [0, 17].map(|n| replies(&backends[n].address.to_string()));
     assert_eq!([quiet, busy, replies("other")], [0, 5, 3]);
     assert_eq!(proxy.metric("backend_responses_total", "NXDOMAIN"), 78);
+    eventually(
+        "the room that is left goes to backends that are down",
+        || {
+            let text = proxy.metrics();
+            let is_shown = |line: &&str| line.starts_with("namegate_backend_up");
+            let shown: Vec<&str> = text.lines().filter(is_shown).collect();
+            !shown.is_empty() && shown.iter().all(|line| line.contains("127.0.3."))
+        },
+    );
 }
 
 #[test]

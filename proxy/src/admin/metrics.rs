@@ -530,12 +530,11 @@ impl Scrape<'_> {
     }
 
     fn backend_health(&self, snapshot: &Snapshot) {
-        for backend in snapshot
-            .backends
-            .iter()
-            .take(MAX_BACKENDS.min(self.room() / 2))
-            .map(|it| &it.backend)
-        {
+        let first = snapshot.backends.iter().take(MAX_BACKENDS);
+        let mut backends = Vec::from_iter(first.map(|it| &it.backend));
+        // Not all may fit, so those that are down come first.
+        backends.sort_by_cached_key(|backend| !backend.liveness().is_down());
+        for backend in backends.into_iter().take(self.room() / 2) {
             let labels: Labels<'_> = &[
                 ("backend", &backend.key.name()),
                 ("transport", &backend.key.transport),
