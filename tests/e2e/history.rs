@@ -117,6 +117,28 @@ fn a_rollback_needs_regrant_to_give_back_what_was_withdrawn() {
 }
 
 #[test]
+fn a_rollback_needs_regrant_to_give_back_a_range_of_allow() {
+    let (_backend, proxy, rules) = start("");
+    let allow =
+        json!({ "update": ["10.1.0.0/24"], "transfer": ["10.1.0.7"], "notify": ["10.1.0.8"] });
+    let allowing = patched(&rules, json!({ "tenants": { "acme": { "allow": allow } } }));
+    proxy.apply(&allowing, "applied");
+    let first = digest(&proxy);
+    proxy.apply(&rules, "applied");
+    assert_has(
+        &proxy.cli(&format!("rollback {first}")).exits(2).stderr,
+        &[
+            "back updates from 10.1.0.0/24",
+            "back transfers to 10.1.0.7",
+            "back NOTIFY from 10.1.0.8",
+        ],
+    );
+    assert_ne!(digest(&proxy), first);
+    proxy.cli(&format!("rollback {first} --regrant")).ok();
+    assert_eq!(digest(&proxy), first);
+}
+
+#[test]
 fn with_no_rule_set_kept_there_is_a_history_and_no_rollback() {
     let (_backend, proxy, _) = start("history = { rule_sets = 0 }");
     let first = digest(&proxy);

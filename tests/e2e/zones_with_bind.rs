@@ -126,6 +126,12 @@ fn nsupdate_with_tsig_changes_only_its_own_tenants_view() {
         &site.primary.log(),
         &["view t1: received notify for zone 'internal'"],
     );
+    // Prerequisites and deletions are records without data, which no query has.
+    let delete = "prereq yxdomain tcp.internal\nupdate delete tcp.internal CNAME\n\
+        update delete tcp.internal\nsend\n";
+    assert_eq!(site.address(1, "tcp"), "10.1.0.9");
+    site.nsupdate(1, 1, "-k tools.key", delete).ok();
+    assert_eq!(site.address(1, "tcp"), "");
     let theirs = site
         .network
         .run("dig -k tools.key -b 127.0.7.1 @127.0.1.2 internal AXFR");

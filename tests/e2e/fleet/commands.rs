@@ -126,6 +126,25 @@ fn a_rollback_gives_nothing_back_unless_it_is_told_to() {
 }
 
 #[test]
+fn taking_a_range_out_of_allow_is_a_withdrawal() {
+    let fleet = Fleet::serving(1);
+    let allow = json!({ "transfer": ["10.1.0.7"] });
+    fleet.publish_everywhere(&fleet.rules(json!({ "tenants": { "acme": { "allow": allow } } })));
+    let allowing = fleet.status()["digest"].as_str().unwrap().to_owned();
+    let without = fleet.rules(json!({}));
+    for (flags, cause) in [
+        ("--max-withdrawals 0", "withdraws from 1"),
+        ("--canary 1", "it withdraws something"),
+    ] {
+        let report = fleet.publish(&without, flags, 2);
+        assert_has(&report["errors"].to_string(), &[cause]);
+    }
+    fleet.publish_everywhere(&without);
+    let rollback = fleet.cli(&format!("rollback {allowing} --key publisher.key --json"));
+    assert_has(&rollback.exits(2).stderr, &["back transfers to 10.1.0.7"]);
+}
+
+#[test]
 fn a_node_refuses_local_changes_and_takes_gates_and_a_takeover() {
     let mut fleet = Fleet::serving(1);
     let node = &fleet.nodes[0];
