@@ -13,7 +13,7 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-pub use self::query_log::{QueryLogs, WorkerLogs};
+pub use self::query_log::{QueryLogs, WorkerLogs, dnstap};
 pub use self::tail::{Tail, TailFilter};
 pub use self::tap::{Observer, Subscription, Tap};
 pub use self::top::Top;

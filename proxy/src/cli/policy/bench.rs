@@ -133,6 +133,7 @@ fn time_response(harness: &Harness, question: &Question, reply: &Answer) -> anyh
             options: Vec::new(),
             rcode: reply.rcode,
             signed: None,
+            backend: None,
         };
         pipeline.now = pipeline.now + TIME_PER_CALL;
         pipeline.run_response_hooks(

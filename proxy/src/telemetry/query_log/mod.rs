@@ -5,7 +5,7 @@
 //! queries.
 
 mod buffer;
-mod dnstap;
+pub mod dnstap;
 mod json;
 mod queue;
 mod writer;
