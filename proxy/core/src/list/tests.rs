@@ -130,6 +130,7 @@ fn a_rule_that_dns_cannot_obey_is_counted_and_lists_nothing() {
         "||ads.example^$important,dnstype=AAAA",
         "||ads.example^$client=10.0.0.1",
         "||ads.example:8080^",
+        "||192.0.0.0/8",
         "||ads*.example^",
         "||ads.",
         "@@||ads.example^$document",
@@ -296,6 +297,20 @@ fn an_rpz_keeps_each_rule_s_action() {
 }
 
 #[test]
+fn an_rpz_may_have_a_digest_and_no_ttl() {
+    let list = parse(
+        "@ SOA ns. h. 1 2 3 4 77\n NS ns.\n@ ZONEMD 1 1 240 0102030405060708090a0b0c\n\
+        a 5 A 10.0.0.1\nb A 10.0.0.1",
+    );
+    let ttl = |name| {
+        let action = find(&list, name).unwrap().action.as_ref().unwrap();
+        action.records(b"\0")[0].ttl
+    };
+    assert_eq!([ttl("a"), ttl("b")], [5, 77]);
+    check_warnings(&list, &[]);
+}
+
+#[test]
 fn an_origin_without_a_final_dot_names_the_zone_unless_an_soa_has() {
     let rules = "$ORIGIN test\nads CNAME .";
     check(&parse(rules), &[("ads", Listed), ("ads.test", Absent)]);
@@ -315,7 +330,20 @@ fn doubtful_lines_that_a_release_accepted_load_with_a_warning() {
         ("10.0.0.0/24 eu", "eu", Absent, "values = true"),
         ("10.0.0.0/24 eu", "10.0.0.1", Listed, "values = true"),
         ("a.example##.banner", "a.example", Listed, "[Adblock Plus]"),
+        (r"a[0-9]+\.example$", "a1.example", Absent, "no host name"),
         ("a.example A junk", "a.example", Listed, "faulty RPZ rule"),
+        (
+            "$ORIGIN rpz.\n IN SOA ns. h. 202601011200 2 3 4 5\na.example.rpz. CNAME .",
+            "a.example",
+            Listed,
+            "faulty SOA",
+        ),
+        (
+            "@ SOA ns. h. (\n202601011200\n2 3 4 5 )\na.example CNAME .",
+            "202601011200",
+            Absent,
+            "correct the record",
+        ),
         (
             "a.example CNAME a.example.",
             "a.example",

@@ -94,7 +94,9 @@ impl<'a> Rule<'a> {
             && name.starts_with(char::is_alphanumeric)
             && name.ends_with(char::is_alphanumeric);
         let is_host = is_host_name(name) && !name.starts_with('.') && (is_anchored || is_whole);
-        (is_host || host.parse::<Prefix>().is_ok()).then_some((host, scopes))
+        // After an anchor, a "/" starts a path, and not a prefix's length.
+        let has_path = rest != self.pattern && host.contains('/');
+        (is_host || (!has_path && host.parse::<Prefix>().is_ok())).then_some((host, scopes))
     }
 }
 

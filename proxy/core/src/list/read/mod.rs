@@ -141,7 +141,7 @@ impl Reader<'_> {
             self.note(Note::Skipped);
             return Ok(());
         }
-        if !is_usual && !text.contains('\\') {
+        if !is_usual && !text.split('\\').all(is_host_name) {
             self.note(Note::OddName);
         }
         self.add_wire(if parent.is_some() { BELOW } else { scopes }, entry);

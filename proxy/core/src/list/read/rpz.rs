@@ -15,14 +15,16 @@ const MAX_RECORD_LINES: u32 = 64;
 const ROOT: &[u8] = &[0];
 const DNSKEY: u16 = 48;
 const NSEC3PARAM: u16 = 51;
+const ZONEMD: u16 = 63;
 /// These belong to the zone, and are not rules.
-const ZONE_TYPES: [u16; 6] = [
+const ZONE_TYPES: [u16; 7] = [
     rtype::NS,
     rtype::RRSIG,
     rtype::NSEC,
     rtype::NSEC3,
     NSEC3PARAM,
     DNSKEY,
+    ZONEMD,
 ];
 
 /// Names are in wire form. Many files leave the zone's name to the server's settings, and until a
@@ -37,7 +39,7 @@ pub(super) struct Zone {
     /// The last record's, in full, for a record that leaves its own out.
     owner: Vec<u8>,
     default_ttl: Option<u32>,
-    last_ttl: u32,
+    last_ttl: Option<u32>,
 }
 
 impl Default for Zone {
@@ -50,7 +52,7 @@ impl Default for Zone {
             has_soa: false,
             owner: ROOT.into(),
             default_ttl: None,
-            last_ttl: DEFAULT_TTL,
+            last_ttl: None,
         }
     }
 }
@@ -87,7 +89,8 @@ impl Reader<'_> {
         if is(plain_words[0], &["$ORIGIN"]) {
             let _ = self.set_origin(plain_words[1]);
         } else if plain_words.iter().any(|word| is(word, &["SOA"])) {
-            let _ = self.set_apex(Some(plain_words[0]));
+            let has_owner = !self.line.starts_with(char::is_whitespace) || plain_words[0] == "@";
+            let _ = self.set_apex(has_owner.then_some(plain_words[0]));
         }
         Ok(())
     }
@@ -160,11 +163,16 @@ impl Reader<'_> {
         }
         let body = Body::read(words)?;
         let origin = Some(&self.zone.origin[..]);
-        let ttl = (body.ttl.or(self.zone.default_ttl)).unwrap_or(self.zone.last_ttl);
+        let known_ttl = body.ttl.or(self.zone.default_ttl).or(self.zone.last_ttl);
+        let ttl = known_ttl.unwrap_or(DEFAULT_TTL);
         let action = match (body.rtype, body.data) {
             (rtype::SOA, _) => {
                 body.to_record(ROOT, origin, ttl)?;
-                self.zone.last_ttl = ttl;
+                // In a zone that gives no TTL, the SOA's last field stands for $TTL.
+                if known_ttl.is_none() {
+                    self.zone.default_ttl = body.data.last().and_then(|it| parse_ttl(it).ok());
+                }
+                self.zone.last_ttl = known_ttl;
                 return self.set_apex(owner);
             }
             (rtype::NS, data) if data.len() != 1 => return Err(unknown_line()),
@@ -185,7 +193,7 @@ impl Reader<'_> {
             write_name(owner, origin, &mut self.wire)?;
             std::mem::swap(&mut self.zone.owner, &mut self.wire);
         }
-        self.zone.last_ttl = ttl;
+        self.zone.last_ttl = known_ttl;
         let Some(action) = action else {
             return Ok(());
         };
@@ -302,7 +310,7 @@ fn without_hash_comment(line: &str) -> &str {
 /// Whether the words are only numbers and times, such as an SOA ends with.
 pub(super) fn is_rest_of_soa(words: &[&str]) -> bool {
     let mut words = words.iter().map(|word| word.trim_matches(['(', ')']));
-    words.all(|word| word.is_empty() || word.parse::<u32>().is_ok() || parse_ttl(word).is_ok())
+    words.all(|word| word.bytes().all(|byte| byte.is_ascii_digit()) || parse_ttl(word).is_ok())
 }
 
 /// A line without a record's type in it was hardly meant as a record.
