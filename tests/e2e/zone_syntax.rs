@@ -50,6 +50,8 @@ const VALID: &[&str] = &[
     "SMIMEA 3 1 0 0102",
     "DHCID AAIBY2/AuCccgoJbsaxcQc9TUapptP69lOjxfNuVAA2kjEA=",
     "OPENPGPKEY AQID BAUG",
+    "CERT 1 2 3 AQID BAUG",
+    "CSYNC 1 3 A NS AAAA",
     r#"URI 1 2 "https://a.example/x;y""#,
     r#"CAA 128 issue "ca.example; account=1""#,
     r#"CAA 0 iodef "mailto:a@example""#,
@@ -174,6 +176,27 @@ fn a_record_that_bind_refuses_is_refused_or_gets_a_warning() {
     for (record, data) in records.iter().zip(bind_reads(&records)) {
         assert_eq!(data, None, "BIND accepts {record}");
         assert_eq!(we_read(record), None, "{record}");
+    }
+}
+
+#[test]
+fn a_record_that_does_not_mean_what_it_says_gets_a_warning() {
+    for (text, expected) in [
+        (
+            "a.test TXT one\nb.test TXT two",
+            "after the end of its line",
+        ),
+        ("a.test CSYNC 1 4 A", "flags"),
+        ("10.0.0.53 ns ns1", "has an address for its name"),
+    ] {
+        let (_, warning) = Record::read(text).unwrap();
+        assert_has(&warning.expect(text).cause, &[expected]);
+    }
+    for text in [
+        "; why\na.test TXT ( one ; first\n two )\n; done\n",
+        "$ORIGIN in-addr.arpa.\n5.0.0.10 PTR db.lab.",
+    ] {
+        assert!(matches!(Record::read(text), Ok((_, None))), "{text}");
     }
 }
 

@@ -37,8 +37,11 @@ const SSHFP: u16 = 44;
 const DS: u16 = 43;
 const CDS: u16 = 59;
 const CAA: u16 = 257;
+const CSYNC: u16 = 62;
+/// hickory drops any other flag without a word.
+const CSYNC_FLAGS: u16 = 0b11;
 /// CERT, CSYNC and ANAME.
-const READ_BY_HICKORY: [u16; 3] = [37, 62, 65_305];
+const READ_BY_HICKORY: [u16; 3] = [37, CSYNC, 65_305];
 
 const TYPES: &[(&str, u16, &[Field])] = &[
     ("A", 1, &[V4]),
@@ -95,6 +98,9 @@ pub(super) fn read(
     let data = match (words, fields) {
         (["\\#", rest @ ..], _) => read_generic(rest)?,
         (_, Some(fields)) => read_fields(fields, words, origin)?,
+        ([_, flags, ..], _) if code == CSYNC && number::<u16>(flags)? > CSYNC_FLAGS => {
+            return Err(is_not(flags, "a sum of the flags 1 and 2"));
+        }
         _ if READ_BY_HICKORY.contains(&code) => read_with_hickory(code, &words.join(" "))?,
         _ => {
             return Err(ParseError::new(

@@ -8,6 +8,7 @@ mod service;
 mod words;
 
 use std::fmt::Display;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use hickory_proto::rr::RData;
@@ -81,7 +82,10 @@ impl Record {
     /// A faulty line that an earlier release accepted is read as it was then, with a warning.
     pub fn read(text: &str) -> Result<(Self, Option<ParseError>), ParseError> {
         let error = match read_strictly(text) {
-            Ok(record) => return Ok((record, None)),
+            Ok(record) => {
+                let warning = address_as_owner(&record);
+                return Ok((record, warning));
+            }
             Err(error) => error,
         };
         let has_directive = text.starts_with('$') && text.contains('\n');
@@ -100,6 +104,16 @@ impl FromStr for Record {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         Ok(Self::read(text)?.0)
     }
+}
+
+/// As in the hosts line `10.0.0.53 ns ns1`, or in `10.0.0.5 PTR db.lab`.
+fn address_as_owner(record: &Record) -> Option<ParseError> {
+    record.name.parse::<IpAddr>().is_ok().then(|| {
+        ParseError::new(
+            format!("has an address for its name, so it is taken as \"{record}\""),
+            "in a hosts line, give each name a line of its own; a PTR's name ends in .arpa",
+        )
+    })
 }
 
 fn read_strictly(mut text: &str) -> Result<Record, ParseError> {

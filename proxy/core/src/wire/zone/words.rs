@@ -25,6 +25,7 @@ impl<'a> Words<'a> {
 
     pub fn add(&mut self, text: &'a str) -> Result<(), ParseError> {
         let mut rest = text.trim_start();
+        let mut has_ended = false;
         while let Some(first) = rest.bytes().next() {
             let length = match first {
                 b';' => rest.find('\n').unwrap_or(rest.len()),
@@ -37,13 +38,22 @@ impl<'a> Words<'a> {
                     1
                 }
                 b')' => return Err(not_a_record("it has a \")\" without a \"(\"")),
+                _ if has_ended => {
+                    return Err(ParseError::new(
+                        "goes on after the end of its line",
+                        "give each record a string of its own, or put a long one in parentheses",
+                    ));
+                }
                 _ => {
                     let length = word_length(rest)?;
                     self.words.push(&rest[..length]);
                     length
                 }
             };
-            rest = rest[length..].trim_start();
+            let next = rest[length..].trim_start();
+            let is_line_end = rest[length..rest.len() - next.len()].contains('\n');
+            has_ended |= is_line_end && !self.is_open() && !self.words.is_empty();
+            rest = next;
         }
         Ok(())
     }
