@@ -89,7 +89,8 @@ impl Reader<'_> {
         if is(plain_words[0], &["$ORIGIN"]) {
             let _ = self.set_origin(plain_words[1]);
         } else if plain_words.iter().any(|word| is(word, &["SOA"])) {
-            let has_owner = !self.line.starts_with(char::is_whitespace) || plain_words[0] == "@";
+            let is_indented = self.line.starts_with(char::is_whitespace);
+            let has_owner = !is_indented || plain_words[0].ends_with('.');
             let _ = self.set_apex(has_owner.then_some(plain_words[0]));
         }
         Ok(())
