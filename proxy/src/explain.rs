@@ -25,7 +25,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::cache::{CacheState, CacheView};
-pub use self::reply::{parse_reply, parse_reply_rcode};
+pub use self::reply::{WrittenRecord, parse_reply, parse_reply_rcode, section_name, to_answer};
 use crate::api::PoolStatus;
 use crate::clock;
 

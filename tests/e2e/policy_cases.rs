@@ -174,6 +174,10 @@ fn bench_measures_the_response_hook() {
     let response = bench("a.test A 10.0.0.1").exits(0).json()["response"].take();
     assert_eq!(response["verdict"], "replace NOERROR");
     assert!(response["fuel"].as_u64() > Some(0) && response["nanoseconds"].as_f64() > Some(0.0));
+    assert_has(
+        &bench("a.test A 10.0.0.1 junk").exits(0).stderr,
+        &["after the end of its data"],
+    );
     assert_has(&bench("a.test TXT x").exits(2).stderr, &["was not called"]);
 }
 

@@ -264,6 +264,8 @@ fn a_shadow_s_log_and_explain_say_who_asked_which_hook_decided_and_why() {
             "cloak.test CNAME x.ads.test.",
             "--reply",
             "x.ads.test A 192.0.2.1",
+            "--reply",
+            "additional: mail.test AAAA 2001:db8::1",
         ];
         assert_has(
             &explain(&reply).ok(),

@@ -9,6 +9,58 @@ use namegate_core::wire::{Answer, Record, Section, parse_rcode, rcode, rtype};
 
 use super::Question;
 
+/// A zone line, which may start with its section, as in `authority: example NS ns.example.`.
+#[derive(Clone)]
+pub struct WrittenRecord {
+    pub section: Option<Section>,
+    pub record: Record,
+    pub warning: Option<ParseError>,
+}
+
+impl std::str::FromStr for WrittenRecord {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let (first, rest) = text.split_once(':').unwrap_or_default();
+        let mut sections = [Section::Answer, Section::Authority, Section::Additional].into_iter();
+        let section = sections.find(|it| section_name(*it).eq_ignore_ascii_case(first.trim()));
+        let (record, warning) = Record::read(if section.is_some() { rest } else { text })?;
+        Ok(Self {
+            section,
+            record,
+            warning,
+        })
+    }
+}
+
+pub fn section_name(section: Section) -> &'static str {
+    match section {
+        Section::Answer => "answer",
+        Section::Authority => "authority",
+        Section::Additional => "additional",
+    }
+}
+
+/// An SOA that names no section goes where a negative answer has it.
+pub fn to_answer(code: Option<u16>, written: impl IntoIterator<Item = WrittenRecord>) -> Answer {
+    let place = |WrittenRecord {
+                     section, record, ..
+                 }| {
+        let usual = match record.rtype {
+            rtype::SOA => Section::Authority,
+            _ => Section::Answer,
+        };
+        Record {
+            section: section.unwrap_or(usual),
+            ..record
+        }
+    };
+    Answer {
+        rcode: code.unwrap_or(rcode::NOERROR),
+        records: written.into_iter().map(place).collect(),
+    }
+}
+
 /// A response code, or `timeout` for no reply at all.
 pub fn parse_reply_rcode(text: &str) -> Result<u16, ParseError> {
     if text.eq_ignore_ascii_case("timeout") {
@@ -35,18 +87,11 @@ pub fn parse_reply(
         None => rcode::NOERROR,
         Some(code) => parse_reply_rcode(code).map_err(|error| about(code, error))?,
     };
-    let mut parsed = Vec::new();
+    let mut written: Vec<WrittenRecord> = Vec::new();
     for line in records.unwrap_or_default().lines() {
-        let mut record: Record = line.parse().map_err(|error| about(line, error))?;
-        if record.rtype == rtype::SOA {
-            record.section = Section::Authority;
-        }
-        parsed.push(record);
+        written.push(line.parse().map_err(|error| about(line, error))?);
     }
-    Ok(Some(Answer {
-        rcode,
-        records: parsed,
-    }))
+    Ok(Some(to_answer(Some(rcode), written)))
 }
 
 /// What the engine would make of `answer`, if it stands for a pool that did not reply.

@@ -11,12 +11,11 @@ use namegate_core::document::{Document, Fields, Node, Number, Reader};
 use namegate_core::name::Name;
 
 use super::harness::Fixture;
-use super::replies::{
-    Replies, WrittenRecord, parse_follow_up, parse_question, parse_reply_rcode, to_answer,
-};
+use super::replies::{Replies, parse_follow_up, parse_question};
 use super::traffic::parse_time;
 use crate::cli::output::{self, Failure};
 use crate::control::read_text;
+use crate::explain::{WrittenRecord, parse_reply_rcode, to_answer};
 
 pub const DEFAULT_FILE: &str = "cases.toml";
 const FIXTURE_KEYS: &[&str] = &["settings", "lists", "labels", "pools", "tenant"];

@@ -5,10 +5,10 @@ use namegate_core::diagnostic::ParseError;
 use namegate_core::follow_up::{Cause, Step};
 use namegate_core::name::Name;
 use namegate_core::verdict::Question;
-use namegate_core::wire::{Answer, Record, Section, parse_rcode, rcode, rtype};
+use namegate_core::wire::{Answer, parse_rcode};
 
-pub use crate::explain::parse_reply_rcode;
-use crate::explain::parse_type;
+use crate::cli::output;
+use crate::explain::{WrittenRecord, parse_reply_rcode, parse_type, to_answer};
 
 #[derive(Default)]
 pub struct Replies {
@@ -23,14 +23,6 @@ pub struct FollowUpPart {
     question: Question,
     rcode: Option<u16>,
     record: Option<WrittenRecord>,
-}
-
-/// A zone line, which may start with its section, as in `authority: example NS ns.example.`.
-#[derive(Clone)]
-pub struct WrittenRecord {
-    pub section: Option<Section>,
-    pub record: Record,
-    pub warning: Option<ParseError>,
 }
 
 #[derive(Args)]
@@ -48,6 +40,12 @@ pub struct ReplyArguments {
 
 impl From<ReplyArguments> for Replies {
     fn from(given: ReplyArguments) -> Self {
+        let follow_ups = given.follow_up.iter().flat_map(|part| &part.record);
+        for written in given.reply.iter().chain(follow_ups) {
+            if let Some(warning) = &written.warning {
+                output::print_warnings(&[format!("a reply's record {warning}")]);
+            }
+        }
         let mut replies = Self::default();
         if !given.reply.is_empty() || given.reply_rcode.is_some() {
             replies.to_query = Some(to_answer(given.reply_rcode, given.reply));
@@ -56,30 +54,6 @@ impl From<ReplyArguments> for Replies {
             replies.add_follow_up(part.question, part.rcode, part.record);
         }
         replies
-    }
-}
-
-impl std::str::FromStr for WrittenRecord {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (first, rest) = text.split_once(':').unwrap_or_default();
-        let mut sections = [Section::Answer, Section::Authority, Section::Additional].into_iter();
-        let section = sections.find(|it| section_name(*it).eq_ignore_ascii_case(first.trim()));
-        let (record, warning) = Record::read(if section.is_some() { rest } else { text })?;
-        Ok(Self {
-            section,
-            record,
-            warning,
-        })
-    }
-}
-
-pub fn section_name(section: Section) -> &'static str {
-    match section {
-        Section::Answer => "answer",
-        Section::Authority => "authority",
-        Section::Additional => "additional",
     }
 }
 
@@ -142,26 +116,6 @@ impl std::str::FromStr for FollowUpPart {
             rcode,
             record,
         })
-    }
-}
-
-/// An SOA that names no section goes where a negative answer has it.
-pub fn to_answer(code: Option<u16>, written: impl IntoIterator<Item = WrittenRecord>) -> Answer {
-    let place = |WrittenRecord {
-                     section, record, ..
-                 }| {
-        let usual = match record.rtype {
-            rtype::SOA => Section::Authority,
-            _ => Section::Answer,
-        };
-        Record {
-            section: section.unwrap_or(usual),
-            ..record
-        }
-    };
-    Answer {
-        rcode: code.unwrap_or(rcode::NOERROR),
-        records: written.into_iter().map(place).collect(),
     }
 }
 

@@ -11,9 +11,9 @@ use serde_json::json;
 use super::cases::{Case, Cases, DEFAULT_FILE};
 use super::harness::{Fixture, Harness, Trace};
 use super::loader::Loader;
-use super::replies::{WrittenRecord, section_name, to_answer};
 use crate::cli::Outcome;
 use crate::cli::output::{self, Exit, Failure, Output};
+use crate::explain::{WrittenRecord, section_name, to_answer};
 
 /// What a case expects of a hook that must not be shown its reply.
 const NOT_CALLED: &str = "not called";
