@@ -149,6 +149,12 @@ fn a_hook_that_fails_or_never_runs_and_a_stale_module_do_not_pass() {
         &["older than \"src/lib.rs\"", "namegate policy build"],
     );
     kit(directory, "test|--module|policy.wasm").ok();
+    assert_has(
+        &kit(directory, "run|a.test|--module|./policy.wasm")
+            .exits(0)
+            .stderr,
+        &["is stale"],
+    );
     assert_has(&kit(directory, "run|a.test").exits(0).stderr, &["is stale"]);
 
     let unseen = |expected: &str| {
@@ -159,6 +165,22 @@ fn a_hook_that_fails_or_never_runs_and_a_stale_module_do_not_pass() {
     };
     assert_has(&unseen("keep").exits(1).stdout, &["got not called"]);
     unseen("not called").ok();
+}
+
+#[test]
+fn a_failure_before_the_last_repeat_fails_the_case() {
+    let directory = tempfile::tempdir().unwrap();
+    let traps_in_its_second_call = "
+        (if (i32.load (i32.const 600)) (then unreachable))
+        (i32.store (i32.const 600) (i32.const 1))
+        (i32.const 0)";
+    build_policy(directory.path(), traps_in_its_second_call);
+    let case = "[[case]]\nquery = 'a.test'\nrepeat = 3\nexpect = 'pass'";
+    std::fs::write(directory.path().join("cases.toml"), case).unwrap();
+    assert_has(
+        &kit(directory.path(), "test").exits(1).stdout,
+        &["in repeat 2, the query hook ended in failure"],
+    );
 }
 
 #[test]

@@ -85,7 +85,7 @@ impl Fixture {
 
     /// Says so if the project's own module is older than its sources.
     pub fn staleness(&self) -> Option<String> {
-        if self.module != DEFAULT_MODULE {
+        if self.module.trim_start_matches("./") != DEFAULT_MODULE {
             return None;
         }
         let source = stale::newer_source(&self.default_module_path())?;

@@ -62,14 +62,14 @@ pub fn test(path: &Path, module: Option<String>, loader: &Loader, output: Output
     output::print_warnings(shared.warnings());
     let mut results = Vec::new();
     for case in &cases {
-        let trace = match &case.fixture {
+        let failure = match &case.fixture {
             Some(own) => run(case, &mut load(own)?)?,
             None => run(case, &mut shared)?,
         };
         results.push(CaseResult {
             name: &case.title,
             line: case.line,
-            failure: check(case, &trace).err(),
+            failure,
         });
     }
 
@@ -99,15 +99,18 @@ pub fn test(path: &Path, module: Option<String>, loader: &Loader, output: Output
     })
 }
 
-/// Gives the last repeat.
-fn run(case: &Case, harness: &mut Harness) -> Result<Trace, Failure> {
+/// Says why the case fails, if it does. Before the last repeat, only a hook that fails counts.
+fn run(case: &Case, harness: &mut Harness) -> Result<Option<String>, Failure> {
     let mut question = harness.question(case.name.clone(), case.qtype, case.client, case.transport);
     question.message.clone_from(&case.message);
     harness.set_time(case.time);
-    for _ in 1..case.repeat {
-        harness.ask(&question, &case.replies)?;
+    for number in 1..case.repeat {
+        let trace = harness.ask(&question, &case.replies)?;
+        if let Err(why) = check_failures(case, &trace) {
+            return Ok(Some(format!("in repeat {number}, {why}")));
+        }
     }
-    harness.ask(&question, &case.replies)
+    Ok(check(case, &harness.ask(&question, &case.replies)?).err())
 }
 
 /// Fails with the first thing that is not as the case expects.
@@ -123,21 +126,7 @@ fn check(case: &Case, trace: &Trace) -> Result<(), String> {
         check_hook(trace, HookKind::Alias, expected)
             .map_err(|actual| format!("expected {expected} for the joined reply, got {actual}"))?;
     }
-    let expectations = [
-        (HookKind::Query, Some(expected)),
-        (HookKind::Response, case.expect_reply.as_ref()),
-        (HookKind::Alias, case.expect_joined.as_ref()),
-    ];
-    for step in trace.explanation.policies.iter().filter(|it| it.has_failed) {
-        let failure = describe(step);
-        let is_expected = expectations.iter().any(|(hook, expected)| {
-            let is_about_it = *hook == step.hook || step.follow_up.is_some();
-            is_about_it && expected.is_some_and(|expected| fits(expected, &failure))
-        });
-        if !is_expected {
-            return Err(format!("the {} hook ended in {failure}", step.hook));
-        }
-    }
+    check_failures(case, trace)?;
     if let Some(question) = trace.unused.first() {
         return Err(format!(
             "expected the follow-up {question}, which was not sent"
@@ -151,6 +140,26 @@ fn check(case: &Case, trace: &Trace) -> Result<(), String> {
         let logs: Vec<&String> = steps.iter().flat_map(|step| &step.logs).collect();
         if !logs.iter().any(|line| line.contains(wanted)) {
             return Err(format!("expected a log with {wanted:?}, got {logs:?}"));
+        }
+    }
+    Ok(())
+}
+
+/// Fails if a hook did, and the case does not expect that.
+fn check_failures(case: &Case, trace: &Trace) -> Result<(), String> {
+    let expectations = [
+        (HookKind::Query, Some(&case.expect)),
+        (HookKind::Response, case.expect_reply.as_ref()),
+        (HookKind::Alias, case.expect_joined.as_ref()),
+    ];
+    for step in trace.explanation.policies.iter().filter(|it| it.has_failed) {
+        let failure = describe(step);
+        let is_expected = expectations.iter().any(|(hook, expected)| {
+            let is_about_it = *hook == step.hook || step.follow_up.is_some();
+            is_about_it && expected.is_some_and(|expected| fits(expected, &failure))
+        });
+        if !is_expected {
+            return Err(format!("the {} hook ended in {failure}", step.hook));
         }
     }
     Ok(())
