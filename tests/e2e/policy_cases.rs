@@ -248,7 +248,7 @@ fn replay_shows_where_two_versions_differ_on_what_the_proxy_recorded() {
         &replay("tail.json --exit-code").exits(1).stdout,
         &[
             "pass -> refuse NXDOMAIN: 3 queries",
-            "x.ads.test",
+            "new: x.ads.test is in list ads",
             "tenant acme",
         ],
     );
@@ -286,4 +286,31 @@ fn replay_keeps_each_tenant_s_counters_apart_and_goes_by_the_recorded_time() {
     let result = result.exits(0).json();
     assert_eq!([&result["queries"], &result["different"]], [4, 1]);
     assert_eq!(result["changes"][0]["examples"][0]["tenant"], "a");
+}
+
+#[test]
+fn replay_sees_what_a_hook_sets_and_records_that_print_alike() {
+    let directory = tempfile::tempdir().unwrap();
+    let entry = json!({ "tenant": "not a name", "name": "a.test", "type": "TXT" });
+    std::fs::write(directory.path().join("log"), entry.to_string()).unwrap();
+    let replay = |module: &str, old: &str, new: &str| {
+        let arguments = format!(
+            "replay|log|--exit-code|--module|builtin:{module}|--against|builtin:{module}|\
+            --against-settings|{old}|--settings|{new}"
+        );
+        kit(directory.path(), &arguments)
+    };
+    let tagging = |plan: &str| format!("rules = [{{ set_tags = {{ plan = '{plan}' }} }}]");
+    replay("router", &tagging("free"), &tagging("free")).ok();
+    assert_has(
+        &replay("router", &tagging("free"), &tagging("paid"))
+            .exits(1)
+            .stdout,
+        &["old: tag plan = free", "new: tag plan = paid"],
+    );
+    let [one, two] = ["ab", "a b"].map(|data| format!("records = ['a.test TXT {data}']"));
+    assert_has(
+        &replay("records", &one, &two).exits(1).stdout,
+        &["1 of 1 query decided differently"],
+    );
 }

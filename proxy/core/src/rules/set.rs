@@ -12,6 +12,13 @@ use crate::digest::Digest;
 /// The name of a tenant, pool or policy.
 pub type ConfigName = Arc<str>;
 
+pub fn is_config_name(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte);
+    (1..=128).contains(&text.len())
+        && text.bytes().all(is_allowed)
+        && text.bytes().any(|byte| byte != b'.')
+}
+
 /// Tenants, the pools that they are routed to, and the platform's policies.
 #[derive(Clone, Debug, Default, JsonSchema, PartialEq, Serialize)]
 pub struct RuleSet {

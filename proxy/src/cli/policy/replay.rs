@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use clap::Args;
 use namegate_core::diagnostic::printable;
 use namegate_core::name::Name;
+use namegate_core::rules::is_config_name;
+use namegate_core::wire::{Record, Section, type_text};
 use namegate_sandbox::{HookKind, ModuleCache, Step};
 use serde::Serialize;
 use serde_json::json;
@@ -18,6 +20,7 @@ use super::traffic::{Recorded, Traffic};
 use super::trial::{FixtureArguments, parse_settings};
 use crate::cli::Outcome;
 use crate::cli::output::{self, Exit, Failure, Output, counted};
+use crate::explain::section_name;
 
 /// Each has two instances, and counters of its own.
 const MAX_TENANTS: usize = 500;
@@ -69,13 +72,19 @@ struct Example {
     new: Vec<Decision>,
 }
 
-/// What one call of a hook did to a query. Its fuel and logs do not count.
-#[derive(PartialEq, Serialize)]
+/// What one call of a hook did to a query.
+#[derive(Serialize)]
 struct Decision {
     hook: HookKind,
     verdict: String,
     detail: Option<String>,
+    /// It is shown, but no client gets it, so it is not compared.
+    why: Option<String>,
+    annotations: Vec<String>,
     records: Vec<String>,
+    /// Different records can print alike.
+    #[serde(skip)]
+    given_records: Vec<Record>,
 }
 
 /// One version of the policy, for each tenant that has come up.
@@ -175,7 +184,8 @@ impl Version {
         modules: &mut ModuleCache,
         query: &Recorded,
     ) -> Result<&mut Harness, Failure> {
-        let mut tenant = query.tenant.as_ref().unwrap_or(&self.fixture.tenant);
+        let recorded = query.tenant.as_ref().filter(|name| is_config_name(name));
+        let tenant = recorded.unwrap_or(&self.fixture.tenant);
         if !self.tenants.contains_key(tenant) {
             if self.tenants.len() > MAX_TENANTS {
                 return Err(Failure::bad_input(
@@ -187,16 +197,14 @@ impl Version {
                 tenant: tenant.clone(),
                 ..self.fixture.clone()
             };
-            match Harness::new(modules, &fixture) {
-                Ok(harness) => _ = self.tenants.insert(fixture.tenant, harness),
-                Err(_) => tenant = &self.fixture.tenant,
-            }
+            let harness = Harness::new(modules, &fixture)?;
+            self.tenants.insert(fixture.tenant, harness);
         }
         Ok(self.tenants.get_mut(tenant).expect("it was loaded"))
     }
 }
 
-/// A reply that is kept counts the same as one that no hook was shown.
+/// A reply that is kept, with nothing set on it, counts the same as one that no hook was shown.
 fn decide(
     harness: &mut Harness,
     query: &Recorded,
@@ -211,18 +219,38 @@ fn decide(
     question.message.clone_from(&query.message);
     harness.set_time(query.time);
     let steps = harness.trace(&question, replies)?.explanation.policies;
-    let steps = steps.into_iter().filter(|step| step.verdict != "keep");
+    let steps = steps
+        .into_iter()
+        .filter(|step| step.verdict != "keep" || !step.annotations.is_empty());
     Ok(steps.map(Decision::from).collect())
 }
 
 impl From<Step> for Decision {
-    fn from(step: Step) -> Self {
+    fn from(mut step: Step) -> Self {
+        let show = |record: &Record| match record.section {
+            Section::Answer => record.to_string(),
+            section => format!("{}: {record}", section_name(section)),
+        };
+        step.annotations.sort();
         Self {
             hook: step.hook,
             verdict: step.verdict,
             detail: step.detail,
-            records: step.records,
+            why: step.why,
+            annotations: step.annotations,
+            records: step.given_records.iter().map(show).collect(),
+            given_records: step.given_records,
         }
+    }
+}
+
+impl PartialEq for Decision {
+    fn eq(&self, other: &Self) -> bool {
+        self.hook == other.hook
+            && self.verdict == other.verdict
+            && self.detail == other.detail
+            && self.annotations == other.annotations
+            && self.given_records == other.given_records
     }
 }
 
@@ -252,7 +280,7 @@ impl Comparison {
         }
         let change = &mut self.changes[place];
         change.queries += 1;
-        let qtype = namegate_core::wire::type_text(query.qtype);
+        let qtype = type_text(query.qtype);
         let is_same = |known: &Example| known.name == query.name && known.qtype == qtype;
         if change.examples.len() < examples && !change.examples.iter().any(is_same) {
             change.examples.push(Example {
@@ -293,7 +321,10 @@ impl Example {
         let mut lines = vec![title];
         for (version, decisions) in [("old", &self.old), ("new", &self.new)] {
             for decision in decisions {
-                let details = decision.detail.iter().chain(&decision.records);
+                let reasons = decision.detail.iter().chain(&decision.why);
+                let details = reasons
+                    .chain(&decision.annotations)
+                    .chain(&decision.records);
                 lines.extend(details.map(|detail| format!("    {version}: {detail}")));
             }
         }

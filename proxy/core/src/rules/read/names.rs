@@ -4,7 +4,7 @@ use super::{RulesContext, RulesReader};
 use crate::diagnostic::ParseError;
 use crate::document::{FromNode, Key, Node};
 use crate::keyword::Keyword;
-use crate::rules::{Action, ConfigName, Labels};
+use crate::rules::{Action, ConfigName, Labels, is_config_name};
 
 impl FromNode<RulesContext<'_>> for ConfigName {
     fn from_node<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Option<Self> {
@@ -19,11 +19,7 @@ pub fn config_name(
     node: &Node<'_>,
     text: &str,
 ) -> Option<ConfigName> {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte);
-    if (1..=128).contains(&text.len())
-        && text.bytes().all(is_allowed)
-        && text.bytes().any(|byte| byte != b'.')
-    {
+    if is_config_name(text) {
         return Some(text.into());
     }
     let fix = "use 1 to 128 ASCII letters, digits and the marks - _ . : @";
