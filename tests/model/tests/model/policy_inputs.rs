@@ -1,5 +1,7 @@
 //! Lists, zone lines and verdicts come from tenants, so any bytes must do no harm.
 
+use std::net::IpAddr;
+
 use fastrand::Rng;
 use namegate_core::client::Client;
 use namegate_core::list::{self, List, Listing};
@@ -99,6 +101,56 @@ fn a_damaged_list_loads_or_names_a_line_and_keeps_the_lines_before_the_damage() 
                 assert!(!error.cause.is_empty() && !error.fix.is_empty());
             }
         }
+    });
+}
+
+const LIST_WORDS: &str = "a.example *.b.example .c.example !d.example e.rpz. rpz. @ . *. ns \
+    0.0.0.0 ::1 10.0.0.0/8 $ORIGIN $TTL 60 IN SOA NS CNAME A AAAA TXT rpz-passthru. ( ) f( \"g\" \
+    # ; ! ";
+
+/// Whether releases took a line of these words, which are from [`LIST_WORDS`].
+fn releases_accepted(words: &[&str]) -> bool {
+    let is_address = |word: &str| word.split('/').next().unwrap().parse::<IpAddr>().is_ok();
+    let is_name = |word: &str| {
+        let word = word.strip_prefix("*.").unwrap_or(word);
+        let word = word.strip_prefix('.').unwrap_or(word);
+        !word.contains(['/', '"', '*', ':']) && word.parse::<Name>().is_ok()
+    };
+    let place = |wanted: &str| words.iter().position(|it| it.eq_ignore_ascii_case(wanted));
+    match *words {
+        [] => true,
+        [only] => is_address(only) || is_name(only.strip_prefix('!').unwrap_or(only)),
+        [first, ref names @ ..] if is_address(first) && place("CNAME").is_none() => {
+            names.iter().copied().all(is_name)
+        }
+        ["$ORIGIN" | "$TTL", ..] => true,
+        _ if place("SOA").or(place("NS")).is_some() => true,
+        [owner, ..] => {
+            let types = ["CNAME", "A", "AAAA"].map(place);
+            types.contains(&Some(words.len() - 2)) && is_name(owner)
+        }
+    }
+}
+
+#[test]
+fn a_list_that_a_release_accepted_still_loads() {
+    let choices: Vec<&str> = LIST_WORDS.split(' ').collect();
+    for_seeds(2000, |random| {
+        let mut lines = Vec::new();
+        let mut is_in_parentheses = false;
+        while lines.len() < 20 {
+            let count = random.usize(1..5);
+            let line = Vec::from_iter((0..count).map(|_| pick(random, &choices))).join(" ");
+            let code = line.split(['#', ';']).next().unwrap();
+            if is_in_parentheses || releases_accepted(&Vec::from_iter(code.split_whitespace())) {
+                is_in_parentheses =
+                    (is_in_parentheses || code.contains('(')) && !code.contains(')');
+                lines.push(line);
+            }
+        }
+        let text = lines.join("\n");
+        let parsed = List::parse(text.as_bytes(), list::Options::default());
+        assert_eq!(parsed.err(), None, "{text}");
     });
 }
 
