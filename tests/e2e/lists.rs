@@ -152,3 +152,20 @@ fn faulty_records_that_a_release_accepted_serve_with_a_warning_even_after_a_rest
         assert_has(&report["errors"].to_string(), &[cause]);
     }
 }
+
+/// Both are close to the limit on the size of settings.
+#[test]
+fn as_many_records_as_a_release_took_still_start() {
+    let backend = Backend::start("main");
+    let proxy = Proxy::start(&two_tenants(&backend));
+    let short = Vec::from_iter((0..3600).map(|n| format!("{n:x} 7 A 1.1.1.1")));
+    let in_zone = Vec::from_iter((0..2600).map(|n| format!("h{n}.l 7 A 10.0.0.1")));
+    for (settings, name) in [
+        (json!({ "records": short }), "ff A"),
+        (json!({ "records": in_zone, "zones": ["l"] }), "h2599.l A"),
+    ] {
+        let change = json!({ "policies": [builtin("records", settings)] });
+        proxy.apply(&patched(&two_tenants(&backend), change), "applied");
+        assert_eq!(proxy.ask(ACME, name).ttl(), 7);
+    }
+}

@@ -1,6 +1,7 @@
 //! `builtin:records`: answers some names itself, like a hosts file with every record type.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 
 use namegate_policy::{
@@ -27,8 +28,11 @@ struct Settings {
     standby: bool,
 }
 
+/// A tree would take most of the fuel that the largest settings have to start with.
+type ByOwner = HashMap<String, Vec<ResourceRecord>, BuildHasherDefault<DefaultHasher>>;
+
 struct Records {
-    by_owner: BTreeMap<String, Vec<ResourceRecord>>,
+    by_owner: ByOwner,
     dnames: Vec<ResourceRecord>,
     zones: Zones,
     standby: bool,
@@ -49,46 +53,61 @@ struct LineReader {
 
 impl LineReader {
     fn read(&mut self, line: &str) -> Result<(), String> {
-        let Self {
-            origin,
-            ttl,
-            records,
-        } = self;
-        let first = line.split_whitespace().next().unwrap_or("#");
-        if first.starts_with(['#', ';']) && !line.contains('\n') {
-            return Ok(());
+        match line.bytes().next() {
+            None => return Ok(()),
+            Some(b'#' | b';') if !line.contains('\n') => return Ok(()),
+            Some(b'$') if self.read_directive(line)? => return Ok(()),
+            _ => {}
         }
+        let record = if self.origin.is_empty() && self.ttl.is_empty() {
+            host::parse_record(line)
+        } else {
+            host::parse_record(&[&self.origin[..], &self.ttl[..], line].concat())
+        };
+        match record {
+            Ok(record) => self.records.push(record),
+            Err(why) => match first_word(line).parse() {
+                Ok(address) => self.read_hosts_line(address, line)?,
+                Err(_) => return Err(why),
+            },
+        }
+        Ok(())
+    }
+
+    /// Whether the line is one.
+    fn read_directive(&mut self, line: &str) -> Result<bool, String> {
+        let first = first_word(line);
         if first.eq_ignore_ascii_case("$TTL") {
             host::parse_record(&format!("{line}\n. TXT x"))?;
-            *ttl = format!("{line}\n");
-            return Ok(());
+            self.ttl = format!("{line}\n");
+        } else if first.eq_ignore_ascii_case("$ORIGIN") {
+            let apex = host::parse_record(&format!("{}{line}\n@ TXT x", self.origin))?.name;
+            self.origin = format!("$ORIGIN {}.\n", apex.trim_end_matches('.'));
+        } else {
+            return Ok(false);
         }
-        if first.eq_ignore_ascii_case("$ORIGIN") {
-            let apex = host::parse_record(&format!("{origin}{line}\n@ TXT x"))?.name;
-            *origin = format!("$ORIGIN {}.\n", apex.trim_end_matches('.'));
-            return Ok(());
-        }
-        let record = host::parse_record(&format!("{origin}{ttl}{line}"));
-        let (Err(_), Ok(address)) = (&record, first.parse::<IpAddr>()) else {
-            records.push(record?);
-            return Ok(());
-        };
+        Ok(true)
+    }
+
+    fn read_hosts_line(&mut self, address: IpAddr, line: &str) -> Result<(), String> {
         let rtype = if address.is_ipv4() { "A" } else { "AAAA" };
-        let text = line[first.len()..]
-            .split(['#', ';'])
-            .next()
-            .unwrap_or_default();
-        if text.trim().is_empty() {
+        let text = line.split(['#', ';']).next().unwrap_or_default();
+        let names = &text[first_word(text).len()..];
+        if names.trim().is_empty() {
             return Err(format!(
                 "{line:?} has no name; write it like \"10.0.0.5 db.lab\""
             ));
         }
-        for name in text.split_whitespace() {
-            let record = host::parse_record(&format!("{ttl}{name} {rtype} {address}"))?;
-            records.push(record);
+        for name in names.split_whitespace() {
+            let record = host::parse_record(&format!("{}{name} {rtype} {address}", self.ttl))?;
+            self.records.push(record);
         }
         Ok(())
     }
+}
+
+fn first_word(line: &str) -> &str {
+    line.split_whitespace().next().unwrap_or_default()
 }
 
 impl Records {
@@ -152,11 +171,12 @@ impl Records {
             .or_else(|| parents(name).find_map(|parent| self.by_owner.get(&format!("*.{parent}"))))
     }
 
-    /// The DNAME that lies above `name`.
+    /// The highest DNAME above `name`, which hides any others.
     fn dname_above(&self, name: &str) -> Option<&ResourceRecord> {
         self.dnames
             .iter()
-            .find(|dname| dname.name != name && name::is_within(name, &dname.name))
+            .filter(|dname| dname.name != name && name::is_within(name, &dname.name))
+            .min_by_key(|dname| dname.name.len())
     }
 }
 
@@ -191,11 +211,18 @@ impl Policy for Records {
         if standby && !zones.is_empty() {
             mistakes.push("settings.zones: a standby denies no name; remove `zones`".into());
         }
-        let mut by_owner: BTreeMap<String, Vec<ResourceRecord>> = BTreeMap::new();
+        let mut by_owner = ByOwner::default();
+        by_owner.reserve(reader.records.len());
+        let mut dnames = Vec::new();
         for record in reader.records {
+            if record.rtype == rtype::DNAME {
+                dnames.push(record.clone());
+            }
             // A name with records below it exists. NXDOMAIN would tell resolvers that those do not.
             for parent in parents(&record.name).filter(|parent| zones.cover(parent)) {
-                by_owner.entry(parent.into()).or_default();
+                if !by_owner.contains_key(parent) {
+                    by_owner.insert(parent.into(), Vec::new());
+                }
             }
             by_owner
                 .entry(record.name.clone())
@@ -212,12 +239,8 @@ impl Policy for Records {
         if !mistakes.is_empty() {
             return Err(mistakes.join("\n"));
         }
-        let dnames = by_owner
-            .values()
-            .flatten()
-            .filter(|it| it.rtype == rtype::DNAME);
         Ok(Self {
-            dnames: dnames.cloned().collect(),
+            dnames,
             by_owner,
             zones,
             standby,
