@@ -56,15 +56,49 @@ pub fn script(page: &str) -> String {
     format!("OUTPUT=$PWD/output\ntrap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{steps}")
 }
 
+/// Runs a guide in a network of its own, beside a copy of config/. Gives its last command's output.
+fn follow(page: &str) -> String {
+    let directory = tempfile::tempdir().unwrap();
+    let setup = format!("cp -r {} .", repository("config").display());
+    Namespace::new(directory.path(), &setup).run(&script(page));
+    read(directory.path().join("output"))
+}
+
 #[test]
 fn getting_started_works_as_written() {
+    assert_has(&follow("docs/getting-started.md"), &["SERVFAIL"]);
+}
+
+#[test]
+fn the_guide_to_overlapping_networks_works_as_written() {
     let directory = tempfile::tempdir().unwrap();
-    let network = Namespace::new(
-        directory.path(),
-        &format!("cp -r {} .", repository("config").display()),
+    // `ip netns` needs a /run that it can write to. The guide's `unshare` line mounts one too.
+    let setup = format!(
+        "cp -r {} .; mount -t tmpfs none /run",
+        repository("config").display()
     );
-    network.run(&script("docs/getting-started.md"));
-    assert_has(&read(directory.path().join("output")), &["SERVFAIL"]);
+    Namespace::new(directory.path(), &setup).run(&script("docs/networks.md"));
+    assert_has(&read(directory.path().join("output")), &["timed out"]);
+}
+
+#[test]
+fn the_sidecar_guide_works_as_written() {
+    assert_has(&follow("docs/sidecar.md"), &["REFUSED"]);
+}
+
+#[test]
+fn the_rollout_guide_works_as_written() {
+    assert_has(&follow("docs/rollout.md"), &["10.2.0.5"]);
+}
+
+#[test]
+fn the_move_from_dnsdist_works_as_written() {
+    assert_has(&follow("docs/from-dnsdist.md"), &["any: truncate"]);
+}
+
+#[test]
+fn the_move_from_coredns_works_as_written() {
+    assert_has(&follow("docs/from-coredns.md"), &["192.0.2.80"]);
 }
 
 #[test]
@@ -202,16 +236,36 @@ fn the_files_in_config_load_and_the_schemas_are_current() {
     );
 }
 
+/// What follows the `#` in a link to each heading of a page.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = read(page);
+    let prose = text.split("\n```").step_by(2).flat_map(str::lines);
+    let headings = prose.filter(|line| line.starts_with('#'));
+    let anchor = |heading: &str| {
+        let mut words = heading.trim_start_matches(['#', ' ']).to_lowercase();
+        words.retain(|it| it.is_alphanumeric() || " -_".contains(it));
+        words.replace(' ', "-")
+    };
+    headings.map(anchor).collect()
+}
+
 #[test]
 fn every_link_leads_somewhere() {
     for page in pages() {
-        for link in read(&page)
-            .split("](")
-            .skip(1)
-            .map(|rest| rest.split([')', '#']).next().unwrap())
-        {
+        let text = read(&page);
+        let links = text.split("](").skip(1);
+        for link in links.map(|rest| rest.split(')').next().unwrap()) {
+            if link.starts_with("https:") {
+                continue;
+            }
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = match file {
+                "" => page.clone(),
+                _ => page.with_file_name(file),
+            };
             assert!(
-                link.starts_with("https:") || page.with_file_name("").join(link).exists(),
+                target.exists()
+                    && (anchor.is_empty() || anchors(&target).iter().any(|it| it == anchor)),
                 "{}: {link}",
                 page.display()
             );
