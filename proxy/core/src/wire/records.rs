@@ -3,13 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use hickory_proto::op::{Message, OpCode, Query};
+use hickory_proto::ProtoError;
+use hickory_proto::op::Query;
 use hickory_proto::rr::rdata::NULL;
 use hickory_proto::rr::{self, RData, RecordType};
-use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
+use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable, BinEncoder};
 
 use super::response::{OWN_SOA_DATA, OWN_SOA_TTL};
-use super::{MessageRef, ResponseBuilder, Section, flag, get_u16, rtype, set_u16};
+use super::{HEADER, MessageRef, ResponseBuilder, Section, flag, get_u16, rtype, set_u16};
 use crate::name::{self, Name};
 
 const RCODES: [&str; 6] = [
@@ -102,25 +103,50 @@ impl Answer {
         query: &MessageRef<'_>,
         convert: impl Fn(&Record) -> Result<rr::Record, String>,
     ) -> Result<Vec<u8>, String> {
-        let mut message = Message::response(0, OpCode::Query);
         // In lower case, as the owners are, so that they are compressed. The client's own spelling
         // is put back later.
         let mut question = query.question().to_vec();
         question[..query.name().len()].make_ascii_lowercase();
-        message.add_query(Query::from_bytes(&question).map_err(|error| error.to_string())?);
+        let question = Query::from_bytes(&question).map_err(|error| error.to_string())?;
+        let mut sections = [Vec::new(), Vec::new(), Vec::new()];
         for record in &self.records {
-            let section = match record.section {
-                Section::Answer => &mut message.answers,
-                Section::Authority => &mut message.authorities,
-                Section::Additional => &mut message.additionals,
-            };
-            section.push(convert(record)?);
+            sections[record.section as usize].push(convert(record)?);
         }
-        let mut bytes = message.to_vec().map_err(|error| error.to_string())?;
-        let flags = get_u16(&bytes, 2) | flag::RA | query.flags() & (flag::RD | flag::CD);
+        let mut bytes = write_message(&question, &sections).map_err(|error| error.to_string())?;
+        let flags = flag::QR | flag::RA | query.flags() & (flag::RD | flag::CD);
         set_u16(&mut bytes, 2, flags);
         Ok(bytes)
     }
+}
+
+/// With no flags. hickory stops compressing after 120 names, and cuts a message that then outgrows
+/// 64 KiB. So the records of one owner point to that name here, and too large a message is an error.
+fn write_message(question: &Query, sections: &[Vec<rr::Record>; 3]) -> Result<Vec<u8>, ProtoError> {
+    const POINTER: u16 = 0xc000;
+    let mut bytes = Vec::new();
+    let mut encoder = BinEncoder::new(&mut bytes);
+    encoder.emit_vec(&[0, 0, 0, 0, 0, 1])?;
+    for section in sections {
+        encoder.emit_u16(section.len() as u16)?;
+    }
+    question.emit(&mut encoder)?;
+    let (mut owner, mut owner_at) = (&question.name, HEADER);
+    for record in sections.iter().flatten() {
+        if record.name == *owner && !owner.is_root() && owner_at <= usize::from(!POINTER) {
+            encoder.emit_u16(POINTER | owner_at as u16)?;
+        } else {
+            (owner, owner_at) = (&record.name, encoder.offset());
+            owner.emit(&mut encoder)?;
+        }
+        record.record_type().emit(&mut encoder)?;
+        record.dns_class.emit(&mut encoder)?;
+        encoder.emit_u32(record.ttl)?;
+        let length = encoder.place::<u16>()?;
+        record.data.emit(&mut encoder)?;
+        let written = encoder.len_since_place(&length);
+        length.replace(&mut encoder, written as u16)?;
+    }
+    Ok(bytes)
 }
 
 fn is_hop_by_hop(code: u16) -> bool {
