@@ -17,8 +17,8 @@ use crate::bindings::namegate::policy::types::Query;
 use crate::compact::{self, Compact};
 use crate::host::HostState;
 use crate::{
-    CompiledModule, ConfiguredPolicy, FUEL_PER_RECORD, MAX_REPLY_FUEL, TRANSFER_BYTES,
-    WARM_UP_FUEL, alias_hook, query_hook, response_hook,
+    CompiledModule, ConfiguredPolicy, FUEL_PER_RECORD, MAX_REPLY_FUEL, START_FUEL_PER_SETTINGS_KIB,
+    TRANSFER_BYTES, WARM_UP_FUEL, alias_hook, query_hook, response_hook,
 };
 
 /// Matching is not metered, so a hook that wants more types and codes than this sees every reply.
@@ -160,7 +160,9 @@ impl Instance {
         fuel: &mut u64,
     ) -> Result<Declaration, StartError> {
         self.host().begin_configure(slot, policy);
-        let allowance = policy.module.limits.start_fuel;
+        let settings_kib = (policy.settings.json().len() >> 10) as u64;
+        let allowance =
+            policy.module.limits.start_fuel + START_FUEL_PER_SETTINGS_KIB * settings_kib;
         let declared = metered(&mut self.store, allowance, fuel, |store| {
             compact::select(self.compact.as_ref(), store, slot)?;
             let pools = match self

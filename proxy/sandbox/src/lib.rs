@@ -64,6 +64,8 @@ const FUEL_PER_REPLY_BYTE: u64 = 200;
 const MAX_REPLY_FUEL: u64 = 8_000_000;
 /// Lets a call go through its settings once, however long they are.
 const FUEL_PER_SETTINGS_KIB: u64 = 16_000;
+/// Lets `configure` read settings of any allowed size, such as thousands of records.
+const START_FUEL_PER_SETTINGS_KIB: u64 = 250_000;
 /// What an instance's calls may burn beyond their allowance, all together. Libraries build tables
 /// on first use, and without this each new instance would fail on its first query.
 const WARM_UP_FUEL: u64 = 4_000_000;

@@ -33,9 +33,10 @@ fn with_place(line: &str) -> Option<SettingsMistake> {
     })
 }
 
+/// A cause may quote the user's text, and so hold "; " too. The last one starts the fix.
 fn split(subject: &str, message: &str) -> ParseError {
     let (cause, fix) = message
-        .split_once("; ")
+        .rsplit_once("; ")
         .unwrap_or((message, "correct its `settings`"));
     ParseError::new(printable(&format!("{subject}: {cause}")), printable(fix))
 }
