@@ -86,10 +86,12 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
         "dnstap = { file = 'queries.tap' }\nquery_log = { file = 'queries.log' }",
         &patched(&rules, acme),
     )];
+    // Only a process that has applied a change says when.
+    let before_restart = nodes[0].metrics();
     // It keeps its rules, in a fleet whose broker is down.
     nodes[0].write("key.pub", UNUSED_PUBLIC_KEY);
     nodes[0].configure(&format!(
-        "# rules\ndnstap = {{ file = 'queries.tap' }}\n\
+        "# rules\ndnstap = {{ file = 'queries.tap' }}\nquery_log = {{ file = 'queries.log' }}\n\
          fleet = {{ servers = ['127.0.0.1:{}'], name = 'edge', node = 'n', trust = ['key.pub'] }}",
         free_port()
     ));
@@ -143,8 +145,7 @@ fn every_alert_and_panel_reads_real_series_and_every_series_is_documented() {
         .args(["-c", "promtool check metrics <scraped"])
         .current_dir(nodes[0].path("")))
     .ok();
-    let families = text
-        .lines()
+    let families = (text.lines().chain(before_restart.lines()))
         .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     assert_eq!(families.collect::<BTreeSet<_>>(), metric_names(&manual));
     let alerts: Vec<&str> = rules

@@ -86,7 +86,7 @@ fn a_client_of_rewrite_sees_only_its_own_names() {
             "internal 90 SOA ns.internal. admin.new.internal. 1 2 3 4 5",
             "www.new.internal 30 CNAME web.new.internal.",
             "web.new.internal 40 CNAME cdn.example.",
-            "a\\046b.new.internal 60 MX 1 a\\056b.new.internal.",
+            "a\\046b.new.internal 60 MX 1 a\\046b.new.internal.",
         ],
     );
     let policies = json!([rewrite("old.corp", "new.internal")]);

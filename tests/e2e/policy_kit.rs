@@ -51,7 +51,7 @@ fn a_module_that_does_not_fit_is_told_what_to_do() {
     for (text, parts) in [
         (
             r#"(component (import "wasi:cli/exit@0.2.0" (instance)))"#,
-            ["has no WASI", "wasm32-unknown-unknown"],
+            ["has no WASI", "namegate policy build"],
         ),
         (
             r#"(component (import "namegate:policy/host@2.0.0" (instance)))"#,

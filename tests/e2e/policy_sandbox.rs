@@ -202,7 +202,7 @@ fn each_misuse_of_wasi_costs_the_one_query() {
     assert_eq!(neighbour.results(), ["127.0.1.2: main 127.0.1.2 127.0.1.2"]);
 
     let started = std::time::Instant::now();
-    let printed = || proxy.log().matches("forged").count();
+    let printed = || proxy.log().matches("[31m").count();
     let before = printed();
     for _ in 0..200 {
         proxy.ask(ACME, "a.test TYPE999");
@@ -325,7 +325,9 @@ fn the_settings_raise_each_limit_and_a_rule_set_cannot() {
     for (proxy, rcode) in [(&plain, SERVFAIL), (&raised, NOERROR)] {
         proxy.write("policy.wasm", component("", "", &count_down(100_000)));
         proxy.apply(&rules, "applied");
-        assert_eq!(proxy.ask(ACME, "a.test").rcode(), rcode);
+        // An instance's first calls may draw on its fuel for warming up.
+        let rcodes = [(); 20].map(|()| proxy.ask(ACME, "a.test").rcode());
+        assert_eq!(rcodes.into_iter().max(), Some(rcode));
     }
     let own_limits =
         json!({ "tenants": { "acme": { "limits": { "policy": { "fuel": 1_000_000 } } } } });

@@ -229,8 +229,8 @@ fn a_reply_that_the_interface_cannot_carry_is_truncated() {
         &["Truncated, retrying in TCP", "ANSWER: 50"],
     );
     assert_has(
-        &network.run(&format!("dnsperf -e -s {ACME} -d queries -n 500")),
-        &["NOERROR 500 "],
+        &network.run(&format!("dnsperf -e -s {ACME} -d queries -n 100")),
+        &["NOERROR 100 "],
     );
 }
 

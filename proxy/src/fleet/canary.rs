@@ -161,12 +161,14 @@ mod tests {
     use super::super::head::tests::{head, key, with_canary};
     use super::*;
 
+    type Edit<'a> = &'a dyn Fn(&mut Ack);
+
     fn at(seconds: u64) -> Time {
         Time(0) + Duration::from_secs(seconds)
     }
 
     /// Each step is a time, the age of the canary's report then, and how it differs from a good one.
-    fn verdict(steps: &[(u64, u64, &dyn Fn(&mut Ack))]) -> String {
+    fn verdict(steps: &[(u64, u64, Edit<'_>)]) -> String {
         let head = with_canary(head(50, 5, "x"), "y").sign(&key());
         let mut trial = Trial::new(Duration::from_secs(10), at(30));
         let mut verdict = Verdict::Undecided;
@@ -199,7 +201,7 @@ mod tests {
     #[test]
     fn it_passes_only_on_a_report_from_after_the_watch() {
         let waiting = |ack: &mut Ack| ack.handled = 0;
-        let steps: [(_, _, &dyn Fn(&mut Ack)); 5] = [
+        let steps: [(_, _, Edit<'_>); 5] = [
             (0, 0, &waiting),
             (4, 0, &good),
             (13, 0, &good),

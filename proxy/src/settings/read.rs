@@ -201,7 +201,7 @@ mod tests {
     fn the_schema_gives_each_number_the_range_that_the_reader_takes() {
         let valid = json!({
             "listen": [{ "address": "127.0.0.1:5353" }],
-            "limits": {},
+            "limits": { "policy": {} },
             "history": {},
             "shutdown": {},
             "dnstap": { "file": "tap" },

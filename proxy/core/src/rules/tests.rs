@@ -15,8 +15,11 @@ fn the_schema_gives_each_number_the_range_that_the_reader_takes() {
         "edns": { "code": 65431, "key": "k" },
         "health": {},
     });
-    let tenant = json!({ "addresses": [], "limits": {} });
-    let valid = json!({ "pools": { "x": pool }, "tenants": { "x": tenant } });
+    let list = json!({ "file": format!("sha256:{}", "0".repeat(64)) });
+    let policy = json!({ "name": "x", "module": "builtin:blocklist", "lists": { "x": list } });
+    let own = json!({ "name": "own", "module": "builtin:blocklist", "lists": { "x": list } });
+    let tenant = json!({ "addresses": [], "limits": {}, "policies": [own] });
+    let valid = json!({ "pools": { "x": pool }, "policies": [policy], "tenants": { "x": tenant } });
     let ranges = schema_ranges::<RuleSet>();
     assert_eq!(ranges["/pools/x/timeout_ms"], 10..=60_000);
     assert_eq!(ranges["/pools/x/backends/0/weight"], 1..=1000);

@@ -41,7 +41,7 @@ pub fn run(command: FleetCommand, config: &Config, output: Output) -> Outcome {
     match command {
         FleetCommand::Init { key, replicas } => block_on(init(fleet, &key, replicas, output)),
         FleetCommand::Publish { rules, common } => {
-            let change = Change::Rules(check(&rules)?);
+            let change = Change::Rules(Box::new(check(&rules)?));
             block_on(publish(&settings, fleet, change, common, output))
         }
         FleetCommand::Rollback {

@@ -49,7 +49,7 @@ impl Publisher {
         };
         let restored;
         let package = match change {
-            Change::Rules(package) => Ok(package),
+            Change::Rules(package) => Ok(&**package),
             Change::Rollback { digest, regrant } => {
                 restored = restore(base, *digest, previous.as_ref(), *regrant).await?;
                 restored.as_ref().map_err(Vec::clone)

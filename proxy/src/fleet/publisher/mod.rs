@@ -48,7 +48,7 @@ pub struct Publisher {
 }
 
 pub enum Change {
-    Rules(Package),
+    Rules(Box<Package>),
     Rollback { digest: Digest, regrant: bool },
 }
 
