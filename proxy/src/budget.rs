@@ -13,6 +13,8 @@ const DESCRIPTORS_PER_SOCKET: usize = 4;
 /// One for each of the two questions that a backend is asked.
 pub const DESCRIPTORS_PER_PROBE: usize = 2;
 const MIN_BACKEND_SOCKETS: usize = 8;
+/// With fewer on a worker, a few slow queries hold them all, and lose them before the reply comes.
+const ADVISED_BACKEND_SOCKETS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Budget {
@@ -96,6 +98,15 @@ impl Budget {
             backend_sockets = self.outgoing_descriptors,
             "budget"
         );
+        let sockets = self.backend_sockets(0);
+        if sockets < ADVISED_BACKEND_SOCKETS {
+            tracing::warn!(
+                "the limit of {} descriptors leaves each worker {sockets} sockets to backends, so \
+                 slow queries may fail. Raise it with `ulimit -n` or LimitNOFILE, or lower \
+                 `limits.connections` or `workers`.",
+                self.descriptors
+            );
+        }
     }
 }
 

@@ -146,6 +146,16 @@ fn few_descriptors_serve_many_tenants_and_backends_and_leave_the_admin_socket_it
 }
 
 #[test]
+fn a_descriptor_limit_that_leaves_few_sockets_to_backends_is_warned_of() {
+    let backend = Backend::start("main");
+    for (limit, is_warned_of) in [("-n 128", true), ("-n 1024", false)] {
+        let settings = "listen = [{ address = '[::]:0' }]";
+        let log = start_under(limit, settings, &two_tenants(&backend)).log();
+        assert_eq!(log.contains("slow queries may fail"), is_warned_of, "{log}");
+    }
+}
+
+#[test]
 fn idle_connections_do_not_keep_a_health_check_from_the_metrics_port() {
     let backend = Backend::start("main");
     let proxy = Proxy::start(&two_tenants(&backend));
