@@ -145,6 +145,38 @@ fn any_damage_stops_start_up_before_it_binds_and_is_left_untouched() {
     );
 }
 
+#[test]
+fn what_is_acknowledged_after_a_state_file_was_lost_outlasts_a_restart() {
+    let backend = Backend::start("main");
+    let mut proxy = Proxy::start(&two_tenants(&backend));
+    let before_gate = fs::read(proxy.path("state/gates")).unwrap();
+    proxy.cli("gate globex").ok();
+    proxy.write("state/gates", before_gate);
+    assert_eq!(
+        proxy.http("PUT", "/v1/tenants/globex/gate", "").1["durable"],
+        true
+    );
+    proxy.kill();
+    proxy.restart();
+    assert_eq!(proxy.ask(GLOBEX, "a.test").rcode(), SERVFAIL);
+
+    for (file, outcome) in [
+        ("state/gates", "applied"),
+        ("state/gates", "unchanged"),
+        ("state/rules.retained", "unchanged"),
+    ] {
+        fs::remove_file(proxy.path(file)).unwrap();
+        let (_, report) = proxy.http("DELETE", "/v1/tenants/acme", "");
+        assert_eq!(report["outcome"], outcome, "{file}");
+        proxy.kill();
+        proxy.restart();
+        assert_eq!(
+            [ACME, GLOBEX].map(|tenant| proxy.ask(tenant, "a.test").rcode()),
+            [REFUSED, SERVFAIL]
+        );
+    }
+}
+
 /// The fixture was written by the first release, and is never to be made again.
 #[test]
 fn a_state_directory_of_format_1_opens_whole() {

@@ -94,6 +94,10 @@ impl Disk for StateDir {
         unless_absent(fs::read(self.0.join(name)))
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.0.join(name).exists()
+    }
+
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut file = self.open(name, OpenOptions::new().write(true))?;
         file.write_all(bytes)?;

@@ -36,6 +36,10 @@ const SPARE_GATES: &str = "gates.spare";
 /// Files by their names inside the state directory. Nothing is durable until it is synced.
 pub trait Disk {
     fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>>;
+    /// False also if that cannot be told.
+    fn has(&self, name: &str) -> bool {
+        matches!(self.read(name), Ok(Some(_)))
+    }
     /// Creates the file, or overwrites it in place so that it keeps its blocks.
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()>;
     /// Creates the file if need be. Gives its size afterwards.
@@ -247,6 +251,16 @@ impl<D: Disk> Store<D> {
             .unwrap_or_default();
         self.gate_space = if spare.len() >= file.len() { space } else { 0 };
         Ok(gates)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.disk.has(name)
+    }
+
+    /// Whether a restart would read exactly these gates.
+    pub(super) fn holds_gates(&self, gates: &GateTable) -> bool {
+        let file = self.disk.read(GATES).ok().flatten().unwrap_or_default();
+        read_gates(GATES, &file).is_ok_and(|(stored, _)| stored == *gates)
     }
 
     pub fn file(&self, digest: &Digest) -> Option<Arc<[u8]>> {

@@ -14,7 +14,7 @@ use crate::snapshot::{Resources, Snapshot};
 use crate::state::canonical::Canonical;
 use crate::state::report::{ApplyOutcome, Options, Report};
 use crate::state::runtime::{FileSource, Runtime};
-use crate::state::store::{Disk, HistoryEntry, is_disk_full};
+use crate::state::store::{Disk, GATES, HistoryEntry, RULES, is_disk_full};
 use crate::state::versions::Digests;
 
 /// A rule set without errors, and all that it needs.
@@ -81,6 +81,11 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
             return Ok(foreseen);
         }
 
+        // A restart needs both files, and someone may have deleted one since it was written.
+        if self.has_rules() {
+            self.gates_unsaved |= !self.store.has(GATES);
+            self.rules_unsaved |= !self.store.has(RULES);
+        }
         let in_use = next.rules.files();
         let must_write = !digests.are_equal() || versions != self.versions || self.rules_unsaved;
         if must_write {

@@ -275,6 +275,10 @@ impl<D: Disk, R: Runtime> Controller<D, R> {
         self.set_gates(gates);
         self.snapshot = with_gates((*self.snapshot).clone(), &self.gates);
         let published = self.runtime.publish(self.snapshot.clone());
+        // A repeated gate is acknowledged as durable too, and the file may have been replaced.
+        if self.has_rules() && !self.gates_unsaved {
+            self.gates_unsaved = !self.store.holds_gates(&self.gates);
+        }
         self.save();
         published
     }
