@@ -177,6 +177,19 @@ fn what_is_acknowledged_after_a_state_file_was_lost_outlasts_a_restart() {
     }
 }
 
+#[test]
+fn a_reset_warns_only_if_gates_may_be_lost() {
+    let backend = Backend::start("main");
+    for (file, is_lost) in [("state/gates", true), ("state/rules.retained", false)] {
+        let mut proxy = Proxy::start(&two_tenants(&backend));
+        proxy.cli("gate globex").ok();
+        proxy.kill();
+        fs::remove_file(proxy.path(file)).unwrap();
+        let warnings = proxy.cli("state reset --json").json()["warnings"].to_string();
+        assert_eq!(warnings.contains("gates may be lost"), is_lost, "{file}");
+    }
+}
+
 /// The fixture was written by the first release, and is never to be made again.
 #[test]
 fn a_state_directory_of_format_1_opens_whole() {

@@ -208,6 +208,13 @@ pub fn reset_state(settings: &Settings, output: Output) -> Outcome {
             rules.display()
         ));
     }
+    if reset.may_have_lost_gates {
+        warnings.push(
+            "some gates may be lost, and tenants that they stopped will serve again once rules \
+             grant them. Leave those tenants out of the first rules that you apply."
+                .to_owned(),
+        );
+    }
     output::print_warnings(&warnings);
     output.show(
         &json!({ "moved": moved, "gates": gates, "warnings": warnings }),

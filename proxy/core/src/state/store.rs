@@ -87,6 +87,8 @@ pub struct Reset {
     pub gates: GateTable,
     /// Whether anything was wrong. If so, the directory now holds no rules.
     pub was_damaged: bool,
+    /// The gates themselves were damaged or missing, so `gates` may lack some.
+    pub may_have_lost_gates: bool,
 }
 
 pub struct Store<D> {
@@ -371,12 +373,14 @@ impl<D: Disk> Store<D> {
         let mut gates = (self.load_gates()).unwrap_or_else(|_| salvage(GATES, &self.disk));
         let early = (self.load_early_gates()).unwrap_or_else(|_| salvage(EARLY_GATES, &self.disk));
         early.gates().for_each(|gate| gates.add(gate));
+        let may_have_lost_gates = !suspect.is_empty();
         match self.load_rules() {
             Ok(_) if suspect.is_empty() => {
                 return Ok(Reset {
                     moved: Vec::new(),
                     gates,
                     was_damaged: false,
+                    may_have_lost_gates,
                 });
             }
             Err(corrupt) if corrupt.file != RULES => suspect.insert(0, corrupt.file),
@@ -399,6 +403,7 @@ impl<D: Disk> Store<D> {
             moved,
             gates,
             was_damaged: true,
+            may_have_lost_gates,
         })
     }
 }
