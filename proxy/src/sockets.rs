@@ -378,7 +378,7 @@ impl<'a> Opener<'a> {
             }
             io::ErrorKind::AddrInUse => {
                 "stop what uses it, choose another port, or replace a running namegate with \
-             `run --takeover`"
+             `run --takeover` and the same state_dir"
             }
             io::ErrorKind::PermissionDenied => {
                 "use a port above 1023, or grant CAP_NET_BIND_SERVICE"
