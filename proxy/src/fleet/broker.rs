@@ -365,11 +365,11 @@ impl Bucket {
         .await
     }
 
-    pub async fn put(&self, key: &str, value: Bytes) -> anyhow::Result<()> {
+    /// Gives the new revision.
+    pub async fn put(&self, key: &str, value: Bytes) -> anyhow::Result<u64> {
         self.patiently(async || {
             let sent = self.jetstream.publish(self.subject(key), value.clone());
-            sent.await?.await?;
-            Ok(())
+            Ok(sent.await?.await?.sequence)
         })
         .await
     }

@@ -239,3 +239,27 @@ fn no_wait_ends_well_while_a_lost_roster_lacks_a_node() {
     let report = fleet.publish_everywhere(&fleet.without_globex());
     assert_eq!(report["warnings"], json!([]));
 }
+
+#[test]
+fn no_wait_ends_well_while_two_nodes_share_a_name() {
+    let mut fleet = Fleet::serving(1);
+    let settings = format!(
+        "# rules\nworkers = 1\nlisten = [{{ address = '[::]:{}' }}]\n\
+         [fleet]\nnode = 'n0'\nheartbeat_seconds = 2\n{}",
+        free_port(),
+        fleet.table("")
+    );
+    fleet.nodes.push(Proxy::start_with(&settings, &json!({})));
+    eventually("both have noticed", || {
+        let has_noticed = |node: &Proxy| node.log().contains("has this name");
+        fleet.nodes.iter().all(has_noticed)
+    });
+    let report = fleet.publish(&fleet.without_globex(), "--wait 2", 6);
+    assert_has(
+        &report["nodes"][0]["reasons"].to_string(),
+        &["another node has this name"],
+    );
+
+    fleet.nodes.pop();
+    fleet.publish_everywhere(&fleet.without_globex());
+}

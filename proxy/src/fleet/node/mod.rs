@@ -6,6 +6,7 @@
 mod apply;
 mod heads;
 mod report;
+mod writer;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -9,6 +9,7 @@ use namegate_core::outcome::{Outcome, Reason};
 
 use super::super::ack::{Ack, Failure, Queries, Traffic};
 use super::super::broker::{Broker, retry_delay};
+use super::writer::ReportWriter;
 use super::{Member, broker_problem};
 use crate::clock;
 
@@ -18,6 +19,7 @@ const TICK_WHILE_UNREADY: Duration = Duration::from_millis(100);
 /// A canary's failures are compared with those of this long before its new rules.
 const BASELINE: Duration = Duration::from_secs(60);
 const MAX_ERRORS: usize = 5;
+const SHARED_NAME: &str = "another node has this name; give each its own `node` under [fleet]";
 
 #[derive(Default)]
 pub(super) struct QueryCounts {
@@ -66,11 +68,17 @@ impl Member {
         };
         let mut last = Ack::default();
         let mut due_at = Instant::now();
+        let mut writer = ReportWriter::new(self.heartbeat());
         loop {
-            let ack = self.ack();
+            let mut ack = self.ack();
             let is_awaited = !ack.is_ready && ack.digest.is_some();
+            // One report cannot speak for two nodes, so no wait may count it.
+            if writer.is_name_shared() {
+                ack.is_ready = false;
+                ack.reasons.insert(0, SHARED_NAME.into());
+            }
             if Instant::now() >= due_at || self.is_news(&ack, &mut last) {
-                let result = self.put(broker, &ack).await;
+                let result = self.put(broker, &mut writer, &ack).await;
                 let wait = match (&result, ack.traffic) {
                     (Err(_), _) => retry_delay(),
                     // A publisher that watches a canary is waiting for each report.
@@ -104,12 +112,19 @@ impl Member {
             has_stopped: true,
             ..self.ack()
         };
-        let _ = self.put(broker, &ack).await;
+        let mut writer = ReportWriter::new(self.heartbeat());
+        let _ = self.put(broker, &mut writer, &ack).await;
     }
 
-    async fn put(&self, broker: &Broker, ack: &Ack) -> anyhow::Result<()> {
+    async fn put(
+        &self,
+        broker: &Broker,
+        writer: &mut ReportWriter,
+        ack: &Ack,
+    ) -> anyhow::Result<()> {
         let node = &self.context.settings.node;
-        broker.acks.put(node, serde_json::to_vec(ack)?.into()).await
+        let report = serde_json::to_vec(ack)?;
+        writer.write(&broker.acks, node, report.into()).await
     }
 
     /// Call it just before an apply.

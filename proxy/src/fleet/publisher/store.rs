@@ -49,7 +49,7 @@ impl Publisher {
             .iter()
             .filter(|(name, _)| !present.contains(*name));
         stream::iter(new)
-            .map(async |(name, chunk)| bucket.put(&chunk_key(name), chunk.clone()).await)
+            .map(async |(name, chunk)| bucket.put(&chunk_key(name), chunk.clone()).await.map(drop))
             .buffer_unordered(CONCURRENCY)
             .try_collect::<()>()
             .await?;
