@@ -10,6 +10,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context as _, anyhow, bail};
@@ -21,7 +22,7 @@ use async_nats::jetstream::stream::{
     self, DirectGetErrorKind, DiscardPolicy, LastRawMessageErrorKind, Stream,
 };
 use async_nats::jetstream::{self, ErrorCode};
-use async_nats::{Client, ConnectOptions, ServerAddr, Subscriber};
+use async_nats::{Client, ConnectOptions, Event, ServerAddr, ServerError, Subscriber};
 use bytes::Bytes;
 use namegate_core::diagnostic::printable;
 use namegate_core::digest::Digest;
@@ -58,7 +59,11 @@ pub struct Bucket {
     stream: Stream<()>,
     name: String,
     role: Role,
+    refusal: Refusal,
 }
+
+/// What the broker said when a publisher lacked a right. The request itself only times out.
+type Refusal = Arc<OnceLock<String>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -101,8 +106,22 @@ pub fn retry_delay() -> Duration {
 
 impl Broker {
     pub async fn for_publisher(fleet: &settings::Fleet) -> anyhow::Result<Self> {
-        let options = ConnectOptions::new().name("namegate publisher");
-        Self::connect(fleet, options, Role::Publisher).await
+        let refusal = Refusal::default();
+        let noted = refusal.clone();
+        let options = ConnectOptions::new()
+            .name("namegate publisher")
+            .event_callback(move |event| {
+                if let Event::ServerError(ServerError::Other(text)) = event
+                    && text.to_lowercase().contains("permissions violation")
+                {
+                    let _ = noted.set(text);
+                }
+                std::future::ready(())
+            });
+        let mut broker = Self::connect(fleet, options, Role::Publisher).await?;
+        broker.rules.refusal = refusal.clone();
+        broker.acks.refusal = refusal;
+        Ok(broker)
     }
 
     /// Once it has succeeded, the client connects again by itself whenever it must.
@@ -220,6 +239,7 @@ impl Bucket {
             jetstream,
             name,
             role,
+            refusal: Refusal::default(),
         })
     }
 
@@ -239,6 +259,12 @@ impl Bucket {
                 State::Connected => request().await,
                 _ => Err(anyhow!("there is no connection")),
             };
+            if let (Err(_), Some(refusal)) = (&result, self.refusal.get()) {
+                bail!(FixableError::new(
+                    printable(&format!("the broker refuses this user: {refusal}")),
+                    "check `name` under [fleet], and that `tls` or `credentials` are a publisher's",
+                ));
+            }
             match result {
                 Ok(result) => return Ok(result),
                 Err(error) if error.is::<FixableError>() => return Err(error),

@@ -240,6 +240,13 @@ fn the_shipped_broker_lets_a_node_write_only_its_own_report() {
     fleet.wait_for_states(&["serving", "silent"]);
     fleet.cli("forget n1").ok();
 
+    let misspelt = table_of(&fleet, "deployer").replace("'edge'", "'egde'");
+    fleet.configure("misspelt.toml", &misspelt);
+    assert_has(
+        &fleet.cli("status -c misspelt.toml").exits(1).stderr,
+        &["refuses this user", "namegate-egde-acks"],
+    );
+
     let anonymous = fleet.table(&format!("tls.ca = {:?}", fleet.path("ca.pem")));
     let wrong_ca = table_of(&fleet, "deployer").replace("/ca.pem", "/route-ca.pem");
     for table in [table_of(&fleet, "stranger"), anonymous, wrong_ca] {
