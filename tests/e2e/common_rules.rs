@@ -118,6 +118,30 @@ fn a_block_covers_all_of_a_client_s_queries_until_it_is_lifted() {
 }
 
 #[test]
+fn a_block_does_not_come_back_with_a_policy_that_was_removed() {
+    let backend = Backend::start("main");
+    let rule = json!({
+        "suffix": "flood.test", "per_client": true, "queries": 0, "block_ms": 600_000,
+    });
+    let limit = builtin("rate-limit", json!({ "rules": [rule] }));
+    let rules = with_policies(&backend, json!([limit]));
+    let proxy = Proxy::start(&rules);
+    let code = |name| ask_from(&proxy, "127.0.9.1", ACME, name).rcode();
+    for other in [
+        builtin("blocklist", json!({ "names": "ads.test" })),
+        patched(&limit, json!({ "name": "renamed" })),
+        patched(&limit, json!({ "mode": "shadow" })),
+    ] {
+        assert_eq!(code("flood.test"), REFUSED);
+        assert_eq!(code("a.test"), REFUSED);
+        proxy.apply(&with_policies(&backend, json!([other])), "applied");
+        proxy.apply(&rules, "applied");
+        assert_has(&proxy.cli("blocks list").ok(), &["nothing is blocked"]);
+        assert_eq!(code("a.test"), NOERROR, "{other}");
+    }
+}
+
+#[test]
 fn a_block_ends_by_itself_and_a_bucket_fills_again() {
     let backend = Backend::start("main");
     let rules = json!([

@@ -27,6 +27,10 @@ impl TenantBlocks {
     pub fn of(&self, is_own: bool, mode: Mode) -> &Blocks {
         &self.0[usize::from(is_own)][mode as usize]
     }
+
+    pub fn tables(&self) -> impl Iterator<Item = &Blocks> {
+        self.0.iter().flatten()
+    }
 }
 
 #[derive(Default)]
@@ -112,6 +116,16 @@ impl Blocks {
         let mut table = self.table.write();
         let blocks = table.as_mut().and_then(|it| it.blocks.get_mut(policy));
         blocks.is_some_and(|blocks| blocks.remove(key).is_some())
+    }
+
+    /// Lifts the blocks of all other policies.
+    pub fn retain_policies(&self, is_kept: impl Fn(&ConfigName) -> bool) {
+        if self.last_end.load(Relaxed) == 0 {
+            return;
+        }
+        if let Some(table) = self.table.write().as_mut() {
+            table.blocks.retain(|policy, _| is_kept(policy));
+        }
     }
 }
 

@@ -78,6 +78,9 @@ impl Runtime for Publisher {
             if !pools.any(|pool| pool.config.cache) {
                 tenant.state.cache.flush(None);
             }
+            if installed.is_ok() {
+                tenant.lift_blocks_of_removed_policies();
+            }
         }
         installed
     }

@@ -228,6 +228,17 @@ impl CompiledTenant {
         self.state.blocks.of(is_own, policy.config.mode)
     }
 
+    /// Nobody can list or lift the blocks of a policy that has left the chain. They would fill the
+    /// table, and hold again if a policy of that name came back.
+    pub fn lift_blocks_of_removed_policies(&self) {
+        for table in self.state.blocks.tables() {
+            table.retain_policies(|name| {
+                let mut policies = self.chain.iter();
+                policies.any(|it| it.config.name == *name && std::ptr::eq(self.blocks(it), table))
+            });
+        }
+    }
+
     pub fn has_hook_for_pool_failures(&self) -> bool {
         let mut interests = self.chain.iter().filter_map(|policy| policy.interests());
         self.has_response_hook && interests.any(Interests::wants_pool_failures)
