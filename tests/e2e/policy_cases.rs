@@ -44,6 +44,18 @@ fn build_policy(directory: &Path, query_hook: &str) {
 }
 
 #[test]
+fn a_case_tells_apart_records_that_print_alike() {
+    let expecting = |data: &str| {
+        test_cases(&format!(
+            "module = 'builtin:records'\nsettings.records = ['a.test TXT a b']\n\
+            [[case]]\nquery = 'a.test TXT'\nexpect = 'answer'\nrecords = ['a.test TXT {data}']"
+        ))
+    };
+    expecting(r#""a" "b""#).ok();
+    assert_has(&expecting("ab").exits(1).stdout, &["026162, got 01610162"]);
+}
+
+#[test]
 fn a_case_sets_what_the_policy_sees() {
     let edns = |value: &str| format!("(call $edns (i32.const 512)) {value}");
     for (rcode, cases) in [

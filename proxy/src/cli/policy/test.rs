@@ -175,12 +175,25 @@ fn check_records(expected: &[WrittenRecord], step: Option<&Step>) -> Result<(), 
             record.to_string()
         }
     };
-    let expected = to_answer(None, expected.to_vec()).records;
-    let expected: Vec<String> = expected.iter().map(show).collect();
-    let given = step.iter().flat_map(|step| &step.given_records);
-    let given: Vec<String> = given.map(show).collect();
+    let expected_records = to_answer(None, expected.to_vec()).records;
+    let given_records: &[Record] = match step {
+        Some(step) => &step.given_records,
+        None => &[],
+    };
+    let expected: Vec<String> = expected_records.iter().map(show).collect();
+    let given: Vec<String> = given_records.iter().map(show).collect();
     if expected != given {
         return Err(format!("expected the records {expected:?}, got {given:?}"));
+    }
+    // Different data can print alike, as `TXT ab` and `TXT a b` do.
+    for (expected, given) in expected_records.iter().zip(given_records) {
+        if expected.data != given.data {
+            return Err(format!(
+                "expected the record \"{expected}\" to have the data {}, got {}",
+                hex::encode(&expected.data),
+                hex::encode(&given.data),
+            ));
+        }
     }
     Ok(())
 }
