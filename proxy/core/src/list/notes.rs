@@ -13,6 +13,7 @@ pub(super) enum Note {
     RealAddress,
     PrefixWithValue,
     OddName,
+    FaultyAddress,
     ElementRule,
     SpacedException,
     OpenParenthesis,
@@ -46,6 +47,11 @@ impl Note {
                 "with a character that no host name has",
                 "only a name with that very character matches",
                 "remove the character, or write it as \\DDD",
+            ],
+            Self::FaultyAddress => [
+                "with a faulty address or a range of addresses",
+                "it is read as a name, and no address matches",
+                "write one address or prefix on each line, like 192.0.2.7 or 192.0.2.0/24",
             ],
             Self::ElementRule => [
                 "like an Adblock rule for a part of a page",

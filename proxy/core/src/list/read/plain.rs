@@ -94,6 +94,9 @@ impl Reader<'_> {
             None => (key, entry),
         };
         if address_in(key).is_none() {
+            if looks_like_address(key) {
+                self.note(Note::FaultyAddress);
+            }
             return self.add(key, ZONE, entry);
         }
         match key.parse() {
@@ -120,6 +123,12 @@ fn is_comment(first_word: &str) -> bool {
 
 fn has_cname(words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case("CNAME"))
+}
+
+/// As `192.0.2.256`, `192.0.02.1` and `192.0.2.1-192.0.2.9` do. No top-level domain is a number.
+fn looks_like_address(word: &str) -> bool {
+    let is_part = |byte: u8| byte.is_ascii_digit() || matches!(byte, b'.' | b'-');
+    word.bytes().all(is_part) && word.contains('.') && word.bytes().any(|it| it.is_ascii_digit())
 }
 
 /// Before any prefix length or zone.
