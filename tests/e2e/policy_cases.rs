@@ -272,6 +272,11 @@ fn replay_shows_where_two_versions_differ_on_what_the_proxy_recorded() {
         &replay("new").exits(2).stderr,
         &["has no queries", "line 1"],
     );
+    proxy.write("text.log", b"2030-01-31 a.test A");
+    assert_has(
+        &replay("text.log").exits(2).stderr,
+        &["line 1: it is not a JSON object"],
+    );
 }
 
 #[test]

@@ -132,6 +132,9 @@ impl Traffic {
         let line = String::from_utf8_lossy(&line);
         let line = line.trim_start_matches('\u{feff}').trim();
         if !line.is_empty() {
+            if !line.starts_with('{') {
+                return Err(invalid("it is not a JSON object"));
+            }
             let parsed: JsonLine = serde_json::from_str(line).map_err(invalid)?;
             self.waiting.push_back((parsed.into_query()?, 0));
         }
