@@ -158,6 +158,18 @@ fn a_wrong_route_table_is_one_error_and_withdraws_nothing() {
 }
 
 #[test]
+fn the_table_suggested_for_a_missing_pool_would_define_it() {
+    for (pool, table) in [
+        ("other", "[pools.other]"),
+        ("eu.west", "[pools.\"eu.west\"]"),
+        ("two words", "[pools.NAME]"),
+    ] {
+        let diagnostics = with_routes(&format!("'x.test' = '{pool}'")).diagnostics;
+        assert!(diagnostics[0].fix.contains(table), "{diagnostics:?}");
+    }
+}
+
+#[test]
 fn dropping_a_fallback_withdraws_its_pool() {
     let old = "'x.test' = { pool = 'a', fallback = 'b' }";
     assert_eq!(lost(old, "'x.test' = 'a'"), ["pool b"]);

@@ -34,12 +34,19 @@ pub fn pool_name<'d>(reader: &mut RulesReader<'d, '_>, node: &'d Node<'d>) -> Op
     }
     let known = reader.context.pools.iter().map(|pool| &**pool);
     let nearest = reader.suggest(name, known);
+    let key = if !is_config_name(name) {
+        "NAME".to_owned()
+    } else if name.contains(['.', ':', '@']) {
+        format!("{name:?}")
+    } else {
+        name.to_owned()
+    };
     let fix = if Action::ALL.iter().any(|action| action.as_str() == name) {
         format!("write {{ action = {name:?} }}")
     } else if reader.context.pools.is_empty() || nearest.is_empty() {
-        format!("add a [pools.{name}] table")
+        format!("add a [pools.{key}] table")
     } else {
-        format!("{nearest} (or add a [pools.{name}] table)")
+        format!("{nearest} (or add a [pools.{key}] table)")
     };
     reader.problem(node, format!("pool {name:?} is not defined"), fix);
     None
