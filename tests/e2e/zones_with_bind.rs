@@ -6,7 +6,9 @@ use std::fmt::Write;
 use namegate_tests::*;
 
 const RECORDS: usize = 100_000;
-const LISTENERS: &str = "listen = [
+/// The long timeout leaves only a withdrawal to end a transfer that is not being read.
+const SETTINGS: &str = "limits = { idle_timeout_ms = 60000 }
+listen = [
     { address = '[::]:53' },
     { address = '[::]:853', protocols = ['dot'] },
 ]";
@@ -18,6 +20,7 @@ struct Site {
     proxy: Proxy,
     network: Namespace,
     primary: Process,
+    rules: Value,
 }
 
 impl Site {
@@ -34,7 +37,7 @@ impl Site {
             "pools": { "primary": { "backends": ["127.0.0.1:5301"], "cache": true, "timeout_ms": 20_000 } },
             "tenants": { "acme": tenant(1), "globex": tenant(2) },
         });
-        let mut proxy = Proxy::prepare(LISTENERS, &rules);
+        let mut proxy = Proxy::prepare(SETTINGS, &rules);
         for n in [1, 2] {
             let mut zone = "@ 60 SOA ns h 1 3600 3600 86400 60\n@ 60 NS ns.invalid.\n".to_owned();
             for host in 0..records {
@@ -57,6 +60,7 @@ impl Site {
             proxy,
             network,
             primary,
+            rules,
         }
     }
 
@@ -184,6 +188,47 @@ fn a_secondary_gets_100_000_records_by_axfr_and_as_many_by_ixfr() {
     assert_has(&secondary.log(), &["100102 records"]);
     assert_eq!(count(1), [2 * RECORDS, 0]);
     assert_eq!(count(2), [0, RECORDS]);
+}
+
+#[test]
+fn withdrawing_allow_cuts_off_a_transfer_from_bind() {
+    let site = Site::start(RECORDS);
+    let axfr = |n: u8| {
+        format!("dig -k tools.key -b 127.0.7.{n} +time=60 +tries=1 @127.0.1.{n} internal AXFR")
+    };
+    // Once the pipe is full, `dig` reads no more of the zone until `resume` exists.
+    let pause = "timeout 60 sh -c 'until [ -e resume ]; do sleep 0.1; done'";
+    let mut readers = [1, 2].map(|n| {
+        let program = format!("{} 2>&1 | {{ {pause}; cat; }}", axfr(n));
+        site.network.spawn(&format!("reader-{n}"), &program)
+    });
+    let primary_says = |n: u8, what: &str| {
+        let line = format!("view t{n}: transfer of 'internal/IN': {what}");
+        site.primary.log().contains(&line)
+    };
+    eventually("both have begun, and a reader is behind", || {
+        primary_says(1, "AXFR started")
+            && primary_says(2, "AXFR started")
+            && site.proxy.metric("unsent_bytes", "") > 0
+    });
+
+    let mut rules = site.rules.clone();
+    rules["tenants"]["acme"]["allow"]["transfer"] = json!([]);
+    site.proxy.apply(&rules, "applied");
+    eventually("acme's has ended, though its client reads nothing", || {
+        site.proxy.metric("queries_total", "transfer") == 1
+    });
+
+    site.proxy.write("resume", "");
+    for reader in &mut readers {
+        reader.wait();
+    }
+    let [acme, globex] = readers.map(|reader| reader.log());
+    assert!(acme.contains("connection reset"));
+    assert!(acme.matches("10.1.0.1").count() < RECORDS / 2);
+    assert_eq!(globex.matches("10.2.0.1").count(), RECORDS);
+    assert_has(&site.network.run(&axfr(1)), &["Transfer failed"]);
+    assert_eq!(site.address(1, "host0"), "10.1.0.1");
 }
 
 #[test]
