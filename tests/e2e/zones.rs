@@ -199,6 +199,46 @@ fn the_query_log_names_the_backend_of_an_update() {
 }
 
 #[test]
+fn the_query_log_and_tail_tell_zone_messages_from_queries() {
+    let backend = primary();
+    let rules = with_acme(&rules(&backend), json!({ "log": true }));
+    let proxy = Proxy::start_with("query_log = { file = 'queries.log' }", &rules);
+    let mut command = std::process::Command::new(binary());
+    command
+        .args(["tail", "-n", "4"])
+        .current_dir(proxy.path(""));
+    let mut tail = Process::spawn(&mut command, proxy.path("tail.log"));
+    eventually("it listens", || tail.log().contains("waiting for queries"));
+    proxy.ask(ACME, update("a.test"));
+    proxy.ask(ACME, notify("b.test"));
+    proxy.ask(ACME, axfr("c.test"));
+    proxy.ask(ACME, "d.test SOA");
+    assert_eq!(tail.wait(), 0);
+    assert_has(
+        &tail.log(),
+        &[
+            "a.test UPDATE",
+            "b.test NOTIFY",
+            "c.test AXFR",
+            "d.test SOA",
+        ],
+    );
+
+    eventually("all are written", || {
+        proxy.metric("query_log_entries_total", "written") == 4
+    });
+    let mut operations = json!({});
+    for line in read(proxy.path("queries.log")).lines() {
+        let line: Value = line.parse().unwrap();
+        operations[line["name"].as_str().unwrap()] = line["operation"].clone();
+    }
+    assert_eq!(
+        operations,
+        json!({ "a.test": "update", "b.test": "notify", "c.test": "transfer", "d.test": null })
+    );
+}
+
+#[test]
 fn an_accepted_update_drops_its_zone_from_its_tenants_cache() {
     let backend = primary();
     let proxy = Proxy::start(&with_pool(&rules(&backend), json!({ "cache": true })));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::ParseError;
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::rules::ConfigName;
+use namegate_core::rules::{ConfigName, ZoneOperation};
 use namegate_core::wire::parse_rcode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,9 @@ pub struct TailLine {
     pub transport: Transport,
     pub name: String,
     pub qtype: String,
+    /// Absent for an ordinary query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operation: Option<ZoneOperation>,
     pub outcome: Outcome,
     pub reason: Reason,
     /// Absent if no reply was sent.

@@ -6,7 +6,7 @@ use std::io::IsTerminal;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::Method;
-use namegate_core::rules::ConfigName;
+use namegate_core::rules::{ConfigName, ZoneOperation};
 use serde_json::json;
 
 use super::Outcome;
@@ -90,7 +90,13 @@ fn tail_lines(line: &TailLine) -> Vec<String> {
     let time = line.at.split_once('T').map_or(&*line.at, |(_, time)| time);
     let tenant = line.tenant.as_deref().unwrap_or("-");
     let sender = format!("{tenant} {} {}", line.client, line.transport);
-    let question = format!("{} {}", line.name, line.qtype);
+    // By its type, an UPDATE or a NOTIFY would look like a query for the zone's SOA.
+    let kind = match line.operation {
+        Some(ZoneOperation::Update) => "UPDATE",
+        Some(ZoneOperation::Notify) => "NOTIFY",
+        Some(ZoneOperation::Transfer) | None => line.qtype.as_str(),
+    };
+    let question = format!("{} {kind}", line.name);
     let rcode = line.rcode.as_deref().unwrap_or("no reply");
     let millis = line.micros as f64 / 1000.0;
     let result = format!("{rcode} ({}) {millis:.2} ms", line.reason);

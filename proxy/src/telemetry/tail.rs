@@ -8,6 +8,7 @@ use namegate_core::follow_up::Step;
 use namegate_core::name::{self, Name};
 use namegate_core::net::Prefix;
 use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::rules::ZoneOperation;
 use namegate_core::wire::{rcode_text, type_text};
 use tokio::sync::mpsc;
 
@@ -87,6 +88,7 @@ impl Observer for Tail {
             transport: event.client.transport,
             name: name::to_text(event.query.name()),
             qtype: type_text(event.query.qtype()),
+            operation: ZoneOperation::of(&event.query),
             outcome: event.reason.outcome(),
             reason: event.reason,
             rcode: event.reply.map(|_| rcode_text(event.rcode)),

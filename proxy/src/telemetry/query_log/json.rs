@@ -10,6 +10,7 @@ use namegate_core::client::Transport;
 use namegate_core::engine::Event;
 use namegate_core::name;
 use namegate_core::outcome::{Outcome, Reason};
+use namegate_core::rules::ZoneOperation;
 use namegate_core::wire::{rcode_text, type_text};
 use serde::Serialize;
 
@@ -27,6 +28,8 @@ struct Line<'a> {
     transport: Transport,
     name: String,
     r#type: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    operation: Option<ZoneOperation>,
     rcode: Option<String>,
     outcome: Outcome,
     reason: Reason,
@@ -45,6 +48,7 @@ pub(super) fn encode(event: &Event<'_>, out: &mut Vec<u8>) {
         transport: event.client.transport,
         name: name::to_text(event.query.name()),
         r#type: type_text(event.query.qtype()),
+        operation: ZoneOperation::of(&event.query),
         rcode: event.reply.map(|_| rcode_text(event.rcode)),
         outcome: event.reason.outcome(),
         reason: event.reason,
