@@ -13,7 +13,7 @@ use namegate_core::digest::Digest;
 use namegate_core::follow_up::{self, Cause, Env, Next, Reply, Request};
 use namegate_core::name::Name;
 use namegate_core::outcome::{Outcome, Reason};
-use namegate_core::pipeline::{self, MatchResult, Pipeline};
+use namegate_core::pipeline::{self, LocalResponse, MatchResult, Pipeline};
 use namegate_core::policy::Policies;
 use namegate_core::rules::{ConfigName, Egress, Identity, ZoneOperation};
 use namegate_core::snapshot::{CompiledPool, Snapshot};
@@ -139,6 +139,9 @@ pub struct Explanation {
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
     pub rcode: Option<String>,
+    /// The cause of a refusal, where `reason` does not say what to change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub why: Option<String>,
 }
 
 /// A query that the proxy makes on the client's behalf.
@@ -290,6 +293,7 @@ impl Explainer {
             outcome: None,
             reason: None,
             rcode: None,
+            why: None,
         };
         match end {
             Next::Forward(slot) => {
@@ -302,10 +306,11 @@ impl Explainer {
                 explanation.outcome = Some(reply.reason().outcome());
                 explanation.reason = Some(reply.reason());
                 explanation.rcode = rcode_sent(reply.reason(), reply.rcode());
-                if let Reply::Local(local) = reply
-                    && let Some(slot) = local.unready_pool()
-                {
-                    explanation.unready_pool = Some(snapshot.pools[slot].name.clone());
+                if let Reply::Local(local) = reply {
+                    explanation.why = why_refused(local);
+                    explanation.unready_pool = local
+                        .unready_pool()
+                        .map(|slot| snapshot.pools[slot].name.clone());
                 }
             }
         }
@@ -356,6 +361,15 @@ fn route_taken(snapshot: &Snapshot, step: &follow_up::Step) -> Option<RouteTaken
         zone: zone.clone(),
         target: route.to_string(),
     })
+}
+
+fn why_refused(local: &LocalResponse) -> Option<String> {
+    match local.reason {
+        // The client's own error is vague on purpose.
+        Reason::ClientDenied => Some("this client is not in the tenant's `clients`".into()),
+        Reason::Transfer => local.extended_error().map(|error| error.text.into()),
+        _ => None,
+    }
 }
 
 fn rcode_sent(reason: Reason, rcode: u16) -> Option<String> {

@@ -137,6 +137,17 @@ fn what_cannot_be_relayed_safely_reaches_no_backend() {
     };
     assert_eq!(explain(ACME)["pool"], "main");
     assert_eq!(explain(GLOBEX)["reason"], "transfer");
+    for (words, why) in [
+        ("--tenant acme", "a transfer needs TCP"),
+        ("--tenant globex", "not in the tenant's allow list"),
+        (
+            "--tenant acme --from 192.0.2.7",
+            "not in the tenant's `clients`",
+        ),
+    ] {
+        let ran = proxy.cli(&format!("explain a.test AXFR {words}"));
+        assert_has(&ran.stdout, &[why]);
+    }
 
     // Without a PROXY header, only a pool's sole tenant may.
     let shared = with_pool(&rules(&backend), json!({ "identity": "none" }));

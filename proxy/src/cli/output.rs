@@ -280,6 +280,7 @@ pub fn explanation_lines(it: &Explanation) -> Vec<String> {
             format_args!("{} ({reason})", it.rcode.as_deref().unwrap_or("no reply")),
         )
     }));
+    lines.extend(it.why.iter().map(|why| row("  why", why)));
     lines
 }
 
