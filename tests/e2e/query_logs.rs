@@ -144,6 +144,8 @@ fn a_stalled_file_costs_the_flooding_tenant_counted_entries_and_nobody_a_query()
     }
     let count = |result| proxy.metric("query_log_entries_total", result);
     assert!(count("dropped") > 0);
+    let warnings = || proxy.log().matches("query-log is behind").count();
+    eventually("it warns", || warnings() > 0);
 
     let file = BufReader::new(std::fs::File::open(proxy.path("queries.log")).unwrap());
     let reader = std::thread::spawn(|| {
@@ -156,6 +158,19 @@ fn a_stalled_file_costs_the_flooding_tenant_counted_entries_and_nobody_a_query()
     let tenants = reader.join().unwrap();
     assert_eq!(tenants.len() as u64, written);
     assert_eq!(tenants.iter().filter(|it| *it == "globex").count(), 50);
+}
+
+#[test]
+fn a_pipe_with_no_reader_is_warned_of_and_can_be_replaced() {
+    let backend = Backend::start("main");
+    let proxy = Proxy::prepare(JSON, &logging(&backend, &["acme"]));
+    run(Command::new("mkfifo").arg(proxy.path("queries.log"))).ok();
+    let proxy = proxy.started();
+    assert_eq!(proxy.ask(ACME, "a.test").rcode(), NOERROR);
+    eventually("it warns", || proxy.log().contains("cannot be written"));
+
+    std::fs::remove_file(proxy.path("queries.log")).unwrap();
+    assert_eq!(lines(&proxy, "queries.log", 1)[0]["name"], "a.test");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! most loses its oldest.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use namegate_core::ids::TenantSerial;
 use namegate_core::shares::Shares;
@@ -9,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 /// What a batch takes beside its bytes: its place in the queue, and the allocator's header.
 const BATCH_OVERHEAD: usize = 128;
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Whole entries of one tenant.
 #[derive(Default)]
@@ -28,6 +30,7 @@ pub(super) enum Request {
 }
 
 pub struct Queue {
+    name: &'static str,
     capacity: usize,
     /// Never held while anything is written.
     waiting: Mutex<Waiting>,
@@ -39,15 +42,18 @@ pub struct Queue {
 struct Waiting {
     batches: Batches,
     request: Option<Request>,
+    warned_at: Option<Instant>,
 }
 
 impl Queue {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(super) fn new(name: &'static str, capacity: usize) -> Self {
         Self {
+            name,
             capacity,
             waiting: Mutex::new(Waiting {
                 batches: Shares::new(capacity),
                 request: None,
+                warned_at: None,
             }),
             has_work: Condvar::new(),
             written: AtomicU64::new(0),
@@ -62,11 +68,22 @@ impl Queue {
             let size = batch.bytes.len() + BATCH_OVERHEAD;
             waiting.batches.claim(batch.tenant, size, batch);
         }
+        let mut has_dropped = false;
         while let Some(lost) = waiting.batches.take_excess() {
             self.dropped.fetch_add(lost.entries, Relaxed);
+            has_dropped = true;
+        }
+        let is_old = |at: Instant| at.elapsed() >= WARNING_INTERVAL;
+        let should_warn = has_dropped && waiting.warned_at.is_none_or(is_old);
+        if should_warn {
+            waiting.warned_at = Some(Instant::now());
         }
         drop(waiting);
         self.has_work.notify_one();
+        // A writer that is stuck in a write cannot say so itself.
+        if should_warn {
+            tracing::warn!("{} is behind, and drops entries", self.name);
+        }
     }
 
     pub(super) fn request(&self, request: Request) {

@@ -1,14 +1,16 @@
 //! The thread that writes one log, so that only it waits for a slow disk or reader.
 
-use std::fs::{Metadata, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::Duration;
+
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 use super::queue::{Batch, Queue, Request};
 
@@ -45,7 +47,7 @@ impl Stream {
     }
 
     pub fn of_file(path: &Path, options: &OpenOptions) -> io::Result<Self> {
-        let file = options.open(path).map_err(|error| {
+        let file = open_without_waiting(path, options).map_err(|error| {
             io::Error::new(error.kind(), format!("{}: {error}", path.display()))
         })?;
         Ok(Self {
@@ -64,6 +66,16 @@ impl Stream {
     }
 }
 
+/// Opening a named pipe would wait for its reader, even after the path has been given to another
+/// file. This fails instead, and is tried again. Writes still wait.
+fn open_without_waiting(path: &Path, options: &OpenOptions) -> io::Result<File> {
+    let mut options = options.clone();
+    options.custom_flags(OFlags::NONBLOCK.bits() as i32);
+    let file = options.open(path)?;
+    fcntl_setfl(&file, fcntl_getfl(&file)? - OFlags::NONBLOCK)?;
+    Ok(file)
+}
+
 pub(super) struct Writer {
     pub queue: Arc<Queue>,
     thread: JoinHandle<()>,
@@ -71,7 +83,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub fn start<D: Destination>(destination: D) -> io::Result<Self> {
-        let queue = Arc::new(Queue::new(D::QUEUE_BYTES));
+        let queue = Arc::new(Queue::new(D::NAME, D::QUEUE_BYTES));
         let for_thread = queue.clone();
         let thread = std::thread::Builder::new()
             .name(D::NAME.into())
