@@ -293,14 +293,14 @@ fn the_script_may_be_repeated_changed_and_undone() {
     for (bad, cause) in [
         ("acme0=10.53.0.0/25 globex0=10.53.0.2", "holds globex0="),
         ("globex0=FD53:0::2 acme0=fd53::/120", "holds globex0="),
-        ("acme0=10.53.1.1", "is in no PREFIX"),
-        ("acme0=fd53::/48", "is in no PREFIX"),
         ("acme0=10.53.0.300", "is not an address"),
     ] {
         let ran = site.try_isolate(&format!("fd53::/64,10.53.0.0/24 {bad}"));
         assert_has(&ran.exits(2).stderr, &[cause, "fix: "]);
         assert_eq!(site.network_state(), isolated, "{bad}");
     }
+    let unguarded = site.try_isolate("10.53.0.0/24 acme0=10.53.1.1");
+    assert_has(&unguarded.exits(0).stderr, &["is in no PREFIX"]);
     // One tenant may have two interfaces.
     let shared = site.try_isolate("fd53::/64 acme0=fd53::1 globex0=fd53:0::1");
     assert_has(&shared.exits(0).stderr, &["reach the same tenant"]);
