@@ -323,7 +323,7 @@ fn the_settings_raise_each_limit_and_a_rule_set_cannot() {
         assert_eq!(raised.ask(ACME, "a.test").tenant(), ACME);
     }
     for (proxy, rcode) in [(&plain, SERVFAIL), (&raised, NOERROR)] {
-        proxy.write("policy.wasm", component("", "", &count_down(100_000)));
+        proxy.write("policy.wasm", component("", "", &count_down(150_000)));
         proxy.apply(&rules, "applied");
         // An instance's first calls may draw on its fuel for warming up.
         let rcodes = [(); 20].map(|()| proxy.ask(ACME, "a.test").rcode());
