@@ -302,7 +302,7 @@ fn the_settings_raise_each_limit_and_a_rule_set_cannot() {
     let padding = format!(r#"(@custom "padding" "{}")"#, "x".repeat(4 << 20));
     let backend = Backend::start("main");
     let rules = with_own_policy(&backend);
-    let plain = Proxy::start(&two_tenants(&backend));
+    let plain = Proxy::start_with("workers = 1", &two_tenants(&backend));
     let raised = Proxy::start_with(
         "limits.policy = { module_mb = 5, memory_mb = 32, fuel = 1_000_000, start_fuel = 50_000_000 }",
         &two_tenants(&backend),
