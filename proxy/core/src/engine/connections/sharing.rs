@@ -19,6 +19,8 @@ const QUEUE_CHECK_INTERVAL: Duration = Duration::from_millis(4);
 const MAX_DEDICATED_WITHOUT_REPLY: usize = 16;
 
 const IDLE_SAMPLE: usize = 8;
+/// More would let a tenant that was once busy keep an idle connection from one that is busy now.
+const MAX_COUNTED_USES: u32 = 8;
 
 /// Whether the sends on a connection that is taken away are given back to their queries.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -98,26 +100,30 @@ impl ConnectionPool {
         if self.try_claim(backend, io, now) {
             return true;
         }
-        let Some(oldest) = self.long_idle(backend) else {
+        let Some(idle) = self.least_needed(backend, now) else {
             return false;
         };
-        self.close(oldest, Close::Evicted, io);
+        self.close(idle, Close::Evicted, io);
         self.backends[backend].try_claim(now)
     }
 
-    /// The least recently used of a few idle connections. Looking at all would miss the CPU's cache
-    /// for each.
-    fn long_idle(&mut self, backend: BackendId) -> Option<ConnectionId> {
+    /// The idle connection that is least likely to be wanted soon: one that has long been idle, or
+    /// was hardly used. Looking at all would miss the CPU's cache for each, so this takes a few in
+    /// turn, and the newest, among which are those that were opened for a single query.
+    fn least_needed(&mut self, backend: BackendId, now: Time) -> Option<ConnectionId> {
         let all = self.backends[backend].connections();
         self.sampled_to = self.sampled_to.wrapping_add(IDLE_SAMPLE);
         let (earlier, later) = all.split_at(self.sampled_to.checked_rem(all.len())?);
-        let idle = later
-            .iter()
-            .chain(earlier)
-            .filter(|id| self.connections[**id].is_idle());
-        idle.take(IDLE_SAMPLE)
-            .min_by_key(|id| self.connections[**id].active_at())
-            .copied()
+        let is_idle = |id: &&ConnectionId| self.connections[**id].is_idle();
+        let in_turn = later.iter().chain(earlier).filter(is_idle);
+        let newest = all.iter().rev().filter(is_idle);
+        let sample = in_turn.take(IDLE_SAMPLE).chain(newest.take(IDLE_SAMPLE));
+        let chosen = sample.max_by_key(|id| {
+            let connection = &self.connections[**id];
+            let uses = connection.replies().clamp(1, MAX_COUNTED_USES);
+            (now - connection.active_at()) / (uses * uses)
+        });
+        chosen.copied()
     }
 
     fn try_claim(&mut self, backend: BackendId, io: &mut impl Io, now: Time) -> bool {
