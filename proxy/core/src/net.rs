@@ -72,7 +72,17 @@ pub fn aggregate(prefixes: &mut Vec<Prefix>) {
 
 /// Looks an address up in prefixes that went through [`aggregate`].
 pub fn aggregate_contains(prefixes: &[Prefix], address: IpAddr) -> bool {
-    let after = prefixes.partition_point(|prefix| prefix.0.addr() <= address);
+    // Every query comes here, and comparing numbers is far cheaper than comparing addresses.
+    let after = match address {
+        IpAddr::V4(v4) => prefixes.partition_point(|prefix| match prefix.0 {
+            IpNet::V4(net) => net.addr().to_bits() <= v4.to_bits(),
+            IpNet::V6(_) => false,
+        }),
+        IpAddr::V6(v6) => prefixes.partition_point(|prefix| match prefix.0 {
+            IpNet::V4(_) => true,
+            IpNet::V6(net) => net.addr().to_bits() <= v6.to_bits(),
+        }),
+    };
     after > 0 && prefixes[after - 1].contains(address)
 }
 

@@ -8,6 +8,8 @@ use crate::net::Prefix;
 use crate::rules::reverse::{ReverseName, key_as_prefix, zone_labels};
 use crate::rules::{Action, ConfigName, Route, Tenant};
 
+const ROOT: &[u8] = &[0];
+
 #[derive(Clone, Copy)]
 pub struct CompiledRoute {
     /// Its place in the tenant's `routes`.
@@ -22,8 +24,10 @@ pub enum RouteTarget {
 }
 
 pub(super) struct RouteTable {
-    /// Every key as the name that it spells, prefixes too.
+    /// Every key but the root, as the name that it spells. Prefixes are here too.
     zones: HashMap<Name, CompiledRoute>,
+    /// Most queries take it, so it needs no look-up.
+    root: Option<CompiledRoute>,
     /// Bit `n % 64` is set if some zone is `n` bytes long, which spares most look-ups.
     zone_lengths: u64,
     /// `None` for the many tenants that write no prefix.
@@ -34,6 +38,7 @@ impl RouteTable {
     pub fn new(tenant: &Tenant, slot_of: impl Fn(&ConfigName) -> PoolSlot) -> Self {
         let mut zones = HashMap::with_capacity(tenant.routes.len());
         let mut zone_lengths = 0;
+        let mut root = None;
         for (index, (zone, route)) in (0..).zip(&tenant.routes) {
             let target = match route {
                 Route::Pool(pool) | Route::WithFallback { pool, .. } => {
@@ -41,8 +46,13 @@ impl RouteTable {
                 }
                 Route::Action { action } => RouteTarget::Action(*action),
             };
-            zones.insert(zone.clone(), CompiledRoute { index, target });
-            zone_lengths |= 1 << (zone.wire().len() % 64);
+            let route = CompiledRoute { index, target };
+            if zone.wire() == ROOT {
+                root = Some(route);
+            } else {
+                zones.insert(zone.clone(), route);
+                zone_lengths |= 1 << (zone.wire().len() % 64);
+            }
         }
         let mut prefixes: Option<Box<PrefixTable>> = None;
         for (prefix, index) in &tenant.reverse_routes {
@@ -53,6 +63,7 @@ impl RouteTable {
         }
         Self {
             zones,
+            root,
             zone_lengths,
             prefixes,
         }
@@ -62,7 +73,8 @@ impl RouteTable {
     pub fn find(&self, name: &[u8]) -> Option<CompiledRoute> {
         let by_zone = name::suffixes(name)
             .filter(|suffix| self.zone_lengths >> (suffix.len() % 64) & 1 != 0)
-            .find_map(|suffix| Some((suffix, *self.zones.get(suffix)?)));
+            .find_map(|suffix| Some((suffix, *self.zones.get(suffix)?)))
+            .or_else(|| Some((ROOT, self.root?)));
         let Some((prefix, by_prefix)) = self.prefixes.as_ref().and_then(|it| it.find(name)) else {
             return by_zone.map(|(_, route)| route);
         };
