@@ -32,7 +32,9 @@ class QueryHook(exports.QueryHook):
             case "contract":
                 host.set_tag("plan", "free")
                 host.block("key", 60000, "flood")
-                first, second = (host.matches_pattern(self.pattern, it) for it in (query.name, "other"))
+                first, second = (
+                    host.matches_pattern(self.pattern, it) for it in (query.name, "other")
+                )
                 host.log(f"{host.tag('plan')} {host.block_reason('key')} {first} {second}".lower())
             case "ask":
                 if reply := host.ask("target.test", query.qtype, "other"):
