@@ -118,6 +118,28 @@ fn a_block_covers_all_of_a_client_s_queries_until_it_is_lifted() {
 }
 
 #[test]
+fn a_prefix_lifts_the_blocks_within_it_and_a_misspelt_policy_is_an_error() {
+    let backend = Backend::start("main");
+    let rule = json!({
+        "suffix": "flood.test", "per_client": true, "ipv4_prefix": 32,
+        "queries": 0, "block_ms": 600_000,
+    });
+    let limit = builtin("rate-limit", json!({ "rules": [rule] }));
+    let proxy = Proxy::start(&with_policies(&backend, json!([limit])));
+    let clients = ["127.0.9.1", "127.0.9.2", "127.0.8.1"];
+    let codes = |name| clients.map(|client| ask_from(&proxy, client, ACME, name).rcode());
+    assert_eq!(codes("flood.test"), [REFUSED; 3]);
+
+    for command in ["list", "lift --all --tenant acme"] {
+        let ran = proxy.cli(&format!("blocks {command} --policy rate-limt"));
+        assert_has(&ran.exits(2).stderr, &["did you mean \"rate-limit\""]);
+    }
+    let lifted = proxy.cli("blocks lift 127.0.9.0/24 --tenant acme --policy rate-limit");
+    assert_has(&lifted.ok(), &["lifted 2 blocks"]);
+    assert_eq!(codes("a.test"), [NOERROR, NOERROR, REFUSED]);
+}
+
+#[test]
 fn a_block_does_not_come_back_with_a_policy_that_was_removed() {
     let backend = Backend::start("main");
     let rule = json!({

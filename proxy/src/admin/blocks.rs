@@ -1,15 +1,18 @@
 //! The blocks that policies have set.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::StatusCode;
 use namegate_core::blocks::Block;
+use namegate_core::diagnostic::suggest;
 use namegate_core::net::Prefix;
 use namegate_core::rules::Mode;
 use namegate_core::snapshot::{CompiledPolicy, CompiledTenant, Snapshot};
 use namegate_core::time::Time;
 
-use super::error::ApiError;
+use super::error::{ApiError, MAX_COMPARED};
 use super::parameters::query_parameters;
 use super::response::Json;
 use super::{Admin, off_thread};
@@ -24,7 +27,7 @@ query_parameters! {
         tenant: Option<String>,
         /// Only this policy.
         policy: Option<String>,
-        /// Only this key, or the prefixes that hold this address.
+        /// Only this key, or the blocks that overlap this address or prefix.
         key: Option<String>,
         /// At most this many. Default: 1000.
         limit: Option<u64>,
@@ -47,6 +50,7 @@ pub(super) async fn list_blocks(
         policy: parameters.policy,
         key: parameters.key,
     };
+    filter.check_policy(&tenants)?;
     let list = move || {
         let now = clock::now();
         let mut blocks = Vec::new();
@@ -79,7 +83,7 @@ query_parameters! {
         tenant: String,
         /// Only this policy's.
         policy: Option<String>,
-        /// Only this key, or the prefixes that hold this address.
+        /// Only this key, or the blocks that overlap this address or prefix.
         key: Option<String>,
     }
 }
@@ -95,6 +99,7 @@ pub(super) async fn lift_blocks(
         policy: parameters.policy,
         key: parameters.key,
     };
+    filter.check_policy(std::slice::from_ref(&tenant))?;
     let lift = move || {
         let mut lifted = 0;
         for (policy, key, _) in filter.blocks_of(&tenant, clock::now()) {
@@ -117,6 +122,29 @@ struct Filter {
 }
 
 impl Filter {
+    /// Otherwise a misspelt policy would look like one that has blocked nobody.
+    fn check_policy(&self, tenants: &[Arc<CompiledTenant>]) -> Result<(), ApiError> {
+        let Some(wanted) = self.policy.as_deref() else {
+            return Ok(());
+        };
+        let mut known = BTreeSet::new();
+        for policy in tenants.iter().flat_map(|tenant| tenant.chain.iter()) {
+            let name: &str = &policy.config.name;
+            if name == wanted {
+                return Ok(());
+            }
+            if known.len() < MAX_COMPARED {
+                known.insert(name);
+            }
+        }
+        let error = match tenants {
+            [tenant] => format!("tenant {:?} has no policy {wanted:?}", tenant.name),
+            _ => format!("no tenant has a policy {wanted:?}"),
+        };
+        let fix = suggest(wanted, known);
+        Err(ApiError::new(StatusCode::NOT_FOUND, error, fix))
+    }
+
     /// In the order of the chain, and then by key.
     fn blocks_of<'t>(
         &self,
@@ -142,7 +170,7 @@ impl Filter {
             return true;
         };
         match (key.parse::<Prefix>(), wanted.parse::<Prefix>()) {
-            (Ok(blocked), Ok(wanted)) => blocked.covers(&wanted),
+            (Ok(blocked), Ok(wanted)) => blocked.covers(&wanted) || wanted.covers(&blocked),
             _ => key == wanted,
         }
     }

@@ -9,8 +9,8 @@ use namegate_core::snapshot::Snapshot;
 use super::response::Json;
 use crate::api::ErrorBody;
 
-/// How many tenants' names a misspelt one is compared with.
-const MAX_COMPARED: usize = 1000;
+/// How many names a misspelt one is compared with.
+pub(super) const MAX_COMPARED: usize = 1000;
 
 pub(super) struct ApiError {
     status: StatusCode,

@@ -17,7 +17,7 @@ const PATH: &str = "/v1/blocks";
 pub enum BlocksCommand {
     /// Show who is blocked, by which policy, why and for how long
     List {
-        /// Only this key, or the prefixes that hold this address
+        /// Only this key, or the blocks that overlap this address or prefix
         key: Option<String>,
         #[arg(long)]
         tenant: Option<String>,
@@ -30,7 +30,7 @@ pub enum BlocksCommand {
     /// End a block now
     #[command(after_help = "Example:\n  namegate blocks lift 10.1.2.3 --tenant acme")]
     Lift {
-        /// As `list` shows it, or an address within a blocked prefix
+        /// As `list` shows it, or an address or prefix: every block that overlaps it is lifted
         #[arg(required_unless_present = "all")]
         key: Option<String>,
         #[arg(long)]
