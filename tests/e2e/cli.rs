@@ -111,6 +111,7 @@ fn explain_shows_the_same_way_live_and_from_a_file() {
         offline
     );
     for (flags, error) in [
+        ("AAAA", "--tenant"),
         ("--tenant acne", "did you mean \"acme\""),
         ("--tenant acme --to 127.0.1.2", "is not tenant acme"),
     ] {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use namegate_core::client::Transport;
 use namegate_core::digest::Digest;
 use namegate_core::name::Name;
@@ -212,11 +212,12 @@ pub struct QueryArguments {
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("asked").args(["to", "tenant"]).required(true).multiple(true)))]
 pub struct Explain {
     #[command(flatten)]
     pub query: QueryArguments,
     /// The address asked, which chooses the tenant
-    #[arg(long, value_name = "ADDRESS", required_unless_present = "tenant")]
+    #[arg(long, value_name = "ADDRESS")]
     pub to: Option<IpAddr>,
     /// Ask as this tenant, at its first address unless --to names another of them
     #[arg(long)]
