@@ -306,6 +306,28 @@ fn replay_keeps_each_tenant_s_counters_apart_and_goes_by_the_recorded_time() {
 }
 
 #[test]
+fn replay_skips_what_manages_a_zone_and_corrects_a_misspelt_tenant() {
+    let directory = tempfile::tempdir().unwrap();
+    let query = json!({ "tenant": "acme", "name": "a.test", "type": "SOA" });
+    let update = patched(&query, json!({ "operation": "update" }));
+    let notify = patched(&query, json!({ "operation": "notify" }));
+    let log = format!("{query}\n{update}\n{notify}\n");
+    std::fs::write(directory.path().join("log"), log).unwrap();
+    let replay = |tenant: &str| {
+        let arguments = format!(
+            "replay|log|--json|--module|builtin:rate-limit|--against|builtin:rate-limit|\
+            --settings|rules = [{{ queries = 9 }}]|--tenant|{tenant}"
+        );
+        kit(directory.path(), &arguments)
+    };
+    let result = replay("acme").exits(0).json();
+    assert_eq!([&result["queries"], &result["skipped"]], [1, 2]);
+    let misspelt = replay("acne").exits(2);
+    let said = format!("{}{}", misspelt.stdout, misspelt.stderr);
+    assert_has(&said, &["no queries of tenant", "did you mean", "acme"]);
+}
+
+#[test]
 fn replay_sees_what_a_hook_sets_and_records_that_print_alike() {
     let directory = tempfile::tempdir().unwrap();
     let entry = json!({ "tenant": "not a name", "name": "a.test", "type": "TXT" });

@@ -1,11 +1,11 @@
 //! `namegate policy replay`: recorded queries, through two versions of a policy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::Args;
-use namegate_core::diagnostic::printable;
+use namegate_core::diagnostic::{printable, suggest};
 use namegate_core::name::Name;
 use namegate_core::rules::is_config_name;
 use namegate_core::wire::{Record, Section, type_text};
@@ -120,10 +120,16 @@ pub fn replay(arguments: Replay, loader: &Loader, output: Output) -> Outcome {
     let mut old = Version::load(&mut modules, old_fixture)?;
 
     let mut comparison = Comparison::default();
+    let mut other_tenants = BTreeSet::new();
+    let mut has_chosen_query = false;
     while let Some(mut query) = traffic.next_query().map_err(unreadable)? {
         if arguments.tenant.is_some() && query.tenant != arguments.tenant {
+            if other_tenants.len() < MAX_TENANTS {
+                other_tenants.insert(query.tenant.filter(|name| is_config_name(name)));
+            }
             continue;
         }
+        has_chosen_query = true;
         let replies = Replies {
             to_query: query.reply.take(),
             ..Replies::default()
@@ -137,6 +143,21 @@ pub fn replay(arguments: Replay, loader: &Loader, output: Output) -> Outcome {
         }
     }
 
+    if let Some(wanted) = &arguments.tenant
+        && !has_chosen_query
+        && !other_tenants.is_empty()
+    {
+        let known = Vec::from_iter(other_tenants.iter().flatten().map(String::as_str));
+        let fix = if known.is_empty() {
+            "leave --tenant out, as its queries name no tenant".into()
+        } else {
+            suggest(wanted, known)
+        };
+        return Err(Failure::bad_input(
+            format!("{file} has no queries of tenant {wanted:?}"),
+            fix,
+        ));
+    }
     let skipped = traffic.skipped;
     let first_skipped = skipped.first.as_deref().map(printable);
     if comparison.queries == 0 {

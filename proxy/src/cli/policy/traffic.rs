@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use namegate_core::client::Transport;
 use namegate_core::name::Name;
 use namegate_core::pipeline;
+use namegate_core::rules::ZoneOperation;
 use namegate_core::wire::{Answer, MessageRef, build_query, class, flag};
 use prost::Message as _;
 use serde::Deserialize;
@@ -20,6 +21,7 @@ use crate::telemetry::dnstap::{self, CLIENT_QUERY, CLIENT_RESPONSE};
 const MAX_ENTRY_BYTES: usize = 1 << 20;
 /// How many queries wait for their replies, which other servers log out of order.
 const MAX_WAITING: usize = 1024;
+const MANAGES_A_ZONE: &str = "it is an UPDATE, a NOTIFY or a transfer, which no policy sees";
 
 pub struct Recorded {
     pub tenant: Option<String>,
@@ -65,6 +67,7 @@ struct JsonLine {
     name: Name,
     #[serde(alias = "type")]
     qtype: String,
+    operation: Option<ZoneOperation>,
 }
 
 impl Traffic {
@@ -192,8 +195,14 @@ impl Traffic {
             message: message.bytes.into(),
             reply: None,
         };
-        if logged.kind == CLIENT_QUERY {
-            self.has_seen_query = true;
+        self.has_seen_query |= logged.kind == CLIENT_QUERY;
+        if ZoneOperation::of(&message).is_some() {
+            // Its reply is not counted as well.
+            let is_counted = logged.kind == CLIENT_RESPONSE && self.has_seen_query;
+            if !is_counted {
+                return Err(invalid(MANAGES_A_ZONE));
+            }
+        } else if logged.kind == CLIENT_QUERY {
             pipeline::validate(message.bytes)
                 .map_err(|_| invalid("no policy would see that query"))?;
             self.waiting.push_back((query, logged.client_port));
@@ -219,6 +228,9 @@ impl Traffic {
 
 impl JsonLine {
     fn into_query(self) -> io::Result<Recorded> {
+        if self.operation.is_some() {
+            return Err(invalid(MANAGES_A_ZONE));
+        }
         let qtype = parse_type(&self.qtype)
             .map_err(|error| invalid(format!("{:?} {}", self.qtype, error.cause)))?;
         let parse_client = |text: &str| {
@@ -278,4 +290,39 @@ fn address_of(bytes: &[u8]) -> Option<IpAddr> {
 
 fn invalid(why: impl ToString) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, why.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use namegate_core::wire::{opcode, rtype};
+
+    use super::*;
+
+    fn entry(kind: i32, code: u16) -> dnstap::Entry {
+        let message = |flags| build_query(1, flags, b"\x04test\0", rtype::SOA, class::IN);
+        let logged = dnstap::Message {
+            kind,
+            query: Some(message(code << 11)),
+            reply: Some(message(flag::QR | (code << 11))),
+            ..Default::default()
+        };
+        dnstap::Entry {
+            message: Some(logged),
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn dnstap_s_updates_and_notifies_are_skipped_and_counted_once() {
+        for kinds in [&[CLIENT_QUERY, CLIENT_RESPONSE][..], &[CLIENT_RESPONSE]] {
+            let mut traffic = Traffic::open(Path::new("/dev/null")).unwrap();
+            let mut skipped = 0;
+            for code in [opcode::UPDATE, opcode::NOTIFY, opcode::QUERY] {
+                for kind in kinds {
+                    skipped += usize::from(traffic.add_dnstap(entry(*kind, code)).is_err());
+                }
+            }
+            assert_eq!([skipped, traffic.waiting.len()], [2, 1]);
+        }
+    }
 }
