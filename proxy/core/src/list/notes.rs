@@ -14,6 +14,7 @@ pub(super) enum Note {
     PrefixWithValue,
     OddName,
     FaultyAddress,
+    JoinedAddress,
     ElementRule,
     SpacedException,
     OpenParenthesis,
@@ -52,6 +53,11 @@ impl Note {
                 "with a faulty address or a range of addresses",
                 "it is read as a name, and no address matches",
                 "write one address or prefix on each line, like 192.0.2.7 or 192.0.2.0/24",
+            ],
+            Self::JoinedAddress => [
+                "with no space between an address and a name",
+                "the two are read as one name, so the name itself is not listed",
+                "put a space after the address",
             ],
             Self::ElementRule => [
                 "like an Adblock rule for a part of a page",

@@ -332,6 +332,8 @@ fn doubtful_lines_that_a_release_accepted_load_with_a_warning() {
         ("10.0.0.1-10.0.0.9", "10.0.0.1", Absent, "faulty address"),
         ("10.0.0.256", "10.0.0.256", Listed, "faulty address"),
         ("010.000.000.001", "10.0.0.1", Absent, "faulty address"),
+        ("0.0.0.0ads.example", "ads.example", Absent, "no space"),
+        ("127.0.0.1ads.example", "ads.example", Absent, "no space"),
         ("a.example##.banner", "a.example", Listed, "[Adblock Plus]"),
         (r"a[0-9]+\.example$", "a1.example", Absent, "no host name"),
         ("a.example A junk", "a.example", Listed, "faulty RPZ rule"),
@@ -386,6 +388,7 @@ fn doubtful_lines_that_a_release_accepted_load_with_a_warning() {
         check(&list, &[(name, listing)]);
         check_warnings(&list, &[warning]);
     }
+    check_warnings(&parse("0.0.0.0.example\n127.0.0.10.example"), &[]);
     let list = parse("b(\na..b\na.example");
     check(&list, &[("a.example", Listed)]);
     check_warnings(&list, &["no host name", "line 2"]);

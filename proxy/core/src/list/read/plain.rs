@@ -96,6 +96,8 @@ impl Reader<'_> {
         if address_in(key).is_none() {
             if looks_like_address(key) {
                 self.note(Note::FaultyAddress);
+            } else if is_joined_to_sinkhole(key) {
+                self.note(Note::JoinedAddress);
             }
             return self.add(key, ZONE, entry);
         }
@@ -129,6 +131,14 @@ fn has_cname(words: &[&str]) -> bool {
 fn looks_like_address(word: &str) -> bool {
     let is_part = |byte: u8| byte.is_ascii_digit() || matches!(byte, b'.' | b'-');
     word.bytes().all(is_part) && word.contains('.') && word.bytes().any(|it| it.is_ascii_digit())
+}
+
+/// As `0.0.0.0ads.example` is. Names such as `127.0.0.10.example` are real.
+fn is_joined_to_sinkhole(word: &str) -> bool {
+    let rest = word.strip_prefix("0.0.0.0");
+    let rest = rest.or_else(|| word.strip_prefix("127.0.0.1"));
+    let label = rest.and_then(|rest| rest.split('.').next());
+    label.is_some_and(|label| label.contains(char::is_alphabetic))
 }
 
 /// Before any prefix length or zone.
