@@ -190,6 +190,7 @@ fn tail_filters_by_code_client_pool_backend_and_time() {
         ("--rcode SERVAIL", "like SERVFAIL"),
         ("--slower-than soon", "like 100ms"),
         ("--pool mian", "there is no pool"),
+        ("--backend 127.0.0.1:1", "no pool has the backend"),
     ] {
         assert_has(
             &proxy.cli(&format!("tail {filter}")).exits(2).stderr,

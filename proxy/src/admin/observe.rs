@@ -204,6 +204,13 @@ pub(super) async fn tail(
         let fix = suggest(name, snapshot.rules.pools.keys().map(|it| &**it).take(1000));
         return Err(ApiError::new(StatusCode::NOT_FOUND, error, fix));
     }
+    if let Some(address) = parameters.backend
+        && !(snapshot.backends.iter()).any(|it| it.backend.key.address == address)
+    {
+        let error = format!("no pool has the backend {address}");
+        let fix = "give the address and port of a backend, or filter by pool";
+        return Err(ApiError::new(StatusCode::NOT_FOUND, error, fix));
+    }
     let (observer, lines) = Tail::new(TailFilter {
         tenant: parameters.tenant,
         suffix: parameters.suffix,
