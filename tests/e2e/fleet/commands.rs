@@ -109,6 +109,8 @@ fn a_rollback_gives_nothing_back_unless_it_is_told_to() {
     assert_eq!(fleet.codes(GLOBEX), [NOERROR]);
     let unknown = format!("rollback {} --key publisher.key", "0".repeat(64));
     assert_has(&fleet.cli(&unknown).exits(2).stderr, &["not kept"]);
+    let short = fleet.cli("rollback 0123456789ab --key publisher.key");
+    assert_has(&short.exits(2).stderr, &["all 64", "fleet history"]);
 
     let history = fleet.cli("history --json").json();
     let changes = history["changes"].as_array().unwrap();

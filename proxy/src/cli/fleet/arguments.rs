@@ -37,6 +37,7 @@ Examples:
     /// Publish an earlier rule set, under a new version
     Rollback {
         /// One that `namegate fleet history` shows as kept
+        #[arg(value_parser = parse_digest)]
         digest: Digest,
         /// Go ahead even if it gives back access that was withdrawn since
         #[arg(long)]
@@ -85,6 +86,12 @@ pub struct PublishArguments {
     pub canary_seconds: u64,
     #[command(flatten)]
     pub change: ChangeArguments,
+}
+
+/// The table of `fleet status` shows only the start of each node's digest.
+fn parse_digest(text: &str) -> Result<Digest, &'static str> {
+    text.parse()
+        .map_err(|_| "give all 64 hex digits, which `namegate fleet history` shows")
 }
 
 fn parse_label(text: &str) -> Result<(String, String), &'static str> {
