@@ -191,6 +191,47 @@ fn a_doq_client_gains_nothing_by_an_address_that_its_handshake_did_not_prove() {
 }
 
 #[test]
+fn past_64_open_doq_handshakes_a_client_must_first_prove_its_address() {
+    /// The form and type bits of a Retry packet (RFC 9000 §17.2.5).
+    const RETRY: u8 = 0xb0;
+    let (_backend, proxy) = start(
+        "limits = { handshake_timeout_ms = 60000, idle_timeout_ms = 60000, \
+         connections_per_client = 200 }",
+    );
+    let listener = proxy.target(Transport::Doq, ACME).address;
+    let endpoint =
+        block_on(async { quinn::Endpoint::client("127.0.0.1:0".parse().unwrap()).unwrap() });
+    // They stay open, so that no later socket gets their ports and their late packets.
+    let mut sockets = Vec::new();
+    // Only a client's first packet is passed on, so its handshake never ends.
+    let first_retry = (0..70).position(|_| {
+        let [near, far] = [(); 2].map(|()| {
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket
+        });
+        let target = Target {
+            address: near.local_addr().unwrap(),
+            ..proxy.target(Transport::Doq, ACME)
+        };
+        let endpoint = endpoint.clone();
+        let connecting = async move { target.quic(&endpoint).await.is_ok() };
+        let client = block_on(async { tokio::spawn(connecting).abort_handle() });
+        let mut packet = [0; 2048];
+        let length = near.recv(&mut packet).unwrap();
+        client.abort();
+        far.send_to(&packet[..length], listener).unwrap();
+        far.recv(&mut packet).unwrap();
+        sockets.extend([near, far]);
+        packet[0] & RETRY == RETRY
+    });
+    // The proxy's checks of its own listener may have a handshake open too.
+    assert!(matches!(first_retry, Some(56..=64)), "{first_retry:?}");
+    let reply = proxy.client(Transport::Doq, GLOBEX).ask("a.test");
+    assert_eq!(reply.tenant(), GLOBEX);
+}
+
+#[test]
 fn encrypted_replies_are_padded_and_padding_never_travels_in_clear() {
     let (backend, proxy) = start("");
     for transport in TRANSPORTS {

@@ -112,6 +112,25 @@ fn many_queries_share_a_connection_and_outlast_the_servers_restart() {
 }
 
 #[test]
+fn requests_that_hang_and_fill_a_connection_cost_another_tenant_nothing() {
+    let backend = Backend::start("main");
+    let server = server_behind_proxy_header(&backend);
+    let patient = json!({ "identity": "proxy-exact", "timeout_ms": 20_000 });
+    let change = json!({ "pools": { "main": patient } });
+    server.apply(&patched(&two_tenants(&backend), change), "applied");
+    let keys = json!({ "max_connections": 2 });
+    let proxy = Proxy::start_with("workers = 1", &rules(&backend, &server, keys));
+    let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
+    for id in 0..20 {
+        stream.write(&Query::from("silent.test").id(id).frame());
+    }
+    eventually("the server takes no more on that connection", || {
+        backend.seen("silent.test").len() >= 4
+    });
+    assert_eq!(proxy.ask(GLOBEX, "a.test").tenant(), GLOBEX);
+}
+
+#[test]
 fn a_wrong_name_root_or_path_fails_and_the_log_says_why() {
     let backend = Backend::start("main");
     let server = server_behind_proxy_header(&backend);

@@ -302,6 +302,35 @@ fn transfers_wait_for_their_clients_within_the_tenants_limit() {
 }
 
 #[test]
+fn updates_that_wait_fill_only_their_own_tenants_limit() {
+    let backend = primary();
+    let change = json!({
+        "pools": { "main": { "timeout_ms": 20_000 } },
+        "tenants": {
+            "acme": { "limits": { "updates": 1 } },
+            "globex": { "allow": { "update": ["127.0.0.0/8"] } },
+        },
+    });
+    let proxy = Proxy::start_with(SETTINGS, &patched(&rules(&backend), change));
+    let mut waiting = Stream::connect(&proxy.target(Transport::Tcp, ACME));
+    waiting.write(&update("silent.test").frame());
+    eventually("it waits", || !backend.seen("silent.test").is_empty());
+
+    for message in [update("over.test"), notify("over.test")] {
+        assert_eq!(proxy.ask(ACME, message).why(), (SERVFAIL, Some(0)));
+    }
+    assert!(backend.seen("over.test").is_empty());
+    assert_eq!(proxy.ask(GLOBEX, update("a.test")).rcode(), NOERROR);
+    drop(begin_transfer(&proxy, "a.test"));
+
+    backend.close_connections();
+    assert_eq!(waiting.reply().unwrap().rcode(), SERVFAIL);
+    eventually("its place is free", || {
+        proxy.ask(ACME, update("a.test")).rcode() == NOERROR
+    });
+}
+
+#[test]
 fn a_withdrawal_ends_a_transfer_at_once() {
     let backend = primary();
     let granted = rules(&backend);
