@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use namegate_core::client::Client;
+use namegate_core::client::{Client, Transport};
 use namegate_core::engine::{
     CloseMode, ConnectParams, ConnectionId, Engine, Event, Io, WorkerIndex,
 };
@@ -176,6 +176,25 @@ impl<B: Backends> World<B> {
         index
     }
 
+    /// Has the first worker probe a pool. Gives the probe's place in [`World::queries`].
+    pub fn probe(&mut self, tenant: &str, pool: &str, bytes: Vec<u8>) -> usize {
+        let index = self.queries.len();
+        let worker = &mut self.workers[0];
+        worker.engine.probe(tenant, pool, &bytes, index, self.now);
+        worker.uncounted_queries += 1;
+        let nowhere = SocketAddr::from(([0, 0, 0, 0], 0));
+        self.queries.push(ClientQuery {
+            client: Client::new(Transport::Udp, nowhere, nowhere),
+            bytes,
+            worker: 0,
+            at: self.now,
+            generation: worker.install_times.len(),
+            ending: None,
+        });
+        self.take_output();
+        index
+    }
+
     /// The backend closes each connection that it has.
     pub fn disconnect(&mut self, backend: SocketAddr) {
         for worker in 0..self.workers.len() {
@@ -209,7 +228,7 @@ impl<B: Backends> World<B> {
             assert_eq!(compiled.backend.open_connections(), 0);
         }
         let counted = self.count(|stats| stats.queries.iter().flatten().map(|it| it.get()).sum());
-        let sent = self.queries.len() - self.workers[0].queries_before_start;
+        let sent = self.queries.len() - self.workers[0].uncounted_queries;
         assert_eq!(counted, sent as u64, "each query is counted once");
     }
 
@@ -227,7 +246,7 @@ impl<B: Backends> World<B> {
                 engine: Engine::new(Calls::default(), policies, index, stats.clone(), seed),
                 stats,
                 install_times: Vec::new(),
-                queries_before_start: self.queries.len(),
+                uncounted_queries: self.queries.len(),
                 open: BTreeMap::new(),
             });
         }
@@ -401,7 +420,8 @@ struct Worker {
     stats: Arc<Stats>,
     /// When it installed each snapshot.
     install_times: Vec<Time>,
-    queries_before_start: usize,
+    /// Probes, and the queries from before it started.
+    uncounted_queries: usize,
     open: BTreeMap<ConnectionId, OpenConnection>,
 }
 

@@ -77,6 +77,13 @@ fn reason(world: &World<Backend>, query: usize) -> Reason {
     ending.decision.as_ref().expect("it was observed").reason
 }
 
+/// Whether it has ended with NOERROR.
+fn is_answered(world: &World<Backend>, query: usize) -> bool {
+    let ending = world.queries()[query].ending.as_ref();
+    let reply = ending.and_then(|it| it.reply.as_ref());
+    reply.is_some_and(|it| get_u16(it, 2) & 0xf == 0)
+}
+
 fn many_tenants(count: u32, pools: Value, pool_of: impl Fn(u32) -> String) -> Value {
     let mut rules = json!({ "pools": pools });
     for number in 0..count {
@@ -254,4 +261,67 @@ fn when_a_worker_is_full_its_largest_holder_gives_way() {
     assert_eq!(ended.count(), 2);
     // The one that gave way was its holder's oldest.
     assert!(world.queries()[..2].iter().any(|it| it.ending.is_some()));
+}
+
+#[test]
+fn a_tenant_that_runs_out_of_retries_leaves_the_shared_connections_for_a_while() {
+    let random = &mut Rng::with_seed(1);
+    let pool = json!({ "backends": ["192.0.2.1"], "identity": "none", "timeout_ms": 2000 });
+    let rules = many_tenants(2, json!({ "main": pool }), |_| "main".into());
+    let mut world = start(&rules, 1, 1, random);
+    let hostile = Ipv4Addr::from_bits(QUIET.to_bits() + 1);
+    let share_a_connection = |world: &mut World<Backend>, random: &mut Rng| {
+        let [first, second] = [QUIET, hostile].map(|tenant| {
+            let query = send(world, tenant, "fine.test".into(), random);
+            world.wait(Duration::from_millis(20));
+            assert!(is_answered(world, query));
+            world.sends().last().unwrap().connection.index
+        });
+        first == second
+    };
+    assert!(share_a_connection(&mut world, random));
+    for count in 0..2000 {
+        let label = ["hang", "fine"][count % 2];
+        send(&mut world, hostile, format!("{label}{count}.test"), random);
+        world.wait(Duration::from_millis(1));
+    }
+    world.wait(Duration::from_secs(3));
+    assert!(!share_a_connection(&mut world, random));
+    world.wait(Duration::from_secs(11));
+    assert!(share_a_connection(&mut world, random));
+}
+
+#[test]
+fn a_probe_is_sent_and_retried_when_its_tenant_is_full_and_the_retries_are_spent() {
+    let random = &mut Rng::with_seed(1);
+    let pools = json!({ "main": { "backends": ["192.0.2.1"], "transport": "udp" } });
+    let mut rules = many_tenants(1, pools, |_| "main".into());
+    rules["tenants"]["t0"]["limits"] = json!({ "in_flight": 900 });
+    let mut world = start(&rules, 1, 1, random);
+    for count in 0..900 {
+        send(&mut world, QUIET, format!("hang{count}.test"), random);
+    }
+    world.wait(Duration::from_millis(1));
+    let refused = send(&mut world, QUIET, "fine.test".into(), random);
+    assert_eq!(reason(&world, refused), Reason::InFlightLimit);
+    let probe = world.probe("t0", "main", Query::from("lost.test").bytes());
+    world.wait(Duration::from_secs(30));
+    assert_eq!(world.backends.lost.len(), 1);
+    assert!(is_answered(&world, probe));
+}
+
+#[test]
+fn a_probe_gets_the_next_connection_however_many_tenants_wait() {
+    let random = &mut Rng::with_seed(1);
+    let pools = json!({ "main": { "backends": ["192.0.2.1"], "max_connections": 1 } });
+    let mut world = start(&many_tenants(31, pools, |_| "main".into()), 1, 5, random);
+    for number in 0..30 {
+        let to = Ipv4Addr::from_bits(QUIET.to_bits() + number);
+        send(&mut world, to, "fine.test".into(), random);
+    }
+    let probe = world.probe("t30", "main", Query::from("fine.test").bytes());
+    world.wait_for(probe, Duration::from_secs(30));
+    assert!(is_answered(&world, probe));
+    let ahead = (0..probe).filter(|query| is_answered(&world, *query));
+    assert!(ahead.count() <= 2);
 }
