@@ -3,7 +3,7 @@
 //! Unlike a counter, a block is never forgotten to make room. A full table refuses new ones, so a
 //! flood of other keys cannot free a client that is blocked.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -13,10 +13,16 @@ use crate::rules::{ConfigName, Mode};
 use crate::time::Time;
 
 const MAX_BLOCKS: usize = 16_384;
+/// A table can always hold this many. It borrows the room for more from [`MAX_LENT`].
+const OWN_BLOCKS: usize = 64;
+const MAX_LENT: usize = 1 << 18;
 const MAX_KEY_BYTES: usize = 128;
 const MAX_REASON_BYTES: usize = 64;
 /// The table is searched for blocks that have ended at most this often.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
+
+/// To all tables of the process.
+static LENT: AtomicUsize = AtomicUsize::new(0);
 
 /// The platform's and the tenant's own policies, enforced and shadow, each have a table. So none of
 /// them can fill another's.
@@ -46,6 +52,8 @@ struct Table {
     /// By policy, and then by key.
     blocks: HashMap<ConfigName, HashMap<Box<str>, Block>>,
     next_sweep: Time,
+    /// Its part of [`LENT`].
+    borrowed: usize,
 }
 
 #[derive(Clone)]
@@ -64,7 +72,7 @@ impl Blocks {
         let mut table = self.table.write();
         let table = table.get_or_insert_default();
         table.sweep(now);
-        let is_full = table.blocks.values().map(HashMap::len).sum::<usize>() >= MAX_BLOCKS;
+        let is_full = table.is_full();
         let blocks = table.blocks.entry(policy.clone()).or_default();
         match blocks.get(key) {
             Some(known) if known.ends >= ends => return true,
@@ -73,6 +81,7 @@ impl Blocks {
         }
         let reason = reason[..reason.floor_char_boundary(MAX_REASON_BYTES)].into();
         blocks.insert(key.into(), Block { ends, reason });
+        table.update_borrowed();
         self.last_end.fetch_max(ends.0, Relaxed);
         true
     }
@@ -125,11 +134,28 @@ impl Blocks {
         }
         if let Some(table) = self.table.write().as_mut() {
             table.blocks.retain(|policy, _| is_kept(policy));
+            table.update_borrowed();
         }
     }
 }
 
 impl Table {
+    fn len(&self) -> usize {
+        self.blocks.values().map(HashMap::len).sum()
+    }
+
+    fn is_full(&self) -> bool {
+        let len = self.len();
+        len >= MAX_BLOCKS || (len >= OWN_BLOCKS + self.borrowed && LENT.load(Relaxed) >= MAX_LENT)
+    }
+
+    fn update_borrowed(&mut self) {
+        let borrowed = self.len().saturating_sub(OWN_BLOCKS);
+        // Adding a difference that has wrapped subtracts.
+        LENT.fetch_add(borrowed.wrapping_sub(self.borrowed), Relaxed);
+        self.borrowed = borrowed;
+    }
+
     fn sweep(&mut self, now: Time) {
         if now < self.next_sweep {
             return;
@@ -137,8 +163,16 @@ impl Table {
         self.next_sweep = now + SWEEP_EVERY;
         self.blocks.retain(|_, blocks| {
             blocks.retain(|_, block| block.ends > now);
+            blocks.shrink_to(2 * blocks.len());
             !blocks.is_empty()
         });
+        self.update_borrowed();
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        LENT.fetch_sub(self.borrowed, Relaxed);
     }
 }
 
@@ -167,5 +201,18 @@ mod tests {
         assert!(blocks.table.read().is_none(), "its memory is given back");
         assert!(blocks.add(&policy, "first", "again", at(200), at(101)));
         assert_eq!(blocks.reason("limit", "first", at(102)).unwrap(), "again");
+
+        // In this test, since two that ran at once would share what is lent.
+        let fill = |blocks: &Blocks| {
+            (0..MAX_BLOCKS)
+                .take_while(|key| blocks.add(&policy, &key.to_string(), "", at(10), at(1)))
+                .count()
+        };
+        let tenants = [(); 20].map(|()| Blocks::default());
+        let held = tenants.each_ref().map(fill);
+        assert_eq!(held[19], OWN_BLOCKS, "the last still has its own room");
+        assert_eq!(held.iter().sum::<usize>(), MAX_LENT + 20 * OWN_BLOCKS);
+        assert_eq!(tenants[0].reason("limit", "0", at(10)), None);
+        assert_eq!(fill(&tenants[19]), MAX_BLOCKS, "what has ended is lent again");
     }
 }
