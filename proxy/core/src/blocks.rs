@@ -213,6 +213,10 @@ mod tests {
         assert_eq!(held[19], OWN_BLOCKS, "the last still has its own room");
         assert_eq!(held.iter().sum::<usize>(), MAX_LENT + 20 * OWN_BLOCKS);
         assert_eq!(tenants[0].reason("limit", "0", at(10)), None);
-        assert_eq!(fill(&tenants[19]), MAX_BLOCKS, "what has ended is lent again");
+        assert_eq!(
+            fill(&tenants[19]),
+            MAX_BLOCKS,
+            "what has ended is lent again"
+        );
     }
 }
