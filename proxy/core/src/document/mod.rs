@@ -12,5 +12,6 @@ mod tree;
 pub use budget::MAX_VALUES;
 pub use number::{Bounded, Number, schema_ranges};
 pub use reader::{Fields, Reader};
+pub(crate) use table::read_by_parsing;
 pub use table::{BaseDirectory, FromNode, Key, optional, or_default, required};
 pub use tree::{Document, MAX_NESTING, Node, Value, decode};

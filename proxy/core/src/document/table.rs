@@ -162,17 +162,23 @@ impl<C, T: Keyword + FromStr<Err = ParseError>> FromNode<C> for T {
     }
 }
 
-impl<C> FromNode<C> for Name {
-    fn from_node<'d>(reader: &mut Reader<'d, C>, node: &'d Node<'d>) -> Option<Self> {
-        reader.parsed(node)
-    }
+/// Reads a type from a string, by its `FromStr`.
+macro_rules! read_by_parsing {
+    ($name:ty) => {
+        impl<C> $crate::document::FromNode<C> for $name {
+            fn from_node<'d>(
+                reader: &mut $crate::document::Reader<'d, C>,
+                node: &'d $crate::document::Node<'d>,
+            ) -> Option<Self> {
+                reader.parsed(node)
+            }
+        }
+    };
 }
+pub(crate) use read_by_parsing;
 
-impl<C> FromNode<C> for Prefix {
-    fn from_node<'d>(reader: &mut Reader<'d, C>, node: &'d Node<'d>) -> Option<Self> {
-        reader.parsed(node)
-    }
-}
+read_by_parsing!(Name);
+read_by_parsing!(Prefix);
 
 impl<C> FromNode<C> for SocketAddr {
     fn from_node<'d>(reader: &mut Reader<'d, C>, node: &'d Node<'d>) -> Option<Self> {

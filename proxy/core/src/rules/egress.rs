@@ -7,9 +7,8 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::read::RulesContext;
 use crate::diagnostic::ParseError;
-use crate::document::{FromNode, Node, Reader};
+use crate::document::read_by_parsing;
 
 /// Linux's limit.
 const MAX_INTERFACE_BYTES: usize = 15;
@@ -75,14 +74,7 @@ impl fmt::Display for SourceAddress {
 
 crate::as_text!(SourceAddress, "An address of this host, with no port.");
 
-impl FromNode<RulesContext<'_>> for SourceAddress {
-    fn from_node<'d>(
-        reader: &mut Reader<'d, RulesContext<'_>>,
-        node: &'d Node<'d>,
-    ) -> Option<Self> {
-        reader.parsed(node)
-    }
-}
+read_by_parsing!(SourceAddress);
 
 /// It is safe to print, and to use in a metric's label.
 #[derive(Clone, Eq, Hash, PartialEq)]
@@ -115,14 +107,7 @@ impl fmt::Display for InterfaceName {
 
 crate::as_text!(InterfaceName, "The name of a network interface.");
 
-impl FromNode<RulesContext<'_>> for InterfaceName {
-    fn from_node<'d>(
-        reader: &mut Reader<'d, RulesContext<'_>>,
-        node: &'d Node<'d>,
-    ) -> Option<Self> {
-        reader.parsed(node)
-    }
-}
+read_by_parsing!(InterfaceName);
 
 #[cfg(test)]
 mod tests {

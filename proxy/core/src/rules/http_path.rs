@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::read::RulesContext;
 use crate::diagnostic::ParseError;
-use crate::document::{FromNode, Node, Reader};
+use crate::document::read_by_parsing;
 
 const MAX_BYTES: usize = 256;
 
@@ -41,14 +40,7 @@ impl fmt::Display for HttpPath {
 
 crate::as_text!(HttpPath, "The path of a URL, such as /dns-query.");
 
-impl FromNode<RulesContext<'_>> for HttpPath {
-    fn from_node<'d>(
-        reader: &mut Reader<'d, RulesContext<'_>>,
-        node: &'d Node<'d>,
-    ) -> Option<Self> {
-        reader.parsed(node)
-    }
-}
+read_by_parsing!(HttpPath);
 
 #[cfg(test)]
 mod tests {
