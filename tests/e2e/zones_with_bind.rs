@@ -193,6 +193,9 @@ fn a_secondary_gets_100_000_records_by_axfr_and_as_many_by_ixfr() {
 #[test]
 fn withdrawing_allow_cuts_off_a_transfer_from_bind() {
     let site = Site::start(RECORDS);
+    // Left to grow, a reader's kernel buffer may take the whole zone before the withdrawal.
+    site.network
+        .run("echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem");
     let axfr = |n: u8| {
         format!("dig -k tools.key -b 127.0.7.{n} +time=60 +tries=1 @127.0.1.{n} internal AXFR")
     };
