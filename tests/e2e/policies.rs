@@ -165,10 +165,13 @@ fn a_shadow_is_counted_and_sampled_but_not_obeyed() {
 fn counters_hold_across_workers_and_nothing_passes_between_tenants() {
     let backend = Backend::start("main");
     let own = json!({ "policies": [misbehaving("own")] });
-    let proxy = Proxy::start(&patched(
-        &two_tenants(&backend),
-        json!({ "tenants": { "acme": own, "globex": own } }),
-    ));
+    let proxy = Proxy::start_with(
+        AMPLE_BUDGET,
+        &patched(
+            &two_tenants(&backend),
+            json!({ "tenants": { "acme": own, "globex": own } }),
+        ),
+    );
     for count in 1..=20 {
         assert_eq!(proxy.ask(ACME, "counter.test").text(), count.to_string());
     }

@@ -128,7 +128,10 @@ fn a_hook_may_give_back_whatever_it_was_shown() {
         "rewrite",
         json!({ "rules": [{ "from": "old", "to": "test" }] }),
     );
-    let proxy = Proxy::start(&with_policies(&backend, json!([capped, rename])));
+    let proxy = Proxy::start_with(
+        AMPLE_BUDGET,
+        &with_policies(&backend, json!([capped, rename])),
+    );
     for name in [
         "apl.test",
         "null.old",
@@ -302,7 +305,7 @@ fn a_policy_that_uses_the_regex_crate_serves() {
         r"(?i)track(er|ing)s?[-.]",
     ];
     let policy = json!({ "name": "own", "module": module, "settings": { "patterns": patterns } });
-    let proxy = Proxy::start(&with_policies(&backend, json!([policy])));
+    let proxy = Proxy::start_with(AMPLE_BUDGET, &with_policies(&backend, json!([policy])));
     for number in 0..200_u64 {
         let label = format!("{:x}", number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let names = [

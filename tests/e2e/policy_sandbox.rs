@@ -182,7 +182,8 @@ fn each_misuse_of_wasi_costs_the_one_query() {
     let body = cases.collect::<String>() + &case(999, &print);
 
     let backend = Backend::start("main");
-    let proxy = Proxy::prepare("workers = 1", &with_own_policy(&backend));
+    let settings = format!("workers = 1\n{AMPLE_BUDGET}");
+    let proxy = Proxy::prepare(&settings, &with_own_policy(&backend));
     proxy.write("policy.wasm", component(WASI_IMPORTS, "", &body));
     let proxy = proxy.started();
     let neighbour = Load::start([proxy.target(Transport::Udp, GLOBEX)], "a.test");
@@ -304,7 +305,8 @@ fn the_settings_raise_each_limit_and_a_rule_set_cannot() {
     let rules = with_own_policy(&backend);
     let plain = Proxy::start_with("workers = 1", &two_tenants(&backend));
     let raised = Proxy::start_with(
-        "limits.policy = { module_mb = 5, memory_mb = 32, fuel = 1_000_000, start_fuel = 50_000_000 }",
+        "limits.policy = { module_mb = 5, memory_mb = 32, fuel = 1_000_000, \
+         start_fuel = 50_000_000, fuel_per_second = 4_000_000_000 }",
         &two_tenants(&backend),
     );
     for (more, why) in [

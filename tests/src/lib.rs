@@ -35,6 +35,10 @@ MCowBQYDK2VwAyEAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=
 -----END PUBLIC KEY-----
 ";
 
+/// A setting for tests that are not about the tenant's budget. Slow calls are charged by CPU time,
+/// and at the default rate 5 ms of them stop a policy.
+pub const AMPLE_BUDGET: &str = "limits.policy.fuel_per_second = 4_000_000_000";
+
 /// Only a test that is about to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
