@@ -397,7 +397,7 @@ fn what_a_pool_cannot_send_from_is_named() {
         eventually("readiness says why", || {
             site.proxy.get("/readyz").to_string().contains(message)
         });
-        assert_has(&site.proxy.log(), &[message]);
+        eventually("the log says why", || site.proxy.log().contains(message));
     }
 
     site.host.run(

@@ -207,7 +207,7 @@ fn workloads_resolve_three_classes_of_name_and_only_as_their_own_tenant() {
 
     let [acme, globex] = [1, 2].map(|n| {
         let files = format!(
-            "echo 'nameserver fd53::{n}\noptions timeout:1 attempts:1' >resolv{n}
+            "echo 'nameserver fd53::{n}\noptions timeout:3 attempts:1' >resolv{n}
              echo 'hosts: dns' >nsswitch"
         );
         let workload = node.child(&format!(

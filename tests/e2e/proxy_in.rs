@@ -1,5 +1,7 @@
 //! PROXY v2 from a load balancer in front.
 
+use std::time::Duration;
+
 use namegate::client::Target;
 use namegate_core::wire::proxy::{FIXED_SIZE, header, local_header};
 use namegate_core::wire::set_u16;
@@ -37,15 +39,30 @@ fn with_tlvs(header: &[u8], tlvs: &[u8]) -> Vec<u8> {
 }
 
 fn ask(proxy: &Proxy, transport: Transport, from: &str, header: &[u8]) -> Option<String> {
+    ask_within(proxy, transport, from, header, PATIENCE)
+}
+
+/// For a query that should get no reply. Over UDP, only silence shows that.
+fn ask_in_vain(proxy: &Proxy, transport: Transport, from: &str, header: &[u8]) -> Option<String> {
+    let wait = if transport == Transport::Udp {
+        Duration::from_millis(300)
+    } else {
+        PATIENCE
+    };
+    ask_within(proxy, transport, from, header, wait)
+}
+
+fn ask_within(
+    proxy: &Proxy,
+    transport: Transport,
+    from: &str,
+    header: &[u8],
+    wait: Duration,
+) -> Option<String> {
     let target = Target {
         source: from.parse().ok(),
         header: header.into(),
         ..proxy.target(transport, ACME)
-    };
-    let wait = if transport == Transport::Udp {
-        std::time::Duration::from_millis(300)
-    } else {
-        PATIENCE
     };
     Some(
         Client::try_connect(&target)?
@@ -93,9 +110,10 @@ fn a_trusted_header_picks_tenant_and_client_and_no_other_does() {
             changed(13, 0x13),
             changed(13, 0),
         ] {
-            assert_eq!(trusted(&bad), None, "{bad:?} over {transport}");
+            let got = ask_in_vain(&proxy, transport, "127.0.5.1", &bad);
+            assert_eq!(got, None, "{bad:?} over {transport}");
         }
-        assert_eq!(ask(&proxy, transport, "127.0.6.1", &good), None);
+        assert_eq!(ask_in_vain(&proxy, transport, "127.0.6.1", &good), None);
         assert_eq!(
             ask(&proxy, transport, "127.0.6.1", &local_header()).unwrap(),
             "REFUSED"
@@ -189,7 +207,10 @@ fn a_header_is_checked_as_the_specification_says() {
     let mut wrong = Vec::new();
     for transport in [Transport::Udp, Transport::Tcp] {
         for (what, header, expected) in &table {
-            let got = ask(&proxy, transport, "127.0.5.1", header);
+            let got = match expected {
+                Some(_) => ask(&proxy, transport, "127.0.5.1", header),
+                None => ask_in_vain(&proxy, transport, "127.0.5.1", header),
+            };
             if got.as_deref() != *expected {
                 wrong.push(format!("{what} over {transport}: {got:?}"));
             }

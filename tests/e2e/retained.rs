@@ -244,7 +244,8 @@ fn two_hundred_kills_during_applies_never_lose_what_was_acknowledged() {
     let mut random = fastrand::Rng::with_seed(9);
     let sent = AtomicU64::new(1);
     let acknowledged = AtomicU64::new(1);
-    for _ in 0..200 {
+    for round in 0..200 {
+        let before = acknowledged.load(SeqCst);
         let id = rustix::process::Pid::from_raw(proxy.process().id() as i32).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -265,6 +266,12 @@ fn two_hundred_kills_during_applies_never_lose_what_was_acknowledged() {
                     acknowledged.store(version, SeqCst);
                 }
             });
+            // On a slow disk, every kill would otherwise come before the first acknowledgement.
+            if round % 8 == 7 {
+                eventually("an apply is acknowledged", || {
+                    acknowledged.load(SeqCst) > before
+                });
+            }
             std::thread::sleep(std::time::Duration::from_micros(random.u64(..40_000)));
             rustix::process::kill_process(id, Signal::KILL).unwrap();
         });

@@ -55,10 +55,22 @@ fn pipelined_queries_are_answered_when_ready_even_with_one_id_and_a_half_close()
 
 #[test]
 fn at_the_stream_cap_reading_pauses_and_nothing_is_lost() {
-    let (backend, _proxy, mut stream) = start("limits = { streams = 4 }");
+    let backend = Backend::start("main");
+    let patient = json!({ "pools": { "main": { "timeout_ms": 60_000 } } });
+    let rules = patched(&two_tenants(&backend), patient);
+    let proxy = Proxy::start_with("limits = { streams = 4 }", &rules);
+    let mut stream = Stream::connect(&proxy.target(Transport::Tcp, ACME));
+    // The first four must still wait when they are counted, even on a stalled machine.
+    let name = |id: u16| {
+        if id < 4 {
+            "slow-2000.test"
+        } else {
+            "slow-200.test"
+        }
+    };
     stream.write(
         &(0..12)
-            .flat_map(|id| Query::from("slow-200.test").id(id).frame())
+            .flat_map(|id| Query::from(name(id)).id(id).frame())
             .collect::<Vec<_>>(),
     );
     eventually("four are sent", || backend.seen("test").len() >= 4);
@@ -73,8 +85,9 @@ fn at_the_stream_cap_reading_pauses_and_nothing_is_lost() {
 
 #[test]
 fn only_a_whole_message_keeps_a_connection_open() {
-    let (_backend, _proxy, mut stream) = start("limits = { idle_timeout_ms = 500 }");
-    for _ in 0..8 {
+    let (_backend, _proxy, mut stream) = start("limits = { idle_timeout_ms = 2000 }");
+    // Together the pauses outlast the timeout, and each leaves room for a stall.
+    for _ in 0..30 {
         pause(100);
         assert!(
             stream
@@ -125,7 +138,10 @@ fn connections_are_capped_by_client_and_by_tenant() {
         open("127.0.9.1", GLOBEX),
     ];
     assert_eq!(held.each_ref().map(Vec::len), [8, 4, 8]);
-    assert_eq!(proxy.metric("clients_shed_total", "limit"), 10);
+    // A connection is closed before it is counted.
+    let shed = || proxy.metric("clients_shed_total", "limit");
+    eventually("the others are counted", || shed() >= 10);
+    assert_eq!(shed(), 10);
 }
 
 #[test]

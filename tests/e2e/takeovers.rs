@@ -239,7 +239,10 @@ fn a_process_on_standby_serves_again_when_its_successor_dies_and_never_its_old_r
         status = reply.map_or(Value::Null, |(_, body)| body);
         status["pid"] == first.id()
     });
-    assert_eq!(status["serving"], true);
+    // The admin socket waits only half a second for the first probes.
+    eventually("its listeners pass their probes", || {
+        proxy.get("/v1/status")["serving"] == true
+    });
     assert_eq!(status["tenants"], 1);
 
     proxy.launch(&mut takeover());

@@ -87,11 +87,11 @@ fn every_transport_gives_the_same_tenant_acl_gate_limit_and_policy() {
             .filter(|_| limited.ask("a.test").why() == (REFUSED, Some(0)))
             .count();
         assert!(refused > 0, "{transport}");
-        assert_eq!(
-            proxy.metric("queries_total", &transport.to_string()),
-            table.len() as u64 + 13,
-            "each is counted once"
-        );
+        // No reply shows that the dropped query's worker has got to it.
+        let counted = || proxy.metric("queries_total", &transport.to_string());
+        let asked = table.len() as u64 + 13;
+        eventually("each is counted", || counted() >= asked);
+        assert_eq!(counted(), asked, "each is counted once");
     }
 }
 
