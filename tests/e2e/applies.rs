@@ -1,5 +1,8 @@
 //! The outcome table, gates and readiness.
 
+use std::time::Instant;
+
+use namegate_core::readiness::GRACE;
 use namegate_tests::*;
 
 fn start() -> (Backend, Proxy, Value) {
@@ -579,7 +582,10 @@ fn a_backend_that_refuses_everything_is_alive_but_never_verified() {
             &proxy.get("/readyz").to_string(),
             &["\"ok\":false", "got REFUSED"],
         );
-        assert!(proxy.is_ok("/servingz") && proxy.metric("backend_up", "") == 1);
+        // Listeners and backends have probes of their own.
+        eventually("it serves, and the backend is up", || {
+            proxy.is_ok("/servingz") && proxy.metric("backend_up", "") == 1
+        });
         assert!(!proxy.log().contains("\"ready\":true"));
         proxy.restart();
     }
@@ -609,17 +615,26 @@ fn a_thousand_swaps_lose_and_mix_nothing() {
             .flat_map(|it| [ACME, GLOBEX].map(|to| proxy.target(*it, to))),
         "a.test",
     );
-    let ready = proxy.get("/readyz");
+    let mut ready = proxy.get("/readyz");
+    let mut lapses = 0;
     let descriptors = proxy.process().descriptors();
     for rules in [even.to_string(), odd.to_string()]
         .iter()
         .cycle()
         .take(1000)
     {
+        let started = Instant::now();
         assert_eq!(
             proxy.http("PUT", "/v1/rules", rules).1["outcome"],
             "applied"
         );
+        // A stall that outlasts the new pools' grace rightly makes it unready for a moment.
+        if started.elapsed() >= GRACE && proxy.get("/readyz") != ready {
+            lapses += 1;
+            assert!(lapses <= 3, "new pools keep missing their grace");
+            eventually("it is ready again", || proxy.is_ok("/readyz"));
+            ready = proxy.get("/readyz");
+        }
     }
     assert_eq!(
         load.results(),

@@ -48,6 +48,9 @@ fn the_header_is_as_the_specification_lays_it_out() {
     );
 
     let local = [signature, &[0x20, 0, 0, 0][..]].concat();
+    eventually("the backend is probed", || {
+        backend.seen("").iter().any(|seen| seen.header == local)
+    });
     let probes: Vec<Seen> = backend
         .seen("")
         .into_iter()
@@ -298,7 +301,7 @@ fn tls_backends_are_verified() {
 fn a_backends_name_is_followed_as_it_changes() {
     let resolver = Backend::start("resolver");
     let port = free_port();
-    let _backends = [("first", 1), ("second", 2)]
+    let backends = [("first", 1), ("second", 2)]
         .map(|(name, last)| Backend::start_at(name, ([127, 0, 3, last], port).into()));
     let point_at = |last: u8| {
         resolver.behave(move |seen| {
@@ -319,10 +322,14 @@ fn a_backends_name_is_followed_as_it_changes() {
         &rules,
     );
 
-    let load = Load::start([proxy.target(Transport::Udp, ACME)], "a.test");
+    let load = Load::start([proxy.target(Transport::Udp, ACME)], "load.test");
     point_at(2);
     eventually("it moves", || {
         proxy.ask(ACME, "a.test").backend() == "second"
+    });
+    // The load may be on a worker that has yet to hear of it.
+    eventually("the load moves", || {
+        !backends[1].seen("load.test").is_empty()
     });
     assert_eq!(
         load.results(),

@@ -12,6 +12,8 @@ fn start_under(limit: &str, settings: &str, rules: &Value) -> Proxy {
     let mut proxy = Proxy::prepare(settings, rules);
     let script = format!("ulimit {limit}; exec \"$0\" run");
     proxy.launch(Command::new("sh").args(["-ec", &script]).arg(binary()));
+    // Another thread writes the log, and this line comes after the budget's.
+    eventually("the start is logged", || proxy.log().contains("listening"));
     proxy
 }
 
@@ -99,6 +101,9 @@ fn unsent_replies_are_bounded_on_every_transport_and_cost_only_their_own_tenant(
 fn when_connections_run_out_the_tenant_with_most_gives_way() {
     let backend = Backend::start("main");
     let proxy = Proxy::start_with("limits = { connections = 24 }", &two_tenants(&backend));
+    eventually("its own checks have their connections", || {
+        proxy.is_ok("/servingz")
+    });
     let connect = |address| {
         let mut client = Client::try_connect(&proxy.target(Transport::Tcp, address))?;
         client

@@ -84,6 +84,7 @@ fn explain_shows_the_same_way_live_and_from_a_file() {
         "tenants": { "acme": { "pools": ["db"], "policies": [steer] } },
     });
     let proxy = Proxy::start(&patched(&two_tenants(&backend), change));
+    eventually("its pools are verified", || proxy.is_ok("/readyz"));
     let explain = |rest: &str| {
         proxy
             .cli(&format!(

@@ -84,8 +84,9 @@ fn backends_come_and_go_by_apply_without_losing_a_query() {
 fn a_pool_that_is_down_says_why_and_never_falls_through() {
     let public = Backend::start("public");
     let private = Backend::start("private");
+    // A backend that is down gets only a quarter of the timeout.
     let patch = json!({
-        "pools": { "private": { "backends": [private.address], "timeout_ms": 300 } },
+        "pools": { "private": { "backends": [private.address], "timeout_ms": 4000 } },
         "tenants": { "acme": { "routes": { "internal": "private" } } },
     });
     let proxy = Proxy::start(&patched(&two_tenants(&public), patch));
@@ -105,6 +106,7 @@ fn a_pool_that_is_down_says_why_and_never_falls_through() {
     eventually("it is marked down", || {
         proxy.metric("backends_down", "") == 1
     });
+    eventually("the pool's own probes fail", || !proxy.is_ok("/readyz"));
     assert_eq!(
         (
             proxy.is_ok("/readyz"),

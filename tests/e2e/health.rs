@@ -290,6 +290,9 @@ fn a_backend_that_is_set_aside_is_named_until_it_returns() {
         rules["pools"][format!("a{n}")] = json!({ "backends": [good.address] });
     }
     let proxy = Proxy::start(&rules);
+    eventually("it is verified", || {
+        main_pool(&proxy)["state"] == "verified"
+    });
     let ask_and_look = || {
         assert_eq!(proxy.ask(ACME, "a.test").rcode(), NOERROR);
         main_pool(&proxy)

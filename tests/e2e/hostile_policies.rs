@@ -2,14 +2,21 @@
 
 use namegate_tests::*;
 
+/// Slow calls are charged by CPU time, so on a busy machine a few would spend the usual budget.
+const AMPLE_BUDGET: &str = "limits.policy.fuel_per_second = 4000000000";
+
 fn start(policy: Value) -> (Backend, Proxy, Value) {
+    start_with("", policy)
+}
+
+fn start_with(settings: &str, policy: Value) -> (Backend, Proxy, Value) {
     let backend = Backend::start("main");
     let change = json!({
         "pools": { "theirs": { "backends": [backend.address] } },
         "tenants": { "acme": { "policies": [patched(&misbehaving("own"), policy)] }, "globex": { "pools": ["theirs"], "policies": [misbehaving("own")] } },
     });
     let rules = patched(&two_tenants(&backend), change);
-    let proxy = Proxy::start_with("workers = 1", &rules);
+    let proxy = Proxy::start_with(&format!("workers = 1\n{settings}"), &rules);
     (backend, proxy, rules)
 }
 
@@ -21,7 +28,7 @@ const UNHARMED: [&str; 1] = ["127.0.1.2: main 127.0.1.2 127.0.1.2"];
 
 #[test]
 fn each_fault_costs_the_one_query() {
-    let (_backend, proxy, _) = start(json!({}));
+    let (_backend, proxy, _) = start_with(AMPLE_BUDGET, json!({}));
     let neighbour = neighbour(&proxy);
     for (name, kind) in [
         ("loop", "fuel"),
@@ -50,6 +57,9 @@ fn each_fault_costs_the_one_query() {
         });
     }
     assert_eq!(neighbour.results(), UNHARMED);
+    eventually("the panic is logged", || {
+        proxy.log().contains("asked to, for panic.test")
+    });
     assert_has(
         &proxy.log(),
         &[
@@ -99,7 +109,7 @@ fn one_that_keeps_failing_or_burning_is_held_back_for_its_tenant_alone() {
 
 #[test]
 fn logs_and_metrics_are_capped_and_stay_text() {
-    let (_backend, proxy, _) = start(json!({}));
+    let (_backend, proxy, _) = start_with(AMPLE_BUDGET, json!({}));
     let started = std::time::Instant::now();
     for _ in 0..200 {
         drop(proxy.ask(ACME, "log.test"));
@@ -158,6 +168,7 @@ fn one_that_hangs_while_starting_is_refused_or_fails_alone() {
 #[test]
 fn a_module_that_is_too_large_or_slow_to_compile_holds_up_no_query_and_no_withdrawal() {
     let (_backend, proxy, rules) = start(json!({}));
+    eventually("it is ready", || proxy.is_ok("/readyz"));
     let neighbour = neighbour(&proxy);
     let with_module = |file| {
         patched(

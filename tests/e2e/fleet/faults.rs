@@ -171,6 +171,11 @@ fn the_brokers_store_is_wiped() {
 
     fleet.nodes[0].restart();
     fleet.add_node(&fleet.table(""));
+    // A first report that is lost with the broker is retried later than a publisher waits.
+    eventually("both have reported", || {
+        let has_reported = |node: &Proxy| node.metric("fleet_connected", "") == 1;
+        fleet.nodes.iter().all(has_reported)
+    });
     let load = fleet.load(&[0]);
     fleet.servers[0].wipe();
     fleet.cli("init --key publisher.key").ok();

@@ -117,10 +117,11 @@ fn a_damaged_chunk_changes_nothing_but_withdrawals_still_gate() {
         .replace(ACME, NOBODY);
     bucket.put(&chunk, altered.as_bytes());
     fleet.nodes[0].restart();
-    assert_eq!(
-        states(&wait_for_error(&fleet, "has been altered")),
-        ["rejected"]
-    );
+    // Until its first probes are done, a node reports the error and is still behind.
+    fleet.wait_until("it rejects the altered chunk", |it| {
+        let errors = it["nodes"][0]["errors"].to_string();
+        errors.contains("has been altered") && states(it) == ["rejected"]
+    });
     bucket.put(&chunk, &vec![0; 900_000]);
     wait_for_error(&fleet, "over 256 KiB");
     fleet.assert_nodes_serve(&good);
