@@ -2,9 +2,6 @@
 
 use namegate_tests::*;
 
-/// Slow calls are charged by CPU time, so on a busy machine a few would spend the usual budget.
-const AMPLE_BUDGET: &str = "limits.policy.fuel_per_second = 4000000000";
-
 fn start(policy: Value) -> (Backend, Proxy, Value) {
     start_with("", policy)
 }
