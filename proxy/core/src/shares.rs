@@ -47,6 +47,12 @@ impl<K: Holder> Holdings<K> {
         Some((*holder, *amount))
     }
 
+    /// Whether nobody holds more.
+    pub fn is_largest(&self, holder: K) -> bool {
+        self.largest()
+            .is_some_and(|(_, most)| self.of(holder) == most)
+    }
+
     /// The holder that must give one unit up for `asker`. It is left with no less than `asker`
     /// then has, so the two never take turns at taking it back.
     pub fn gives_way_to(&self, asker: K) -> Option<K> {

@@ -251,11 +251,9 @@ impl Runner {
                 Box::new(move |n| template.bytes(n))
             }
         };
-        let client = Client::new(
-            arguments.value("over")?.unwrap_or(Transport::Udp),
-            messages::address(&arguments.text("from").unwrap_or("10.1.0.1:4000".into()))?,
-            messages::address(&arguments.text("to").unwrap_or("10.53.0.1".into()))?,
-        );
+        let transport = arguments.value("over")?.unwrap_or(Transport::Udp);
+        let from = messages::address(&arguments.text("from").unwrap_or("10.1.0.1:4000".into()))?;
+        let to = arguments.text("to").unwrap_or("10.53.0.1".into());
         let worker: Option<usize> = arguments.value("worker")?;
         if worker.is_some_and(|worker| worker >= self.world.workers()) {
             return Err("there is no such worker; they count from 0".into());
@@ -272,6 +270,8 @@ impl Runner {
                 self.world.wait(span);
             }
             let worker = worker.unwrap_or(self.labels.len() % self.world.workers());
+            let to = messages::address(&to.replace("{n}", &n.to_string()))?;
+            let client = Client::new(transport, from, to);
             let query = self.world.send(worker, client, message(n));
             self.labels.push(label.clone());
             sent.push(query);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::WorkerIndex;
 use crate::engine::io::ConnectionId;
 use crate::ids::{BackendSerial, TenantSerial};
+use crate::limits::Bucket;
 use crate::shares::Holdings;
 use crate::snapshot::{Backend, CompiledBackend, Liveness};
 use crate::stats::BackendStats;
@@ -20,6 +21,10 @@ const SILENCE: Duration = Duration::from_secs(2);
 pub(super) const TIME_SLICE: Duration = Duration::from_millis(50);
 /// How long a worker opens no connection, after giving one up to another worker.
 const YIELD_FOR: Duration = Duration::from_millis(12);
+/// A backend that stalls holds up every connection at once, and another for each would add to its
+/// load. So those that are opened only for speed come at this rate.
+const EXTRA_PER_SECOND: u64 = 500;
+const EXTRA_BURST: u64 = 64;
 
 /// What a backend did not reply to. Some ignore only the name that a probe asks.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -42,6 +47,7 @@ pub(in crate::engine) struct BackendState {
     yields_until: Time,
     /// With fewer connections than workers: since when this one has had one, or one after another.
     holding_since: Option<Time>,
+    extra_connections: Bucket,
     outstanding: u32,
     replied_at: Time,
     /// Zero from a reply until the next failure.
@@ -62,6 +68,7 @@ impl BackendState {
             holdings: Holdings::default(),
             yields_until: Time::default(),
             holding_since: None,
+            extra_connections: Bucket::default(),
             outstanding: 0,
             replied_at: Time::default(),
             failed_until: Time::default(),
@@ -199,6 +206,17 @@ impl BackendState {
             self.backend.ask_for_connection();
         }
         is_claimed
+    }
+
+    /// Whether `tenant` may open a connection that only shortens a queue. The largest holder leaves
+    /// half of the burst to the others.
+    pub(super) fn allow_extra(&mut self, tenant: Option<TenantSerial>, now: Time) -> bool {
+        let burst = if self.holdings.is_largest(tenant) {
+            EXTRA_BURST / 2
+        } else {
+            EXTRA_BURST
+        };
+        self.extra_connections.take(now, EXTRA_PER_SECOND, burst)
     }
 
     pub(super) fn add_connection(&mut self, id: ConnectionId, tenant: Option<TenantSerial>) {

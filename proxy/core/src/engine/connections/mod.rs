@@ -422,8 +422,9 @@ impl ConnectionPool {
         }
         let least_busy = self.least_busy(group, isolation)?;
         // Making room closes only an idle connection, and `least_busy` is blocked, so not idle.
-        let may_grow =
-            self.wait_queues[backend].is_empty() && self.without_reply(group) < MAX_WITHOUT_REPLY;
+        let may_grow = self.wait_queues[backend].is_empty()
+            && self.without_reply(group) < MAX_WITHOUT_REPLY
+            && self.backends[backend].allow_extra(self.groups[group].key.tenant(), now);
         if may_grow && self.claim_spare(backend, io, now) {
             return Some(self.open(group, io, now));
         }

@@ -342,8 +342,7 @@ impl ConnectionPool {
     /// Whether no tenant has more connections to its backend than this one's.
     pub(super) fn is_of_largest_holder(&self, connection: &Connection) -> bool {
         let holdings = self.backends[connection.backend()].holdings();
-        let held = holdings.of(self.groups[connection.group()].key.tenant());
-        holdings.largest().is_some_and(|(_, most)| held == most)
+        holdings.is_largest(self.groups[connection.group()].key.tenant())
     }
 
     /// Oldest first.
