@@ -368,3 +368,30 @@ fn the_proxy_is_never_its_own_backend() {
         &["this proxy itself"],
     );
 }
+
+#[test]
+fn a_burst_of_udp_replies_waits_for_a_worker_that_is_held_up() {
+    const QUERIES: usize = 250;
+    let (backend, mut proxy) = start(json!({ "transport": "udp", "timeout_ms": 60_000 }));
+    let client = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let address = proxy.target(Transport::Udp, ACME).address;
+    // Together their replies take more than a socket's default buffer.
+    let long = "x".repeat(60);
+    for number in 0..QUERIES {
+        let query = Query::from(format!(
+            "slow-1000.{number}.{long}.{long}.{long}.burst.test"
+        ));
+        client.send_to(&query.bytes(), address).unwrap();
+    }
+    let sent = || backend.seen("burst.test").len();
+    eventually("all are sent", || sent() == QUERIES);
+
+    proxy.process().signal(Signal::STOP);
+    pause(1500);
+    proxy.process().signal(Signal::CONT);
+
+    eventually("all are answered", || {
+        proxy.metric("queries_total", "backend") == QUERIES as u64
+    });
+    assert_eq!(sent(), QUERIES, "none was lost and sent again");
+}

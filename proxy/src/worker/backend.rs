@@ -23,6 +23,10 @@ use super::{Worker, https};
 use crate::egress;
 use crate::sys::{self, Datagrams, Receiver};
 
+/// Room for the replies to all of a socket's queries, since a lost one costs a retry. The kernel
+/// doubles it, and caps it by `net.core.rmem_max`.
+const DATAGRAM_BUFFER_BYTES: usize = 512 << 10;
+
 thread_local! {
     // All of a worker's UDP sockets use these, which are empty between uses.
     static QUERIES: RefCell<Datagrams> = Datagrams::with_gso().into();
@@ -179,6 +183,7 @@ impl BackendConnection {
     async fn exchange_datagrams(&self, params: &ConnectParams) -> io::Result<()> {
         let key = &params.backend.key;
         let socket = egress::connect_udp(&key.egress, key.address)?;
+        let _ = SockRef::from(&socket).set_recv_buffer_size(DATAGRAM_BUFFER_BYTES);
         let socket = Rc::new(sys::register(socket, Interest::READABLE | Interest::ERROR)?);
         let exchange = poll_fn(|context| {
             self.send_datagrams(socket.get_ref())?;
