@@ -132,7 +132,8 @@ impl Target {
 
     /// A TCP connection past its PROXY header and, for DoT and DoH, its handshake.
     pub async fn stream(&self) -> anyhow::Result<Box<dyn Stream>> {
-        let mut stream = egress::connect_tcp(&self.egress(), self.address).await?;
+        let socket = egress::tcp_socket(&self.egress(), self.address)?;
+        let mut stream = socket.connect(self.address).await?;
         stream.set_nodelay(true)?;
         stream.write_all(&self.header).await?;
         if !self.transport.is_encrypted() {

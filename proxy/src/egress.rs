@@ -8,15 +8,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 
 use namegate_core::rules::Egress;
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::TcpSocket;
 
 use crate::sys;
 
-pub async fn connect_tcp(egress: &Egress, peer: SocketAddr) -> io::Result<TcpStream> {
+/// For a connection to `peer`, which the caller makes.
+pub fn tcp_socket(egress: &Egress, peer: SocketAddr) -> io::Result<TcpSocket> {
     let socket = open(egress, peer.ip(), Type::STREAM)?;
-    TcpSocket::from_std_stream(socket.into())
-        .connect(peer)
-        .await
+    Ok(TcpSocket::from_std_stream(socket.into()))
 }
 
 /// The kernel picks a random port, and a connected socket hears only from `peer`. It does not

@@ -479,6 +479,12 @@ pub fn acknowledge_now(socket: BorrowedFd<'_>) {
     let _ = SockRef::from(&socket).set_tcp_quickack(true);
 }
 
+/// Before `connect`, this makes the handshake's last packet leave with the first data. That saves
+/// a packet, and wakes the server once instead of twice.
+pub fn acknowledge_with_data(socket: BorrowedFd<'_>) {
+    let _ = SockRef::from(&socket).set_tcp_quickack(false);
+}
+
 pub fn nonblocking_socket(domain: Domain, kind: socket2::Type) -> io::Result<Socket> {
     Socket::new(domain, kind.nonblocking(), None)
 }

@@ -109,6 +109,8 @@ pub fn kernel_drops(_: BorrowedFd<'_>) -> u64 {
 
 pub fn acknowledge_now(_: BorrowedFd<'_>) {}
 
+pub fn acknowledge_with_data(_: BorrowedFd<'_>) {}
+
 pub fn nonblocking_socket(domain: Domain, kind: socket2::Type) -> io::Result<Socket> {
     let socket = Socket::new(domain, kind, None)?;
     socket.set_nonblocking(true)?;

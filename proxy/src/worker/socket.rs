@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tokio_rustls::{TlsConnector, client, server};
 
 use super::turns::ClientStream;
-use crate::{egress, tls};
+use crate::{egress, sys, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -50,11 +50,12 @@ impl SocketStream for server::TlsStream<ClientStream> {
     }
 }
 
-/// The PROXY header is left for the caller to send.
+/// The PROXY header is left for the caller to send. The backend accepts once that is written.
 pub(super) async fn connect_tcp(params: &ConnectParams) -> io::Result<TcpStream> {
     let key = &params.backend.key;
-    let connecting = egress::connect_tcp(&key.egress, key.address);
-    let stream = timeout(CONNECT_TIMEOUT, connecting).await??;
+    let socket = egress::tcp_socket(&key.egress, key.address)?;
+    sys::acknowledge_with_data(socket.as_fd());
+    let stream = timeout(CONNECT_TIMEOUT, socket.connect(key.address)).await??;
     stream.set_nodelay(true)?;
     stream.reset_on_close()?;
     Ok(stream)
