@@ -195,9 +195,18 @@ fn unpack(head: u64, name: [u64; 10], query: &mut Query) {
     unsafe {
         let text = query.name.as_mut_vec();
         let words = text.as_mut_ptr().cast::<u64>();
-        for (at, word) in name.into_iter().enumerate() {
-            words.add(at).write_unaligned((word & ASCII).to_le());
-        }
+        let copy = |at: usize| words.add(at).write_unaligned((name[at] & ASCII).to_le());
+        // A build for size would not unroll a loop.
+        copy(0);
+        copy(1);
+        copy(2);
+        copy(3);
+        copy(4);
+        copy(5);
+        copy(6);
+        copy(7);
+        copy(8);
+        copy(9);
         text.set_len(size_of_val(&name).min((head >> 56) as usize));
     }
 }

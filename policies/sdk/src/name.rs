@@ -4,7 +4,7 @@ const MAX_LABEL_BYTES: usize = 63;
 const MAX_NAME_BYTES: usize = 255;
 
 /// Whether `name` is `zone` or lies below it.
-#[inline]
+#[inline(always)]
 pub fn is_within(name: &str, zone: &str) -> bool {
     let zone = zone.as_bytes();
     if matches!(zone, [b'.']) {

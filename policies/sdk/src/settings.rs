@@ -62,7 +62,7 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for ItemsVisitor<T> {
 pub struct Zone(String);
 
 impl Zone {
-    #[inline]
+    #[inline(always)]
     pub fn covers(&self, name: &str) -> bool {
         is_within(name, &self.0)
     }
@@ -97,10 +97,15 @@ pub struct Zones {
 
 impl Zones {
     /// Whether `name` is one of them, or lies below one.
-    #[inline]
+    #[inline(always)]
     pub fn cover(&self, name: &str) -> bool {
-        self.compared.iter().any(|zone| zone.covers(name))
-            || (!self.buckets.is_empty() && self.cover_by_hash(name))
+        // A build for size would make a call of `any`.
+        for zone in &self.compared {
+            if zone.covers(name) {
+                return true;
+            }
+        }
+        !self.buckets.is_empty() && self.cover_by_hash(name)
     }
 
     /// Whether `name` itself is one of them.

@@ -158,12 +158,14 @@ impl<'a> MessageRef<'a> {
             .expect("a question's name is checked, and has nothing to point to")
     }
 
+    #[inline]
     pub fn qtype(&self) -> u16 {
         self.question()
             .last_chunk::<4>()
             .map_or(0, |tail| get_u16(tail, 0))
     }
 
+    #[inline]
     pub fn qclass(&self) -> u16 {
         self.question()
             .last_chunk::<4>()
