@@ -26,7 +26,7 @@ use crate::report::Results;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// One short round without the slowest cases, in about two minutes
+    /// One short round, without the slowest cases
     #[arg(long)]
     quick: bool,
     /// Only the sections or cases whose names start like this; may be repeated
