@@ -26,6 +26,7 @@ use crate::admin::{openapi, schemas};
 type Outcome = Result<Exit, Failure>;
 
 pub fn main() -> ExitCode {
+    crate::sys::merge_free_memory_at_once();
     // A thread that has panicked may have left half a change behind, and the retained state is the
     // safe way back.
     let report_panic = std::panic::take_hook();

@@ -502,6 +502,16 @@ pub fn choose_port_at_connect(socket: &Socket) {
     let _ = set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
 }
 
+/// glibc puts off merging small freed blocks. After a large rule set it then goes through millions
+/// that have left the CPU's cache, which is a quarter of the apply.
+pub fn merge_free_memory_at_once() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and only changes how the allocator keeps free blocks.
+    unsafe {
+        libc::mallopt(libc::M_MXFAST, 0);
+    }
+}
+
 /// Returns to the system what reading a large rule set or list left free.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]

@@ -127,6 +127,8 @@ pub fn set_mark(_: &Socket, _: u32) -> io::Result<()> {
 
 pub fn choose_port_at_connect(_: &Socket) {}
 
+pub fn merge_free_memory_at_once() {}
+
 pub fn release_free_memory() {}
 
 /// Wall time stands in for it.
