@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::applies::{apply, millis};
 use super::headline::Cost;
 use super::{Suite, warmed};
-use crate::harness;
+use crate::{harness, machine};
 
 pub fn million_names() -> String {
     let mut random = fastrand::Rng::with_seed(1);
@@ -91,6 +91,10 @@ pub fn run(
     );
     row.add("apply ms", took)
         .add("MiB", subject.peak_mib()?)
+        .add(
+            "MiB of shared pages",
+            machine::status(subject.id(), "RssShmem")? / 1024.0,
+        )
         .add("mappings", mappings as f64);
     row.add("CPU µs", cost.cpu_micros);
     Ok(())
