@@ -214,7 +214,9 @@ impl ModuleCache {
 
     /// Forgets all that none of these rule sets uses, in memory and on disk.
     pub fn keep_only(&mut self, rule_sets: &[&RuleSet]) {
-        let policies = || rule_sets.iter().flat_map(|rules| rules.all_policies());
+        // Finding them goes through every tenant, so it is done once.
+        let all = Vec::from_iter(rule_sets.iter().flat_map(|rules| rules.all_policies()));
+        let policies = || all.iter();
         let fingerprints: HashSet<Digest> = policies().map(|policy| policy.fingerprint).collect();
         let modules: HashSet<Module> = policies().map(|policy| policy.module).collect();
         self.loaded

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::reverse::Scope;
 use super::{
     ConfigName, ParsedRules, Policy, Route, RuleSet, Tenant, Unparsed, UnparsedFields,
-    ZoneOperation,
+    ZoneOperation, compare_names,
 };
 use crate::keyword::Keyword;
 use crate::name::Name;
@@ -370,7 +370,7 @@ fn differing<'a, T: PartialEq>(
 ) -> impl Iterator<Item = (&'a ConfigName, Option<&'a T>, Option<&'a T>)> {
     use itertools::{EitherOrBoth, Itertools};
     old.iter()
-        .merge_join_by(new, |a, b| a.0.cmp(b.0))
+        .merge_join_by(new, |a, b| compare_names(a.0, b.0))
         .filter_map(|pair| match pair {
             EitherOrBoth::Both((_, before), (_, after))
                 if Arc::ptr_eq(before, after) || before == after =>

@@ -38,6 +38,6 @@ pub use read::{
 };
 pub use reverse::probe_zone;
 pub use route::{Action, Route};
-pub use set::{ConfigName, Labels, Line, RuleSet, is_config_name, is_default};
+pub use set::{ConfigName, Labels, Line, RuleSet, compare_names, is_config_name, is_default};
 pub use settings_lines::SettingsLines;
 pub use tenant::{FollowCnames, Limits, Tenant, default_clients};

@@ -1,5 +1,6 @@
 //! A whole rule set, and what its parts have in common.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -11,6 +12,15 @@ use crate::digest::Digest;
 
 /// The name of a tenant, pool or policy.
 pub type ConfigName = Arc<str>;
+
+/// As `cmp`. A changed rule set shares most names with the last, and their text is then not read.
+pub fn compare_names(a: &ConfigName, b: &ConfigName) -> Ordering {
+    if Arc::ptr_eq(a, b) {
+        Ordering::Equal
+    } else {
+        a.cmp(b)
+    }
+}
 
 pub fn is_config_name(text: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte);

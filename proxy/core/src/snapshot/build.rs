@@ -13,12 +13,13 @@ use super::{
 };
 use crate::cache::CacheMemory;
 use crate::digest::Digest;
-use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, TenantSerial, TenantSlot};
+use crate::ids::{BackendSerial, CacheEpoch, PoolSlot, Slot, TenantSerial, TenantSlot};
 use crate::rules::{
     BackendTransport, ConfigName, Endpoint, MAX_BACKENDS, Policy, Pool, RuleSet, Tenant,
 };
 
 type Pools = Slots<PoolSlot, CompiledPool>;
+type Tenants = Slots<TenantSlot, CompiledTenant>;
 
 impl Snapshot {
     /// The snapshot that serves `rules`, without gates. Building it changes nothing that serves
@@ -61,10 +62,15 @@ impl Snapshot {
                 builder.tenant(name, slot, config, old, &platform, &pools)
             });
 
-        let addresses = tenants.iter().flat_map(|tenant| {
-            let prefixes = tenant.config.addresses.iter();
-            prefixes.map(|prefix| (*prefix, tenant.slot))
-        });
+        let addresses = if have_same_addresses(&self.tenants, &tenants) {
+            self.addresses.clone()
+        } else {
+            let owned = tenants.iter().flat_map(|tenant| {
+                let prefixes = tenant.config.addresses.iter();
+                prefixes.map(|prefix| (*prefix, tenant.slot))
+            });
+            Arc::new(owned.collect())
+        };
         let chains = tenants.iter().flat_map(|tenant| &tenant.chain);
         let lacks_programs = platform.iter().chain(chains).any(|it| it.program.is_none());
         let modules: HashSet<_> = rules.all_policies().map(|policy| policy.module).collect();
@@ -73,7 +79,7 @@ impl Snapshot {
             digest: Some(digest),
             modules: modules.len(),
             rules,
-            addresses: Arc::new(addresses.collect()),
+            addresses,
             backends: distinct_backends(&pools),
             tenant_option_codes: tenant_option_codes(&pools),
             cache_memory: Some(cache_memory),
@@ -282,6 +288,16 @@ impl Builder<'_> {
             config: config.clone(),
         })
     }
+}
+
+/// Whether every address leads to the same slot in both.
+fn have_same_addresses(old: &Tenants, new: &Tenants) -> bool {
+    let mut slots = (0..old.span().max(new.span())).map(TenantSlot::from_index);
+    slots.all(|slot| {
+        old.agrees(new, slot)
+            || old.get(slot).map(|it| &it.config.addresses)
+                == new.get(slot).map(|it| &it.config.addresses)
+    })
 }
 
 fn serials(backends: &[WeightedBackend]) -> impl Iterator<Item = BackendSerial> {

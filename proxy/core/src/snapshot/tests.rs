@@ -161,3 +161,27 @@ fn a_host_name_gives_only_the_addresses_that_the_source_reaches() {
     assert_eq!(snapshot.backends.len(), 1);
     assert!(snapshot.backends[0].backend.key.address.is_ipv6());
 }
+
+#[test]
+fn every_address_leads_to_its_present_owner() {
+    let mut snapshot = Snapshot::default();
+    // Each letter is a tenant, whose address ends in the letter's place.
+    for owners in [
+        "ab-", "ab-", "ba-", "b--", "-b-", "-c-", "-ca", "dca", "--a",
+    ] {
+        let places = || owners.chars().zip(1..);
+        let tenant = |(name, last)| format!("[tenants.{name}]\naddresses = ['10.0.0.{last}']\n");
+        let tenants: String = places().filter(|it| it.0 != '-').map(tenant).collect();
+        let rules = Arc::new(read("", &tenants).rules);
+        snapshot = snapshot.next(1, Digest::default(), rules, &Resources::default(), 0);
+
+        for (name, last) in places() {
+            let owner = snapshot.tenant_at([10, 0, 0, last].into());
+            assert_eq!(
+                owner.map_or("-", |it| &it.name),
+                name.to_string(),
+                "{owners}"
+            );
+        }
+    }
+}

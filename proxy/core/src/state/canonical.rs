@@ -9,7 +9,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::file_header::header_for;
 use crate::digest::Digest;
-use crate::rules::RuleSet;
+use crate::rules::{RuleSet, compare_names};
 
 /// A hash can be taken up again after each stretch of this many bytes.
 const STRETCH: usize = 64 << 10;
@@ -42,7 +42,9 @@ impl Canonical {
 
         let mut tenants = Vec::with_capacity(rules.tenants.len());
         let known = last.tenants.iter().zip(&self.tenants);
-        for pair in known.merge_join_by(&rules.tenants, |(old, _), new| old.0.cmp(new.0)) {
+        let pairs =
+            known.merge_join_by(&rules.tenants, |(old, _), new| compare_names(old.0, new.0));
+        for pair in pairs {
             let (written, (name, tenant)) = match pair {
                 EitherOrBoth::Both((old, place), new) => {
                     (Arc::ptr_eq(old.1, new.1).then_some(place), new)

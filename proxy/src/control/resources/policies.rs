@@ -90,8 +90,8 @@ pub(super) fn load_all(
     load: &mut Load<'_>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<(), Interrupted> {
-    let policies = load.rules.all_policies();
-    let distinct: HashSet<_> = policies.map(|policy| policy.module).collect();
+    let policies = Vec::from_iter(with_owners(load.rules));
+    let distinct: HashSet<_> = policies.iter().map(|(policy, _)| policy.module).collect();
     if distinct.len() > MAX_MODULES {
         let error = ResourceError::lasting(
             format!("it has over {MAX_MODULES} distinct modules"),
@@ -100,11 +100,12 @@ pub(super) fn load_all(
         load.report(0, "the rule set", error);
         return Ok(());
     }
-    let needed = with_owners(load.rules)
+    let needed = policies
+        .iter()
         .filter(|(policy, owner)| !load.excused.policy(owner.map(|(name, _)| name), policy))
         .map(|(policy, _)| policy.module);
     modules.compile_all(needed.collect(), load.files, keep_going);
-    let result = load_each(modules, load, keep_going);
+    let result = load_each(modules, load, policies, keep_going);
     modules.end_pass();
     result
 }
@@ -112,10 +113,11 @@ pub(super) fn load_all(
 fn load_each(
     modules: &mut ModuleCache,
     load: &mut Load<'_>,
+    policies: Vec<(&Policy, Owner<'_>)>,
     keep_going: &dyn Fn() -> bool,
 ) -> Result<(), Interrupted> {
     let mut findings = Findings::default();
-    for (policy, owner) in with_owners(load.rules) {
+    for (policy, owner) in policies {
         load_one(modules, load, &mut findings, policy, owner, keep_going)?;
     }
     findings.report(load);

@@ -283,6 +283,11 @@ impl PoolLoader {
             None => settings::default_workers(),
         };
         let rules = load.rules;
+        let connects_by_tenant =
+            |pool: &Pool| pool.identity.uses_header() && pool.transport != BackendTransport::Udp;
+        if !rules.pools.values().any(|pool| connects_by_tenant(pool)) {
+            return;
+        }
         let mut addresses: HashMap<&str, usize> = HashMap::new();
         let mut granted: Vec<&str> = Vec::new();
         for tenant in rules.tenants.values() {
@@ -296,10 +301,7 @@ impl PoolLoader {
         for (name, pool) in &rules.pools {
             let count = addresses.get(&**name).copied().unwrap_or(0);
             let limit = pool.max_connections.0;
-            if pool.identity.uses_header()
-                && pool.transport != BackendTransport::Udp
-                && count * workers > limit as usize
-            {
+            if connects_by_tenant(pool) && count * workers > limit as usize {
                 load.warn(&format!(
                     "pool {name:?}: {count} addresses times {workers} workers exceed \
                      max_connections ({limit}), so tenants will take turns. Raise it, or use \

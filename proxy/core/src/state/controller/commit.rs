@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::{Controller, not_published, with_gates};
 use crate::diagnostic::Diagnostic;
 use crate::digest::Digest;
-use crate::rules::{MAX_RULES_BYTES, ParsedRules, RuleSet, Withdrawal};
+use crate::rules::{MAX_RULES_BYTES, ParsedRules, RuleSet, Withdrawal, compare_names};
 use crate::snapshot::{Resources, Snapshot};
 use crate::state::canonical::Canonical;
 use crate::state::report::{ApplyOutcome, Options, Report};
@@ -173,7 +173,8 @@ fn not_saved(file: &str, error: &io::Error) -> Diagnostic {
 
 /// Tenants that did not change keep their one copy in memory.
 fn share_tenants(mut rules: RuleSet, active: &RuleSet) -> RuleSet {
-    let pairs = (active.tenants.iter()).merge_join_by(&mut rules.tenants, |a, b| a.0.cmp(b.0));
+    let pairs =
+        (active.tenants.iter()).merge_join_by(&mut rules.tenants, |a, b| compare_names(a.0, b.0));
     for pair in pairs {
         if let Some(((_, known), (_, tenant))) = pair.both()
             && !Arc::ptr_eq(known, tenant)
