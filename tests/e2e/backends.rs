@@ -220,7 +220,9 @@ fn only_a_reply_that_matches_counts() {
             Act::Later(0, [replies, vec![seen.answer(); 2]].concat())
         });
         assert_eq!(proxy.ask(ACME, "a.test").backend(), "main");
-        assert!(proxy.metric("backend_discarded_replies_total", "") >= 6);
+        eventually("the wrong replies and the repeated one are counted", || {
+            proxy.metric("backend_discarded_replies_total", "") >= 7
+        });
 
         backend.behave(|seen| {
             Act::Reply([&seen.bytes[..2], &[0x80, REFUSED as u8], &[0; 8]].concat())
@@ -394,4 +396,27 @@ fn a_burst_of_udp_replies_waits_for_a_worker_that_is_held_up() {
         proxy.metric("queries_total", "backend") == QUERIES as u64
     });
     assert_eq!(sent(), QUERIES, "none was lost and sent again");
+}
+
+#[test]
+fn check_says_how_tenants_can_stop_taking_turns_at_connections() {
+    let backend = Backend::start("main");
+    let warnings = |pool: Value| {
+        let rules = patched(&two_tenants(&backend), json!({ "pools": { "main": pool } }));
+        let proxy = Proxy::prepare("workers = 2", &rules);
+        proxy.cli("check --json").json()["warnings"].to_string()
+    };
+
+    assert_has(
+        &warnings(json!({ "max_connections": 3 })),
+        &["take turns", "udp", "edns", "if the backend accepts"],
+    );
+    let encrypted = warnings(json!({ "max_connections": 3, "transport": "tls" }));
+    assert!(encrypted.contains("edns") && !encrypted.contains("udp"));
+    for pool in [
+        json!({ "max_connections": 128 }),
+        json!({ "max_connections": 3, "transport": "udp" }),
+    ] {
+        assert_eq!(warnings(pool), "[]");
+    }
 }

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 use namegate_core::digest::Digest;
 use namegate_core::document;
-use namegate_core::rules::{
-    BackendTransport, ConfigName, Egress, Endpoint, Identity, Pool, RuleSet,
-};
+use namegate_core::rules::{BackendTransport, ConfigName, Egress, Endpoint, Pool, RuleSet};
 use namegate_core::snapshot::{Opaque, Resources};
 use namegate_core::state::FileSource;
 
@@ -302,11 +300,15 @@ impl PoolLoader {
             let count = addresses.get(&**name).copied().unwrap_or(0);
             let limit = pool.max_connections.0;
             if connects_by_tenant(pool) && count * workers > limit as usize {
+                let ways_to_share = if pool.transport.is_encrypted() {
+                    "identity \"edns\""
+                } else {
+                    "transport \"udp\" or identity \"edns\""
+                };
                 load.warn(&format!(
                     "pool {name:?}: {count} addresses times {workers} workers exceed \
-                     max_connections ({limit}), so tenants will take turns. Raise it, or use \
-                     transport \"udp\" or identity \"{}\", which let tenants share sockets.",
-                    Identity::Edns
+                     max_connections ({limit}), so tenants will take turns. Let them share sockets \
+                     with {ways_to_share}, or raise it if the backend accepts that many."
                 ));
             }
         }

@@ -2,6 +2,7 @@
 
 use hashbrown::HashMap;
 use rand::Rng;
+use slotmap::Key;
 
 use crate::engine::query::QueryId;
 use crate::time::Time;
@@ -94,9 +95,11 @@ impl MessageIds {
         }
     }
 
+    /// The send with this ID, unless its reply has come.
     #[inline]
     pub fn get(&self, id: u16) -> Option<Attempt> {
-        self.reserved.get(&id).copied()
+        let attempt = self.reserved.get(&id)?;
+        (!attempt.query.is_null()).then_some(*attempt)
     }
 
     /// The reply with this ID has come.
@@ -142,7 +145,8 @@ mod tests {
     fn an_unanswered_id_is_skipped_when_the_counter_wraps() {
         let mut ids = MessageIds::new(IdPolicy::Sequential);
         let mut random = StdRng::seed_from_u64(1);
-        let unanswered = ids.reserve(QueryId::default(), &mut random, Time(7));
+        let query = slotmap::SlotMap::with_key().insert(());
+        let unanswered = ids.reserve(query, &mut random, Time(7));
 
         let later = exchange(&mut ids, 200_000);
 
