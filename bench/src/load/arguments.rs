@@ -1,10 +1,10 @@
 //! `namegate-bench load`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use namegate_core::client::Transport;
 use namegate_core::diagnostic::Diagnostic;
 use namegate_core::name::Name;
@@ -94,6 +94,16 @@ impl Arguments {
     pub fn run(self) -> anyhow::Result<()> {
         let text = namegate::control::read_text(&self.queries)
             .map_err(|diagnostics| anyhow!("{}", diagnostics[0]))?;
+        for source in &self.from {
+            let is_alike = |server: &Server| server.address.is_ipv4() == source.is_ipv4();
+            ensure!(
+                self.to.iter().all(is_alike),
+                "--from {source} and a --to mix IPv4 and IPv6; give addresses of one kind"
+            );
+            UdpSocket::bind((*source, 0)).with_context(|| {
+                format!("cannot ask --from {source}; give an address of this host")
+            })?;
+        }
         let closed = Pace::Closed {
             in_flight: self.in_flight.into(),
         };
@@ -148,10 +158,8 @@ impl Arguments {
                 );
             }
         }
-        ensure!(
-            wrong == 0 && right > 0,
-            "{wrong} answers were wrong, and {right} were right"
-        );
+        ensure!(wrong == 0, "{wrong} answers were wrong");
+        ensure!(right > 0, "no query got an answer; try one with `dig`");
         Ok(())
     }
 }
