@@ -24,7 +24,8 @@ thread_local! {
 
 /// The error has one line for each mistake, as the contract's `configure` takes them.
 pub(crate) fn read<T: DeserializeOwned>(json: &str) -> Result<T, String> {
-    let root: Node = serde_json::from_str(json).map_err(|error| error.to_string())?;
+    // The proxy writes the JSON. Showing the error would add tables to every instance's memory.
+    let root: Node = serde_json::from_str(json).or(Err("they are not JSON"))?;
     let run = Run::default();
     let reader = Reader {
         node: &root,
@@ -529,7 +530,10 @@ fn describe(value: Unexpected<'_>) -> String {
         Unexpected::Unit => "null".into(),
         Unexpected::Seq => "an array".into(),
         Unexpected::Map => "a table".into(),
-        other => other.to_string(),
+        // Writing a float would add tables to every instance's memory.
+        Unexpected::Float(_) => "a number with a decimal point".into(),
+        Unexpected::Other(what) => what.into(),
+        _ => "this kind of value".into(),
     }
 }
 
